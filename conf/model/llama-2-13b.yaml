@@ -1,0 +1,1 @@
+path: meta-llama/Llama-2-13b-hf

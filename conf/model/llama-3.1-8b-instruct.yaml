@@ -1,0 +1,1 @@
+path: meta-llama/Llama-3.1-8B-Instruct

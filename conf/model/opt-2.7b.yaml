@@ -1,0 +1,1 @@
+path: facebook/opt-2.7b

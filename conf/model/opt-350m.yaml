@@ -1,0 +1,1 @@
+path: facebook/opt-350m

@@ -1,0 +1,1 @@
+path: EleutherAI/pythia-6.9b

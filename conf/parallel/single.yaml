@@ -1,0 +1,2 @@
+# Plain torch in one process.
+zero_stage: null

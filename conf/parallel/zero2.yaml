@@ -1,0 +1,1 @@
+zero_stage: 2

@@ -1,0 +1,5 @@
+import sys
+
+from alignlib.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""What holds experience between sampling and updating."""

@@ -1,0 +1,31 @@
+"""The buffer that trains on the latest rollout and then forgets it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from alignlib.core.batch import Batch
+from alignlib.core.bounds import Count
+from alignlib.core.registry import register
+from alignlib.core.streams import stream
+
+
+@register("buffer", "on-policy")
+@dataclass
+class OnPolicyBuffer:
+    epochs: Count = 1  # shuffled passes over a rollout
+    mini_batch_size: Count | None = None  # rows per update; by default the whole rollout
+
+    def add(self, rollout: Batch) -> None:
+        self._rollout = rollout
+
+    def batches(self) -> Iterator[Batch]:
+        rollout = self._rollout
+        size = self.mini_batch_size or len(rollout)
+        for epoch in range(self.epochs):
+            order = stream(*rollout.key, "mini-batches", epoch).permutation(len(rollout)).tolist()
+            for start in range(0, len(order), size):
+                yield rollout.select(order[start : start + size])
+
+    def updates(self, rows: int) -> int:
+        return self.epochs * math.ceil(rows / (self.mini_batch_size or rows))

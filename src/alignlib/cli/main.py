@@ -1,0 +1,76 @@
+"""The alignlib command."""
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from omegaconf import OmegaConf
+
+from alignlib.cli.compose import Request, compose, is_for_hydra
+from alignlib.core.errors import RunError, UserError
+from alignlib.runs.run import Run
+from alignlib.runs.terminal import printable
+from alignlib.runs.worker import LaterFailure
+
+EXAMPLES = """\
+examples:
+  alignlib algorithm=ppo parallel=zero3 model=distilgpt2
+  alignlib team/experiment.yaml optimizer.lr=1e-5
+  alignlib -m optimizer.lr=1e-6,1e-5
+"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _train(_parser().parse_intermixed_args(arguments))
+    except (UserError, RunError) as error:
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except LaterFailure:
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _train(options: argparse.Namespace) -> None:
+    request = Request.parse(options.arguments, options.config_dir)
+    if options.cfg:
+        print(printable(OmegaConf.to_yaml(compose(options.arguments, config_dir=options.config_dir))), end="")
+    elif options.multirun:
+        from alignlib.cli.sweep import sweep
+
+        sweep(request)
+    elif any(map(is_for_hydra, request.overrides)) or "hydra" in request.experiment().values:
+        raise UserError("The hydra keys set up a sweep. Add -m, or remove them; a run's folder is output_dir.")
+    else:
+        Run(request.compose()).train(isolated=True)
+
+
+def _parser() -> argparse.ArgumentParser:
+    shipped = Request.parse([])
+    groups = [
+        textwrap.fill(
+            f"{group}= {' '.join(sorted(shipped.presets(group)))}",
+            100,
+            initial_indent="  ",
+            subsequent_indent=" " * 6,
+            break_on_hyphens=False,
+        )
+        for group in ("algorithm", "parallel", "data", "reward", "experiment", "model")
+    ]
+    parser = argparse.ArgumentParser(
+        prog="alignlib",
+        usage="alignlib [FILE.yaml] [KEY=VALUE ...] [-m] [--config-dir DIR] [--cfg job]",
+        description="Align a language model.",
+        epilog="\n".join([EXAMPLES, "groups:", *groups]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("arguments", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values separated by commas")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder with your own presets and experiments")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print every key with its value, and stop")
+    # The deepspeed launcher passes this, and sets LOCAL_RANK too.
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+    return parser

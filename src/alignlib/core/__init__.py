@@ -1,0 +1,1 @@
+"""What every other package builds on: the registry, errors, the ragged batch, random streams and ranks."""

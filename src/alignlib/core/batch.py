@@ -1,0 +1,103 @@
+"""The ragged batch: rows of token ids, and flat tensors that describe them. There is no padding to mask."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from alignlib.core.lazy import torch
+from alignlib.core.streams import Key
+
+
+@dataclass(frozen=True)
+class Record:
+    """One row of a data source, as text."""
+
+    prompt: str
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    origin: str = ""  # the file and row, for messages
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt: list[int]
+    response: list[int] = field(default_factory=list)  # the targets, with the stop token if there is one
+    stopped: bool = False
+    record: Record = Record("")
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.response)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows with named tensors: `per_token` ones have an entry per response token, row after row."""
+
+    rows: Sequence[Row]
+    key: Key = ()  # names the random streams of whatever is drawn for this batch
+    temperature: float = 1.0  # that of its sampling, at which every model then scores it
+    per_token: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    per_row: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    whole: Batch | None = None  # for a micro-batch, the batch of the optimizer step
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.per_token[name] if name in self.per_token else self.per_row[name]
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [len(row.response) for row in self.rows]
+
+    @cached_property
+    def target_count(self) -> int:
+        return sum(self.lengths)
+
+    @cached_property
+    def _tokens_by_row(self) -> dict[str, tuple[torch.Tensor, ...]]:
+        return {name: values.split(self.lengths) for name, values in self.per_token.items()}
+
+    def with_tokens(self, **tensors: torch.Tensor) -> Batch:
+        return replace(self, per_token={**self.per_token, **tensors})
+
+    def with_rows(self, **tensors: torch.Tensor) -> Batch:
+        return replace(self, per_row={**self.per_row, **tensors})
+
+    def select(self, indices: Sequence[int]) -> Batch:
+        """A batch in its own right, of the given rows."""
+        return replace(
+            self,
+            rows=[self.rows[index] for index in indices],
+            per_token={
+                name: torch.cat([rows[index] for index in indices]) if indices else self[name][:0]
+                for name, rows in self._tokens_by_row.items()
+            },
+            per_row={name: values[list(indices)] for name, values in self.per_row.items()},
+            whole=None,
+        )
+
+    def part(self, indices: Sequence[int], device: torch.device) -> Batch:
+        """A micro-batch, whose means are shares of this batch's means."""
+        part = self.select(indices)
+        return replace(
+            part,
+            per_token={name: values.to(device) for name, values in part.per_token.items()},
+            per_row={name: values.to(device) for name, values in part.per_row.items()},
+            whole=self,
+        )
+
+    def token_mean(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum over these tokens, divided by the count of the whole step. Micro-batches' results add up."""
+        return values.float().sum() / max((self.whole or self).target_count, 1)
+
+    def row_sums(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.stack([row.sum() for row in values.float().split(self.lengths)])
+
+    def at_last_token(self, per_row: torch.Tensor) -> torch.Tensor:
+        """A per-token tensor that holds each row's value at its last token, and zero elsewhere."""
+        spread = per_row.new_zeros(self.target_count)
+        spread[torch.tensor(self.lengths).cumsum(0) - 1] = per_row
+        return spread

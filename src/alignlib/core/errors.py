@@ -1,0 +1,24 @@
+"""Failures that are reported as a message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in the settings or the input. The message names the place and the fix."""
+
+
+class RunError(Exception):
+    """A correctly described run that could not go on."""
+
+
+def suggest(wrong: object, choices: Iterable[object]) -> str:
+    """A sentence that offers the nearest choice, or all of them."""
+    names = {str(choice).lower(): str(choice) for choice in choices}
+    if nearest := difflib.get_close_matches(str(wrong).lower(), names, n=1):
+        return f"Did you mean {names[nearest[0]]}?"
+    return f"Choose from: {', '.join(sorted(names.values()))}."
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

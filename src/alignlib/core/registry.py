@@ -1,0 +1,76 @@
+"""Components by kind and name, and the loading of users' code."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import TypeVar
+
+from alignlib.core.errors import UserError, suggest
+
+Component = TypeVar("Component", bound=type)
+
+_components: dict[str, dict[str, type]] = {"trainer": {}, "loss": {}, "buffer": {}, "reward": {}}
+
+
+def register(kind: str, name: str) -> Callable[[Component], Component]:
+    """Makes a dataclass available under a name. Its fields become config keys."""
+    if kind not in _components:
+        raise UserError(f"{kind!r} is not a kind of component. {suggest(kind, _components)}")
+
+    def add(component: Component) -> Component:
+        if not dataclasses.is_dataclass(component):
+            raise UserError(f"The {kind} {name!r} must be a dataclass: put @dataclass beneath @register.")
+        earlier = _components[kind].get(name, component)
+        # The same class may come again, as when a notebook cell is run twice.
+        if (earlier.__module__, earlier.__qualname__) != (component.__module__, component.__qualname__):
+            raise UserError(f"The {kind} name {name!r} is taken by {earlier.__qualname__}. Choose another.")
+        _components[kind][name] = component
+        return component
+
+    return add
+
+
+def registered(kind: str) -> dict[str, type]:
+    """Every component of a kind, plugins included."""
+    _load_plugins(os.environ.get("ALIGNLIB_PLUGINS", ""))
+    return _components[kind]
+
+
+@functools.cache
+def _load_plugins(listed: str) -> None:
+    installed = [entry.module for entry in importlib.metadata.entry_points(group="alignlib.plugins")]
+    for source in installed + listed.replace(",", os.pathsep).split(os.pathsep):
+        if source.strip():
+            import_source(source.strip(), "ALIGNLIB_PLUGINS")
+
+
+def import_source(source: str, key: str) -> ModuleType:
+    """Imports a `.py` file or a module that the user named under `key`."""
+    if source.endswith(".py") and not Path(source).is_file():
+        raise UserError(f"{key}: there is no file {source}.")
+    try:
+        return _import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{key}: importing {source} failed with {type(error).__name__}: {error}") from error
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    # The name is unique to the path, so a file called random.py hides nothing.
+    name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.path.append(str(path.parent))  # the file may import its neighbours
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""From a file or the hub to rows of tokens, in an order that depends on the seed alone."""

@@ -1,0 +1,1 @@
+"""Plain torch and DeepSpeed behind one interface, and the division of work among ranks."""

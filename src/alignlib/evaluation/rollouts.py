@@ -1,0 +1,54 @@
+"""What a rollout says of the policy, and the signs that training has gone wrong."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean, pstdev
+
+from alignlib.core.batch import Batch
+
+Metrics = Mapping[str, float]
+
+PATIENCE = 3  # steps in a row, since one small batch proves little
+
+SYMPTOMS: dict[str, Callable[[Metrics], bool]] = {
+    "Most responses are empty. Raise algorithm.kl.coef, or check that the reward does not favour silence.": (
+        lambda metrics: metrics["empty_rate"] > 0.5
+    ),
+    "Most responses are the same text. Raise algorithm.kl.coef or lower optimizer.lr.": (
+        lambda metrics: metrics["repeat_rate"] > 0.5
+    ),
+    "All the rows of a step get the same reward, so it teaches nothing. Check the reward against samples.jsonl.": (
+        lambda metrics: metrics.get("reward_std") == 0
+    ),
+    "The reward scores no row at all, so nothing is trained.": lambda metrics: "reward" not in metrics,
+    "The KL to the reference is clearly negative: the samples do not come from the policy. Check sampling.top_k "
+    "and sampling.top_p.": lambda metrics: metrics.get("kl", 0) < -1,
+}
+
+
+def describe(rollout: Batch, responses: Sequence[str], scores: Sequence[float | None]) -> dict[str, float]:
+    scored = [score for score in scores if score is not None]
+    metrics = {"reward": fmean(scored)} if scored else {}
+    if len(scored) > 1:
+        metrics["reward_std"] = pstdev(scored)
+    return metrics | {
+        "unscored": len(scores) - len(scored),
+        "entropy": rollout["entropy"].mean().item(),
+        "length": fmean(rollout.lengths),
+        "stop_rate": fmean(row.stopped for row in rollout.rows),
+        "empty_rate": fmean(not response.strip() for response in responses),
+        "repeat_rate": 1 - len(set(responses)) / len(responses),
+    }
+
+
+class CollapseWatch:
+    def __init__(self) -> None:
+        self._streaks: Counter[str] = Counter()
+
+    def warnings(self, metrics: Metrics) -> Iterator[str]:
+        if "entropy" not in metrics:  # the step sampled nothing
+            return
+        for warning, shows in SYMPTOMS.items():
+            self._streaks[warning] = self._streaks[warning] + 1 if shows(metrics) else 0
+            if self._streaks[warning] == PATIENCE:
+                yield warning

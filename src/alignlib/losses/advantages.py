@@ -1,0 +1,71 @@
+"""From rewards to advantages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from alignlib.core.bounds import NonNegative, Positive
+from alignlib.core.lazy import torch
+
+
+def gae(rewards: torch.Tensor, values: torch.Tensor, lengths: Sequence[int], gamma: float, lam: float) -> torch.Tensor:
+    """Generalised advantage estimates of flat rows. The value after a row's last token is 0, even if it was cut."""
+    reward, value = rewards.tolist(), values.tolist()
+    advantages = [0.0] * len(reward)
+    end = 0
+    for length in lengths:
+        end += length
+        next_value = advantage = 0.0
+        for t in reversed(range(end - length, end)):
+            advantages[t] = advantage = reward[t] + gamma * next_value - value[t] + gamma * lam * advantage
+            next_value = value[t]
+    return rewards.new_tensor(advantages)
+
+
+def whiten(values: torch.Tensor) -> torch.Tensor:
+    variance = values.var() if len(values) > 1 else 0.0
+    return (values - values.mean()) / (variance + 1e-8) ** 0.5
+
+
+@dataclass
+class RunningMoments:
+    """The mean and unbiased standard deviation of all the values seen so far."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # the sum of squared deviations, as in Welford's method
+
+    def add(self, values: Sequence[float]) -> None:
+        for value in values:
+            self.count += 1
+            deviation = value - self.mean
+            self.mean += deviation / self.count
+            self.squares += deviation * (value - self.mean)
+
+    @property
+    def std(self) -> float:
+        return (self.squares / max(self.count - 1, 1)) ** 0.5
+
+
+@dataclass
+class ScoreShaping:
+    """What happens to a reward's scores before they are learnt from, in the order of the fields."""
+
+    scaling: Literal["none", "std", "mean-std"] = "none"  # by the moments of all scores so far
+    clip: Positive | None = 5.0
+    missing_eos_penalty: NonNegative = 0.0  # subtracted where a response was cut off
+
+    def __post_init__(self) -> None:
+        self.moments = RunningMoments()
+
+    def __call__(self, scores: torch.Tensor, stopped: Sequence[bool]) -> torch.Tensor:
+        self.moments.add(scores.tolist())
+        if self.scaling == "mean-std":
+            scores = scores - self.moments.mean
+        if self.scaling != "none":
+            scores = scores / (self.moments.std or 1.0)
+        if self.clip is not None:
+            scores = scores.clamp(-self.clip, self.clip)
+        return scores - self.missing_eos_penalty * ~torch.tensor(stopped)

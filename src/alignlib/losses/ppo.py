@@ -1,0 +1,41 @@
+"""PPO's clipped objectives (Schulman et al., 2017). Every tensor has one entry per response token."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from alignlib.core.batch import Batch
+from alignlib.core.bounds import Positive
+from alignlib.core.lazy import torch
+from alignlib.core.registry import register
+from alignlib.losses.base import Outputs
+
+
+def clipped_policy_loss(ratio: torch.Tensor, advantages: torch.Tensor, epsilon: float) -> torch.Tensor:
+    return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - epsilon, 1 + epsilon))
+
+
+def clipped_value_loss(values: torch.Tensor, old: torch.Tensor, returns: torch.Tensor, clip: float) -> torch.Tensor:
+    clipped = values.clamp(old - clip, old + clip)
+    return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+
+
+@register("loss", "ppo-clip")
+@dataclass
+class ClippedPolicyLoss:
+    epsilon: Positive = 0.2  # how far the probability ratio may move from 1 and still earn anything
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+        ratio = (outputs.log_probs - batch["old_log_probs"]).exp()
+        loss = batch.token_mean(clipped_policy_loss(ratio, batch["advantages"], self.epsilon))
+        return {"loss": loss, "policy_loss": loss, "clip_fraction": batch.token_mean((ratio - 1).abs() > self.epsilon)}
+
+
+def drift(outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+    """How far the policy is from the one that sampled the batch."""
+    log_ratio = (outputs.log_probs - batch["old_log_probs"]).detach()
+    return {
+        "ratio": batch.token_mean(log_ratio.exp()),
+        "approx_kl": batch.token_mean(log_ratio.expm1() - log_ratio),
+        "log_prob_gap": batch.token_mean(log_ratio.abs()),
+    }

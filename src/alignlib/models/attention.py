@@ -1,0 +1,88 @@
+"""Attention over packed rows, plugged into transformers' own model classes through their attention interface.
+
+The forward call takes a `layout` keyword, which transformers hands down to each layer's attention function.
+Queries, keys and values arrive as [1, heads, tokens, size], and the result leaves as [1, tokens, heads, size].
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "alignlib_packed"
+
+# Using the interface does not make a model safe to pack: some mix tokens outside it, or keep their window in a mask
+# that we never build. Each architecture here is tested against its own forward pass; all others run padded.
+PACKABLE = frozenset(
+    {"gpt2", "opt", "gpt_neox", "llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text"}
+    | {"cohere", "granite", "olmo2", "phi", "phi3", "smollm3"}
+)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One layer's kind of attention."""
+
+    scaling: float | None
+    window: int | None
+    softcap: float | None
+
+    def visible(self, query_positions: Tensor, key_count: int) -> Tensor:
+        """[queries, keys]: which keys a query at each position sees."""
+        distance = query_positions[:, None] - torch.arange(key_count, device=query_positions.device)
+        return (distance >= 0) & (distance < (self.window or key_count))
+
+    def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        length = query.shape[2]
+        plain = not self.softcap and length <= (self.window or length)
+        mask = None if plain else self.visible(torch.arange(length, device=query.device), length)
+        return self.masked(query, key, value, mask)
+
+    def masked(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        groups = query.shape[1] // key.shape[1]
+        if not self.softcap:
+            return scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, scale=self.scaling, enable_gqa=groups > 1
+            )
+        assert mask is not None
+        scores = query @ key.repeat_interleave(groups, 1).mT * (self.scaling or query.shape[-1] ** -0.5)
+        scores = (torch.tanh(scores / self.softcap) * self.softcap).masked_fill(~mask, -torch.inf)
+        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value.repeat_interleave(groups, 1)
+
+
+class Layout(Protocol):
+    def attend(self, layer: torch.nn.Module, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Rows end to end. Each attends to itself alone, so the cost is the sum of their squares."""
+
+    lengths: Sequence[int]
+
+    def attend(self, layer: torch.nn.Module, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        rows = zip(*(states.split(list(self.lengths), dim=2) for states in (query, key, value)), strict=True)
+        return torch.cat([kernel.causal(*row).transpose(1, 2) for row in rows], dim=1)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    return layout.attend(module, Kernel(scaling, sliding_window, softcap), query, key, value), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)

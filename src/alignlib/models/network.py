@@ -1,0 +1,138 @@
+"""A transformers model, run on ragged rows."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from alignlib.core.batch import Batch
+from alignlib.core.errors import UserError
+from alignlib.models.attention import IMPLEMENTATION, Layout, Packed
+from alignlib.models.head import Head, LogitTransform
+
+Result = TypeVar("Result")
+Tokens = Sequence[Sequence[int]]
+
+
+class Network(nn.Module):
+    """The module that an engine wraps."""
+
+    def __init__(self, model: Any, pad_id: int, value_head: nn.Linear | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self.value_head = value_head
+        self.pad_id = pad_id
+        self.packs = model.config._attn_implementation == IMPLEMENTATION
+        self.logit_transform = LogitTransform()
+        self.eval()  # for good: with dropout, two passes over one text would disagree
+
+    def forward(self, work: Callable[[], Result]) -> Result:
+        """ZeRO-3 lends weights only inside this call, so all that reads them is passed in, the loss included."""
+        return work()
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def hidden(self, rows: Tokens, last: Sequence[int]) -> Tensor:
+        """[sum(last), hidden]: the final hidden states of each row's `last` positions."""
+        lengths = [len(row) for row in rows]
+        if self.packs:
+            states, starts = self.packed(rows, Packed(lengths)), [0, *itertools.accumulate(lengths)]
+        else:
+            states = self.model.base_model(**self.padded(rows), use_cache=False).last_hidden_state.flatten(0, 1)
+            starts = [index * max(lengths) for index in range(len(rows))]
+        ends = [start + length for start, length in zip(starts, lengths, strict=False)]
+        return states[
+            self.tensor([at for end, count in zip(ends, last, strict=True) for at in range(end - count, end)])
+        ]
+
+    def packed(self, rows: Tokens, layout: Layout) -> Tensor:
+        ids = self.tensor([token for row in rows for token in row])
+        return self.trunk(ids, self.tensor([position for row in rows for position in range(len(row))]), layout)
+
+    def trunk(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        outputs = self.model.base_model(
+            input_ids=ids[None], position_ids=positions[None], use_cache=False, layout=layout
+        )
+        return outputs.last_hidden_state[0]
+
+    def padded(self, rows: Tokens) -> dict[str, Tensor]:
+        """Padding goes on the right, where it moves no position and no recurrent state."""
+        width = max(map(len, rows))
+        return {
+            "input_ids": self.tensor([[*row, *[self.pad_id] * (width - len(row))] for row in rows]),
+            "attention_mask": self.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows]),
+        }
+
+    def head(self, temperature: float) -> Head:
+        layer = self.model.get_output_embeddings()
+        return Head(layer.weight, layer.bias, self.logit_transform.tempered(temperature))
+
+    def classify(self, rows: Tokens) -> Tensor:
+        """[rows, labels]. A causal classifier is read at each row's last token, whatever its id."""
+        if hasattr(self.model, "score"):
+            return self.model.score(self.hidden(rows, [1] * len(rows))).float()
+        return self.model(**self.padded(rows)).logits.float()
+
+    def measure_logit_transform(self) -> None:
+        """Learns what the model's own forward pass does to logits, by feeding it known ones.
+
+        Architectures keep their scale and cap under many config names, and missing one would train the wrong
+        distribution. A transform that is neither is refused.
+        """
+        known = torch.cat([torch.tensor([2.0**-10, 2.0**40]), torch.linspace(-60, 60, 14)]).to(self.device)
+        seen: dict[str, Tensor] = {}
+
+        def substitute(_: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
+            seen["hidden"] = inputs[0][0]
+            return known.repeat(logits.shape[-1])[: logits.shape[-1]].view(logits.shape).clone()
+
+        with self.model.get_output_embeddings().register_forward_hook(substitute):
+            layout = {"layout": Packed([1])} if self.packs else {}
+            result = self.model(input_ids=self.tensor([[self.pad_id]]), use_cache=False, **layout).logits[0, 0]
+        result, known = result[: len(known)].float(), known[: len(result)]
+        scale = (result[0] / known[0]).item()
+        transform = LogitTransform(scale, cap=result[1].item() if result[1] < scale * known[1] / 2 else None)
+        same_input = "hidden" in seen and torch.allclose(seen["hidden"], self.hidden([[self.pad_id]], [1]), atol=1e-2)
+        if not (same_input and torch.allclose(transform.apply_(known.clone()), result, rtol=1e-4, atol=1e-4)):
+            raise UserError(f"{self.model.name_or_path} cannot be used: its output head is more than a linear layer.")
+        self.logit_transform = transform
+
+
+class NetworkOutputs:
+    """A network's outputs at the positions that predict a batch's response tokens."""
+
+    def __init__(self, network: Network, batch: Batch) -> None:
+        self.network = network
+        self.batch = batch
+        # A row's last token predicts nothing, so it is not run.
+        self.hidden = network.hidden([(row.prompt + row.response)[:-1] for row in batch.rows], batch.lengths)
+
+    @cached_property
+    def head(self) -> Head:
+        return self.network.head(self.batch.temperature)
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        targets = self.network.tensor([token for row in self.batch.rows for token in row.response])
+        return self.head.log_probs(self.hidden, targets)
+
+    @cached_property
+    def values(self) -> Tensor:
+        return (self.network.value_head or self.network.model.score)(self.hidden)[:, 0].float()
+
+    def compare(self, other: "NetworkOutputs", measure: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Applies `measure` to both networks' log-probabilities of the whole vocabulary, a chunk at a time."""
+        return torch.cat(
+            [
+                measure(*(side.head.logits(side.hidden[chunk]).log_softmax(-1) for side in (self, other)))
+                for chunk in self.head.chunks(len(self.hidden))
+            ]
+        )

@@ -1,0 +1,101 @@
+"""What is known of a model before its weights load."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from alignlib.core.errors import UserError, first_line
+from alignlib.models.settings import ModelSettings
+
+
+@dataclass
+class ModelSource:
+    key: str  # the config section that named it, for messages
+    settings: ModelSettings
+
+    @property
+    def path(self) -> str:
+        assert self.settings.path
+        return self.settings.path
+
+    @cached_property
+    def config(self) -> Any:
+        return self.load(transformers.AutoConfig, "config")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self.load(transformers.AutoTokenizer, "tokenizer")
+        # Given a folder without tokenizer files, transformers builds an empty tokenizer.
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+            raise UserError(f"{self.key}.path: {self.path} has no tokenizer. Save one there with save_pretrained.")
+        return tokenizer
+
+    @property
+    def is_causal(self) -> bool:
+        kind = self.config.model_type
+        encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or self.config.is_encoder_decoder
+        return kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not encoder
+
+    @property
+    def labels(self) -> int:
+        """The outputs of a sequence classifier, or 0 for any other model."""
+        classifier = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+        return self.config.num_labels if classifier else 0
+
+    @property
+    def context(self) -> float:
+        """The most tokens that a row may have."""
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        # Encoders such as RoBERTa reserve positions, which only their tokenizer's limit allows for.
+        return positions if self.is_causal else min(positions, self.tokenizer.model_max_length)
+
+    def shares_tokens_with(self, other: "ModelSource") -> bool:
+        """A padding token may differ: reward models often add one, and it is never sampled from the other."""
+        mine, theirs = self.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+        extra = {token for token, _ in mine.items() - theirs.items()}
+        return theirs.items() <= mine.items() and extra <= {self.tokenizer.pad_token}
+
+    def load(self, loader: Any, what: str, **options: Any) -> Any:
+        with self._explained(what):
+            return loader.from_pretrained(
+                self.path, revision=self.settings.revision, trust_remote_code=False, **options
+            )
+
+    def fingerprint(self) -> str:
+        """The commit of a hub model, or a hash of a folder's weights and config."""
+        folder = Path(self.path)
+        if not folder.is_dir():
+            config = transformers.utils.cached_file(self.path, "config.json", revision=self.settings.revision)
+            return Path(config).parent.name
+        digest = hashlib.sha256()
+        for path in sorted(folder.iterdir()):
+            if re.fullmatch(r"config\.json|.*\.safetensors|pytorch_model.*\.bin", path.name):
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        from safetensors import SafetensorError
+
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            if isinstance(error, OSError) and not Path(self.path).exists():
+                raise UserError(
+                    f"{self.key}.path: could not download the {what} of {self.path} ({first_line(error)})\n"
+                    "Check the name and the network, and run `hf auth login` if the model is gated. Or fetch it "
+                    f"elsewhere with `hf download {self.path} --local-dir DIR` and set {self.key}.path=DIR."
+                ) from error
+            raise UserError(
+                f"{self.key}.path: could not load the {what} of {self.path}: {first_line(error)}"
+            ) from error

@@ -1,0 +1,99 @@
+"""Rewards from a transformers sequence classifier."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from alignlib.core.batch import Record
+from alignlib.core.errors import UserError, suggest
+from alignlib.core.registry import register
+from alignlib.data.template import Template
+from alignlib.models.settings import ModelSettings
+from alignlib.rewards.base import Reward, RewardContext
+
+if TYPE_CHECKING:
+    from alignlib.models.source import ModelSource
+
+logger = logging.getLogger(__name__)
+
+
+class ClassifierReward(Reward):
+    """Reads prompt and response through the classifier's own template and tokenizer."""
+
+    label: str | None
+    template = "plain"
+    append_eos = False
+
+    def source(self, run: RewardContext) -> ModelSource:
+        raise NotImplementedError
+
+    def check(self, run: RewardContext, records: Sequence[Record]) -> None:
+        source = self._source = self.source(run)
+        self._template = Template.named(self.template, source.tokenizer, "reward.template")
+        if not source.labels:
+            raise UserError(
+                f"{source.key}.path: {source.path} is not a sequence classifier, so it has no score to give."
+            )
+        if self.append_eos and source.tokenizer.eos_token_id is None:
+            raise UserError(f"reward.append_eos: the tokenizer of {source.path} has no EOS token. Set it to false.")
+        labels = {name.lower(): int(index) for index, name in source.config.id2label.items()}
+        if source.labels == 1 and self.label is not None:
+            raise UserError(f"reward.label: {source.path} has one output, which is the score. Set reward.label=null.")
+        if source.labels > 1 and (self.label or "").lower() not in labels:
+            raise UserError(
+                f"reward.label must name the label of {source.path} to reward. {suggest(self.label, labels)}"
+            )
+        self._label_index = labels.get((self.label or "").lower())
+
+    def load(self, run: RewardContext) -> None:
+        self._role = run.load_classifier(self._source)
+
+    def __call__(self, run: RewardContext, records: Sequence[Record], responses: Sequence[str]) -> list[float]:
+        rows = self._template.exchanges([record.prompt for record in records], responses)
+        logits = self._role.classify([self._fitted(ids) for ids in rows])
+        return (logits[:, 0] if self._label_index is None else logits.softmax(-1)[:, self._label_index]).tolist()
+
+    def _fitted(self, ids: list[int]) -> list[int]:
+        tokenizer, context = self._source.tokenizer, self._source.context
+        if self.append_eos and ids[-1:] != [tokenizer.eos_token_id]:
+            ids = [*ids, tokenizer.eos_token_id]
+        if len(ids) <= context:
+            return ids
+        logger.warning(
+            f"Some texts are longer than the {context} tokens that {self._source.path} reads, and are scored by "
+            "their end. Lower data.max_prompt_length or sampling.max_new_tokens to avoid it."
+        )
+        opening = ids[:1] if ids[0] in tokenizer.all_special_ids else []
+        return opening + ids[len(opening) - int(context) :]
+
+
+@register("reward", "model")
+@dataclass
+class ModelReward(ClassifierReward):
+    """The output of `reward_model`, or the probability of one of its labels."""
+
+    roles: ClassVar = ("reward_model",)
+
+    label: str | None = None
+    template: Literal["auto", "plain", "chat"] = "auto"
+    append_eos: bool = False  # for a model that was trained to score at an EOS which its tokenizer does not add
+
+    def source(self, run: RewardContext) -> ModelSource:
+        return run.source("reward_model")
+
+
+@register("reward", "sentiment")
+@dataclass
+class SentimentReward(ClassifierReward):
+    """The probability that the text is positive."""
+
+    path: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    label: str = "positive"
+
+    def source(self, run: RewardContext) -> ModelSource:
+        from alignlib.models.source import ModelSource
+
+        return ModelSource("reward", ModelSettings(self.path))

@@ -1,0 +1,176 @@
+"""A run on one rank, with its models loaded: the object that trainers and rewards are handed."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from alignlib.core.batch import Batch
+from alignlib.core.errors import RunError, UserError
+from alignlib.core.ranks import Ranks
+from alignlib.data.prompts import load_prompts
+from alignlib.data.template import Template
+from alignlib.engines.learner import Learner, step_together
+from alignlib.engines.optimizer import schedule
+from alignlib.engines.role import Role
+from alignlib.engines.settings import OptimizerSettings
+from alignlib.engines.start import choose_stage, start_engine
+from alignlib.evaluation.rollouts import describe
+from alignlib.losses.base import Loss, Outputs
+from alignlib.models.loading import Blueprint
+from alignlib.models.source import ModelSource
+from alignlib.runs.cast import choose_cast
+from alignlib.runs.config import Config
+from alignlib.trainers.base import Statistics
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Sheet:
+    """What one step or one evaluation has to report."""
+
+    averaged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    counted: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    samples: list[dict[str, Any]] = field(default_factory=list)
+
+    def metrics(self) -> dict[str, float]:
+        return {name: fmean(values) for name, values in self.averaged.items()} | self.counted
+
+
+class Session:
+    reference: Role
+    critic: Role
+
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        """Reads and checks all that can be, short of loading weights."""
+        self.config, self.ranks = config, ranks
+        self.loss: Any = config.loss
+        self.buffer: Any = config.buffer
+        self.sheet = Sheet()
+        self.stage = choose_stage(config.parallel, ranks)
+        self.cast = choose_cast(config)
+        self.template = Template.named(config.data.template, self.cast.policy.source.tokenizer, "data.template")
+        self.data = load_prompts(config.data, self.template, self._longest_prompt(), config.seed)
+        per_epoch = self.data.steps_per_epoch(config.train.batch_size)
+        self.total_steps = config.train.max_steps or config.train.epochs * per_epoch
+        if config.reward:
+            config.reward.check(self, [row.record for row in self.data.train + self.data.held_out])
+        if config.sampling.top_k or config.sampling.top_p < 1:
+            logger.warning(
+                "With sampling.top_k or sampling.top_p the samples do not follow the policy, so the KL penalty is "
+                "biased and may turn negative. Leave them at 0 and 1 for training."
+            )
+        self.learners: dict[str, Learner] = {}
+
+    def load(self) -> None:
+        config, cast = self.config, self.cast
+        self.policy = self.critic = self._load_learner("policy", cast.policy, config.optimizer)
+        if cast.reference:
+            self.reference = self._load_role("reference", cast.reference, None)
+        if cast.critic and config.critic_optimizer:
+            self.critic = self._load_learner("critic", cast.critic, config.critic_optimizer)
+        if config.reward:
+            config.reward.load(self)
+
+    def source(self, role: str) -> ModelSource:
+        return self.cast.sources[role]
+
+    def load_classifier(self, source: ModelSource) -> Role:
+        return self._load_role("reward model", Blueprint(source, "classifier"), None)
+
+    def log(self, **metrics: Any) -> None:
+        for name, value in metrics.items():
+            self.sheet.averaged[name].append(float(value))
+
+    def score(self, rollout: Batch) -> Batch:
+        assert self.config.reward
+        records = [row.record for row in rollout.rows]
+        responses = [self.template.response_text(row) for row in rollout.rows]
+        scores = self.config.reward(self, records, responses)
+        for record, response, score in zip(records, responses, scores, strict=True):
+            if score is not None and not math.isfinite(score):
+                raise RunError(f"reward={self.config.tree['reward']['name']} gave {score} for {record.origin}.")
+            self.sheet.samples.append({"prompt": record.prompt, "response": response, "reward": score})
+        self.log(**describe(rollout, responses, scores))
+        self.sheet.counted["tokens"] += sum(map(len, rollout.rows))
+        scored = [index for index, score in enumerate(scores) if score is not None]
+        if len(scored) < len(scores):
+            logger.warning("The reward gave some rows no score. They are left out, and counted as `unscored`.")
+        return rollout.select(scored).with_rows(scores=torch.tensor([scores[index] for index in scored]))
+
+    def update(self, batch: Batch, *, unless: Callable[[Statistics], bool] | None = None, **losses: Loss) -> Statistics:
+        # Two names for one role, as with a value head, share one pass.
+        by_role: dict[Role, list[Loss]] = defaultdict(list)
+        for name, loss in losses.items():
+            by_role[getattr(self, name)].append(loss)
+        statistics = _added([role.backward(batch, partial(_joint_loss, own)) for role, own in by_role.items()])
+        learners = {name: learner for name, learner in self.learners.items() if learner.role in by_role}
+        rates = [learner.current_lr for learner in learners.values()]
+        allowed = not (unless and unless(statistics))
+        applied, norms = step_together(list(learners.values()), allowed and math.isfinite(statistics["loss"]))
+        if allowed and not applied:
+            raise RunError(
+                f"The loss ({statistics['loss']:.4g}) or its gradient is not finite, so training stopped before the "
+                "update. Lower optimizer.lr, and check the scale of the reward."
+            )
+        self.sheet.counted["skipped_updates"] += not applied
+        self.log(**statistics)
+        for name, rate, norm in zip(learners, rates, norms, strict=True):
+            prefix = "" if name == "policy" else f"{name}_"
+            self.log(**{f"{prefix}grad_norm": norm})
+            self.sheet.averaged.setdefault(f"{prefix}lr", [rate])  # that of the step's first update
+        return statistics
+
+    def _longest_prompt(self) -> float:
+        data, new_tokens, context = self.config.data, self.config.sampling.max_new_tokens, self.cast.context
+        needed = max(data.max_length or 0, (data.max_prompt_length or 1) + new_tokens)
+        if needed > context:
+            raise UserError(
+                f"Rows could reach {needed} tokens, but the models read at most {context}. "
+                "Lower sampling.max_new_tokens, data.max_prompt_length or data.max_length."
+            )
+        return min(data.max_prompt_length or math.inf, (data.max_length or context) - new_tokens)
+
+    def _load_learner(self, name: str, blueprint: Blueprint, settings: OptimizerSettings) -> Role:
+        role = self._load_role(name, blueprint, settings)
+        self.learners[name] = Learner(role, settings.lr, schedule(settings, self._total_updates()))
+        return role
+
+    def _total_updates(self) -> int:
+        if not self.buffer:
+            return self.total_steps
+        size = self.config.train.batch_size
+        epochs, steps = divmod(self.total_steps, self.data.steps_per_epoch(size))
+        full, rest = divmod(len(self.data.train), size)
+        return (epochs * full + steps) * self.buffer.updates(size) + (epochs * self.buffer.updates(rest) if rest else 0)
+
+    def _load_role(self, name: str, blueprint: Blueprint, optimizer: OptimizerSettings | None) -> Role:
+        source = blueprint.source
+        logger.info(f"Loading the {name}: {source.path}")
+        if not blueprint.packs:
+            logger.warning(
+                f"{source.config.model_type} models cannot run packed, so their rows are padded: slower, same results."
+            )
+        tokens = self.config.train.micro_batch_tokens or (1024 if self.ranks.device.type == "cpu" else 4096)
+        return Role(
+            blueprint,
+            start_engine(blueprint, optimizer, self.ranks, self.stage),
+            self.ranks,
+            tokens,
+            self.config.sampling,
+        )
+
+
+def _joint_loss(losses: list[Loss], outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+    return _added([loss(outputs, batch) for loss in losses])
+
+
+def _added(terms: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: sum(term[name] for term in terms if name in term) for term in terms for name in term}

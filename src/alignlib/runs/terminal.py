@@ -1,0 +1,90 @@
+"""What a run shows while it trains: a progress bar on a terminal, plain lines in a pipe."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+SHOWN_IN_PROGRESS = ("reward", "kl", "loss")
+SHOWN_IN_SUMMARY = ("reward", "kl", "length", "entropy", "stop_rate", "repeat_rate")
+SAMPLES_SHOWN = 3
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would obey rather than show. Line feeds stay."""
+    return re.sub("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
+
+
+class Terminal(logging.Handler):
+    """Also shows the records of alignlib's loggers, each warning once."""
+
+    def __init__(self, stream: TextIO | None, silent: bool) -> None:
+        super().__init__(logging.INFO)
+        self.console = Console(file=stream, quiet=silent, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.warnings: list[str] = []
+        self._bar: Progress | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if record.levelno < logging.WARNING:
+            self.say(message)
+        elif message not in self.warnings:
+            self.warnings.append(message)
+            self.say(f"Warning: {message}", style="yellow")
+
+    def say(self, text: str = "", style: str | None = None) -> None:
+        self.console.print(printable(text), style=style)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        logger = logging.getLogger("alignlib")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(self)
+        try:
+            yield
+        finally:
+            logger.removeHandler(self)
+
+    @contextmanager
+    def progress(self, done: int, total: int) -> Iterator[None]:
+        self._first, self._total, self._started = done, total, time.monotonic()
+        if not self.console.is_interactive:
+            yield
+            return
+        columns = (BarColumn(bar_width=16), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        with Progress(*columns, console=self.console, redirect_stdout=False, redirect_stderr=False) as self._bar:
+            self._task = self._bar.add_task("", total=total, completed=done)
+            yield
+
+    def step(self, line: Mapping[str, Any]) -> None:
+        step = line["step"]
+        left = (time.monotonic() - self._started) / (step - self._first) * (self._total - step)
+        figures = [f"{name} {line[name]:.3f}" for name in SHOWN_IN_PROGRESS if line.get(name) is not None]
+        figures += [f"{line['tokens'] / line['seconds']:,.0f} tok/s", f"{timedelta(seconds=round(left))} left"]
+        if self._bar:
+            self._bar.update(self._task, completed=step, description="  ".join(figures))
+        else:
+            self.say("  ".join([f"step {step}/{self._total}", *figures]))
+
+    def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        figures = [f"{name} {metrics[name]:.3f}" for name in SHOWN_IN_PROGRESS if name in metrics]
+        self.say(f"Held-out at step {step}: {'  '.join(figures)}", style="bold")
+
+    def samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        for sample in samples[:SAMPLES_SHOWN]:
+            reward = "none" if sample["reward"] is None else f"{sample['reward']:.2f}"
+            prompt = sample["prompt"] if len(sample["prompt"]) <= 80 else f"...{sample['prompt'][-77:]}"
+            response = sample["response"] if len(sample["response"]) <= 200 else f"{sample['response'][:197]}..."
+            self.say(f"  {reward:>5}  {prompt} |{response}".replace("\n", "\\n"))
+
+    def comparison(self, before: Mapping[str, float], after: Mapping[str, float]) -> None:
+        self.say(f"\n{'Held-out':<14}{'before':>9}{'after':>9}", style="bold")
+        for name in SHOWN_IN_SUMMARY:
+            if name in before and name in after:
+                self.say(f"{name:<14}{round(before[name], 3) + 0.0:>9.3f}{after[name]:>9.3f}")

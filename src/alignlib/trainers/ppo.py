@@ -1,0 +1,91 @@
+"""PPO (Schulman et al., 2017), with the per-token KL penalty of Ziegler et al. (2019)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar
+
+from alignlib.core.batch import Batch
+from alignlib.core.bounds import Fraction, NonNegative, Positive
+from alignlib.core.lazy import torch
+from alignlib.core.registry import register
+from alignlib.losses.advantages import ScoreShaping, gae, whiten
+from alignlib.losses.base import Outputs
+from alignlib.losses.kl import KLPenalty
+from alignlib.losses.ppo import clipped_value_loss, drift
+from alignlib.trainers.base import Run, Statistics, Trainer
+
+
+@register("trainer", "ppo")
+@dataclass
+class PPO(Trainer):
+    sections: ClassVar = {
+        "loss": {"name": "ppo-clip"},
+        "buffer": {"name": "on-policy"},
+        "reward": {"name": "sentiment"},
+        "reference": {},
+        "critic": {},
+        "optimizer": {"lr": 9.65e-6},
+        "critic_optimizer": {"lr": 5e-6},
+    }
+
+    gamma: Fraction = 1.0
+    lam: Fraction = 0.95
+    whiten_advantages: bool = True
+    score: ScoreShaping = field(default_factory=ScoreShaping)
+    kl: KLPenalty = field(default_factory=KLPenalty)
+    value_clip: Positive = 0.2
+    value_coef: NonNegative | None = None  # by default 1 for a separate critic, and 0.1 for a head on the policy
+    ratio_threshold: Positive = 10.0  # skip an update whose mean probability ratio is higher
+    target_kl: Positive | None = None  # end a step's updates once the policy has moved 1.5 times this far
+
+    def step(self, run: Run, prompts: Batch) -> None:
+        rollout = self.roll_out(run, prompts)
+        if not rollout:
+            return
+        rewards = self.kl.rewards(rollout["log_ratio"], full=partial(run.policy.kl_to, run.reference, rollout))
+        rewards += rollout.at_last_token(self.score(rollout["scores"], [row.stopped for row in rollout.rows]))
+        values = run.critic.values(rollout)
+        advantages = gae(rewards, values, rollout.lengths, self.gamma, self.lam)
+        returns = advantages + values
+        if self.whiten_advantages:
+            advantages = whiten(advantages)
+        run.buffer.add(rollout.with_tokens(advantages=advantages, returns=returns, old_values=values))
+
+        policy_loss, value_loss = partial(self.policy_loss, run), partial(self.value_loss, run)
+        for index, batch in enumerate(run.buffer.batches()):
+            statistics = run.update(batch, policy=policy_loss, critic=value_loss, unless=self.unsafe)
+            if index == 0:  # nothing has moved yet, so this is the sampler's disagreement with the training pass
+                run.log(sampler_gap=statistics["log_prob_gap"])
+            if self.too_far(statistics):
+                break
+        run.log(kl_coef=self.kl.beta)
+        self.kl.adapt(rollout["log_ratio"].sum().item() / len(rollout), len(rollout))
+
+    def evaluate(self, run: Run, prompts: Batch) -> None:
+        self.roll_out(run, prompts)
+
+    def roll_out(self, run: Run, prompts: Batch) -> Batch:
+        rollout = run.score(run.policy.sample(prompts))
+        if not rollout:
+            return rollout
+        log_ratio = rollout["old_log_probs"] - run.reference.log_probs(rollout)
+        run.log(kl=log_ratio.sum() / len(rollout))
+        return rollout.with_tokens(log_ratio=log_ratio)
+
+    def policy_loss(self, run: Run, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+        return run.loss(outputs, batch) | drift(outputs, batch)
+
+    def value_loss(self, run: Run, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+        loss = batch.token_mean(
+            clipped_value_loss(outputs.values, batch["old_values"], batch["returns"], self.value_clip)
+        )
+        default = 0.1 if run.critic is run.policy else 1.0
+        return {"loss": loss * (default if self.value_coef is None else self.value_coef), "value_loss": loss}
+
+    def unsafe(self, statistics: Statistics) -> bool:
+        return statistics["ratio"] > self.ratio_threshold or self.too_far(statistics)
+
+    def too_far(self, statistics: Statistics) -> bool:
+        return self.target_kl is not None and statistics["approx_kl"] > 1.5 * self.target_kl
