@@ -25,6 +25,7 @@ from omegaconf.errors import OmegaConfBaseException
 from alignlib.cli.experiment import Experiment, read_experiment
 from alignlib.core.errors import UserError, first_line, suggest
 from alignlib.core.registry import registered
+from alignlib.data.settings import DEMO
 from alignlib.runs.config import COMPONENTS, ROLES, build_config, escaped
 
 PACKAGE = Path(__file__).parents[1]
@@ -116,13 +117,24 @@ class Request:
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise UserError(f"The config cannot be composed: {error}") from error
         tree: Any = OmegaConf.to_container(composed)
-        return {key: value for key, value in tree.items() if key != "hydra"}
+        return _suited_to_demo({key: value for key, value in tree.items() if key != "hydra"})
 
     def _no_such_preset(self, group: str, name: str) -> UserError:
         choices = [*self.presets(group), *(registered(COMPONENTS[group]) if group in COMPONENTS else ())]
         by_path = f" For a hub name or a path, use {group}.path={name}." if group in (*ROLES, "data") else ""
         nearest = "" if by_path and "/" in name else f" {suggest(name, choices)}"
         return UserError(f"{group}={name} is not a preset.{nearest}{by_path}")
+
+
+def _suited_to_demo(tree: dict[str, Any]) -> dict[str, Any]:
+    """The demo data is so small that it brings settings of its own. As part of its preset they would outlive it,
+    since setting data.path leaves the preset in place."""
+    data, algorithm = tree.get("data"), tree.get("algorithm")
+    if isinstance(data, dict) and isinstance(algorithm, dict) and data.get("path") == DEMO:
+        file = SHIPPED / "experiment" / f"demo-{algorithm.get('name')}.yaml"
+        if file.is_file():
+            return read_experiment(file, GROUPS).overlaid(Experiment(values=tree)).values
+    return tree
 
 
 def parse_override(word: str) -> Override:

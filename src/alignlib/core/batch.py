@@ -93,9 +93,6 @@ class Batch:
         """The sum over these tokens, divided by the count of the whole step. Micro-batches' results add up."""
         return values.float().sum() / max((self.whole or self).target_count, 1)
 
-    def row_sums(self, values: torch.Tensor) -> torch.Tensor:
-        return torch.stack([row.sum() for row in values.float().split(self.lengths)])
-
     def at_last_token(self, per_row: torch.Tensor) -> torch.Tensor:
         """A per-token tensor that holds each row's value at its last token, and zero elsewhere."""
         spread = per_row.new_zeros(self.target_count)

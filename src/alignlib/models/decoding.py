@@ -112,6 +112,7 @@ class NativeDecoder:
     def _run(self) -> Tensor:
         # A model that returns no cache of transformers' common kind reads the whole row again.
         ids = self.ids[:, -1:] if self.cache else self.ids
-        outputs = self.network.model.base_model(input_ids=ids, use_cache=True, **self.cache)
+        model = self.network.model
+        outputs = model.base_model(input_ids=ids, use_cache=model._supports_default_dynamic_cache(), **self.cache)
         self.cache = {name: value for name, value in outputs.items() if isinstance(value, Cache)}
         return outputs.last_hidden_state[:, -1]

@@ -1,0 +1,51 @@
+import json
+import os
+
+# The tests make their own models and data. Set before any library reads them.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES_FOR_TESTS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+import pytest
+import tiny
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Makes a tiny model's folder, once for each set of arguments."""
+    made = {}
+
+    def make(architecture="gpt2", **options):
+        key = repr((architecture, options))
+        if key not in made:
+            made[key] = tiny.save_model(tmp_path_factory.mktemp(architecture), architecture, **options)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def prompts_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "prompts.jsonl"
+    rows = ({"prompt": prompt, "stars": index} for index, prompt in enumerate(tiny.PROMPTS))
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="session")
+def small(prompts_file):
+    """The arguments of a run that takes a second, less its model and reward."""
+    return [
+        f"data.path={prompts_file}",
+        "train.batch_size=5",
+        "train.max_steps=3",
+        "sampling.max_new_tokens=12",
+        "optimizer.lr=1e-3",
+        "optimizer.eps=1e-6",
+    ]
+
+
+@pytest.fixture
+def ppo(small, model, tmp_path):
+    return [*small, f"model.path={model()}", *tiny.reward("vowels"), f"output_dir={tmp_path / 'run'}"]
