@@ -86,7 +86,8 @@ class Request:
         experiment = self.experiment()
         values = {key: value for key, value in experiment.values.items() if key != "hydra"}
         typed = {o.key_or_group: _preset_name(o) for o in self.overrides if _picks_preset(o)}
-        before, after = [], []
+        before: list[dict[str, str]] = []
+        after: list[dict[str, str]] = []
         for group, name in (DEFAULT_CHOICES | experiment.choices | typed).items():
             if group.startswith("hydra/"):
                 continue

@@ -1,6 +1,7 @@
 """The alignlib command."""
 
 import argparse
+import os
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from alignlib.cli.compose import Request, compose, is_for_hydra
 from alignlib.core.errors import RunError, UserError
 from alignlib.runs.run import Run
 from alignlib.runs.terminal import printable
-from alignlib.runs.worker import LaterFailure
+from alignlib.runs.worker import LaterFailure, leave
 
 EXAMPLES = """\
 examples:
@@ -22,6 +23,13 @@ examples:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    status = _status(arguments)
+    if "RANK" in os.environ:
+        leave(status)
+    return status
+
+
+def _status(arguments: Sequence[str] | None) -> int:
     try:
         _train(_parser().parse_intermixed_args(arguments))
     except (UserError, RunError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ class Ranks:
             store = distributed.FileStore(os.environ[STORE_VARIABLE], self.size)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
     @property
     def is_main(self) -> bool:

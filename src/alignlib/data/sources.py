@@ -37,7 +37,7 @@ def read_records(settings: DataSettings, path: str, split: str | None, key: str)
             raise UserError(f'{origin}: a row must be an object such as {{"prompt": "..."}}, not {row!r:.60}.')
         by_name = {name.strip().lower(): value for name, value in row.items()}
         column = column or next((name for name in names if name in by_name), None)
-        if column not in by_name:
+        if column is None or column not in by_name:
             raise UserError(
                 f"{origin}: there is no column {column or ' or '.join(names)}, only {', '.join(row)}. "
                 "Mend the row, or set data.columns.prompt to the column that holds the prompts."

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 from omegaconf import OmegaConf
 
@@ -62,6 +62,13 @@ def _chatter_to(log: Path) -> Iterator[TextIO]:
             os.close(saved[1])
 
 
+def leave(status: int) -> NoReturn:
+    """Ends a rank with no clean-up. A process group's tear-down may wait for ranks that are gone, or abort."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def _main(folder: RunFolder) -> int:
     try:
         tree: Any = OmegaConf.to_container(OmegaConf.load(folder.path / "config.yaml"))
@@ -74,5 +81,4 @@ def _main(folder: RunFolder) -> int:
 
 
 if __name__ == "__main__":
-    # No clean-up: tearing down a process group waits for ranks that may be gone.
-    os._exit(_main(RunFolder(Path(sys.argv[1]))))
+    leave(_main(RunFolder(Path(sys.argv[1]))))
