@@ -53,7 +53,7 @@ def time_alignlib(work: Path, repeat: int) -> tuple[float, float]:
     arguments = (
         f"algorithm=ppo parallel=single model.path={MODEL} reward=model reward_model.path={work / 'scorer'} "
         f"data.path={work / 'prompts.json'} data.shuffle=false train.batch_size={BATCH} train.max_steps={STEPS + 1} "
-        f"sampling.max_new_tokens={NEW_TOKENS} output_dir={folder}"
+        f"sampling.max_new_tokens={NEW_TOKENS} checkpoint.at_end=false output_dir={folder}"
     )
     memory = peak_gib([sys.executable, "-m", "alignlib", *arguments.split()], work / "log")
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

@@ -8,7 +8,13 @@ os.environ["CUDA_VISIBLE_DEVICES_FOR_TESTS"] = os.environ.get("CUDA_VISIBLE_DEVI
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
+
+pytest.register_assert_rewrite("experiments")
+
+import experiments
+import peft
 import tiny
+import torch
 
 
 @pytest.fixture(scope="session")
@@ -49,3 +55,24 @@ def small(prompts_file):
 @pytest.fixture
 def ppo(small, model, tmp_path):
     return [*small, f"model.path={model()}", *tiny.reward("vowels"), f"output_dir={tmp_path / 'run'}"]
+
+
+@pytest.fixture(scope="session")
+def adapter(model, tmp_path_factory):
+    """A trained adapter for the tiny Llama, as plain peft saves one."""
+    folder = tmp_path_factory.mktemp("adapter")
+    config = peft.LoraConfig(
+        r=2, lora_dropout=0.5, init_lora_weights=False, modules_to_save=["lm_head"], task_type="CAUSAL_LM"
+    )
+    base = tiny.plain_model(model("llama"))
+    torch.manual_seed(0)
+    wrapper = peft.get_peft_model(base, config)
+    wrapper.get_output_embeddings().weight.data.mul_(0.9)
+    wrapper.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def experiment(small, model, prompts_file, adapter):
+    """The arguments of an entry of EXPERIMENTS."""
+    return experiments.arguments_of(small, model, prompts_file, adapter)

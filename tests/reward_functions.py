@@ -1,6 +1,12 @@
 """Rewards that tests name as reward.target."""
 
+import contextlib
 import os
+import random
+import resource
+import signal
+import time
+from pathlib import Path
 
 
 def vowels(prompts, responses):
@@ -41,3 +47,25 @@ def raises_on_the_last_rank(responses):
     if int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
         raise KeyError("stars")
     return constant(responses)
+
+
+def noisy(responses):
+    return [random.random() for _ in responses]
+
+
+def troubled(prompts, responses):
+    """`vowels`, until the run in $RUN_FOLDER has two steps. Then the last rank does what $TROUBLE says."""
+    metrics = Path(os.environ["RUN_FOLDER"]) / "metrics.jsonl"
+    trouble = os.environ.get("TROUBLE") if metrics.exists() and metrics.read_text().count('"loss"') >= 2 else None
+    if trouble and int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1:
+        (metrics.parent / "troubled").touch()
+        if trouble.startswith("SIG"):
+            os.kill(os.getpid(), signal.Signals[trouble])
+        elif trouble == "raise":
+            raise ValueError("trouble")
+        elif trouble == "fill-disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
+        while trouble == "wait" and not (metrics.parent / "go").exists():
+            with contextlib.suppress(Exception):  # as a careless retry loop would
+                time.sleep(0.05)
+    return vowels(prompts, responses)

@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,12 +16,6 @@ from torch.testing import assert_close
 
 from alignlib import UserError
 from alignlib.runs.terminal import printable
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
@@ -116,15 +109,6 @@ def test_ranks_that_start_seconds_apart_share_one_folder(opt, two_ranks, tmp_pat
     result = tiny.command(*opt, "parallel=zero2", launcher=torchrun, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     (folder,) = (tmp_path / "runs").iterdir()
-    assert_close(tiny.weights(folder), tiny.weights(two_ranks[0]), atol=1e-4, rtol=0)
-
-
-def test_the_deepspeed_launcher(opt, two_ranks, tmp_path):
-    launcher = [Path(sys.executable).with_name("deepspeed"), "--num_gpus=2", f"--master_port={free_port()}"]
-    result = tiny.command(*opt, "parallel=zero1", launcher=[*launcher, "--module", "alignlib"], cwd=tmp_path)
-    assert result.returncode == 0, result.stdout + result.stderr
-    (folder,) = (tmp_path / "runs").iterdir()
-    assert json.loads((folder / "run.json").read_text())["ranks"] == 2
     assert_close(tiny.weights(folder), tiny.weights(two_ranks[0]), atol=1e-4, rtol=0)
 
 

@@ -1,91 +1,86 @@
-"""Layout does not change learning. An algorithm joins with a line in EXPERIMENTS, a layout with one in LAYOUTS."""
+"""Layout does not change learning. A layout joins with a line in LAYOUTS."""
 
 import functools
-import itertools
 
 import pytest
 import tiny
+from experiments import EXPERIMENTS, SPLITTABLE, assert_same_run
 from safetensors.torch import load_file
 from together import run_together
-from torch.testing import assert_close
 
-# Steps of five rows and of two, so the rows split unevenly, and a mini-batch of one row leaves a rank idle.
-PPO = "algorithm=ppo buffer.epochs=2 buffer.mini_batch_size=4 optimizer.schedule=cosine optimizer.weight_decay=0.1"
-STATEFUL = "algorithm.kl.controller=adaptive algorithm.kl.horizon=10 algorithm.score.scaling=std"
-CRITIC = "critic_optimizer.lr=1e-3 critic_optimizer.eps=1e-6 reward=model reward_model.path={scorer}"
+SMALL = "train.micro_batch_tokens=20"  # a row or two, so four or more micro-batches in a step
+WITH_CRITIC = ["ppo-critic", "ppo-saved-adapter"]
+MIXED = "critic.zero_stage=1 critic.offload_optimizer=cpu reference.zero_stage=0 parallel.offload_frozen=true"
+RAW = "parallel.deepspeed={zero_optimization:{zero_hpz_partition_size:2,sub_group_size:2000}}"
 
-EXPERIMENTS = {
-    "ppo-value-head": f"{PPO} model.path={{gpt2}} {{vowels}} {STATEFUL}",
-    "ppo-critic": f"{PPO} model.path={{llama}} {CRITIC} algorithm.kl.estimator=full sampling.temperature=0.8",
-    "ppo-guarded": f"{PPO} model=opt-1.3b model.path={{opt}} {{vowels}} critic.path={{opt}} algorithm.target_kl=2e-3",
-    "ppo-padded": f"{PPO} model.path={{bloom}} reward.path={{sentiment}} optimizer.clip_norm=0",
-    "ppo-unscored": f"{PPO} model.path={{gpt2}} {{only_the_soup}}",
+LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
+    "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS),
+    "zero3-one-rank": (1, "parallel=zero3", ["ppo-value-head", "ppo-critic", "ppo-lora"]),
+    "zero0": (2, f"parallel=zero0 {SMALL}", EXPERIMENTS),
+    "zero1": (2, f"parallel=zero1 {SMALL}", EXPERIMENTS),
+    "zero2": (2, f"parallel=zero2 {SMALL}", EXPERIMENTS),
+    "zero3": (2, "parallel=zero3", EXPERIMENTS),
+    "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-value-head", "ppo-critic", "ppo-padded"]),
+    "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded", "ppo-lora"]),
+    "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded", "ppo-critic", "ppo-lora"]),
+    "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-critic", "ppo-lora"]),
+    "zero3-ungathered": (2, f"parallel=zero3 parallel.gather_for_sampling=false {SMALL}", ["ppo-lora", "ppo-padded"]),
+    "per-role": (2, f"parallel=zero3 {MIXED}", WITH_CRITIC),
+    "tp2": (2, f"parallel=tp2 {SMALL}", SPLITTABLE),
+    "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", SPLITTABLE),
+    "auto": (2, "parallel=auto", ["ppo-value-head"]),
+    "raw-zero++": (4, f"parallel=zero3 {RAW}", ["ppo-value-head"]),
+    "tp2-dp2": (4, f"parallel=tp2 parallel.zero_stage=2 {SMALL}", SPLITTABLE),
+    "tp2-dp2-zero3": (4, "parallel=tp2 parallel.zero_stage=3", ["ppo-unscored"]),
 }
-LAYOUTS = {  # the ranks, and the arguments
-    "single-small-micro-batches": (1, "parallel=single train.micro_batch_tokens=20"),
-    "zero3-one-rank": (1, "parallel=zero3"),
-    "zero0": (2, "parallel=zero0 train.micro_batch_tokens=20"),
-    "zero1": (2, "parallel=zero1 train.micro_batch_tokens=20"),
-    "zero2": (2, "parallel=zero2 train.micro_batch_tokens=20"),
-    "zero3": (2, "parallel=zero3"),
-    "zero3-small-micro-batches": (2, "parallel=zero3 train.micro_batch_tokens=20"),
+NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
+SLOW_LAYOUTS = {
+    "zero3-nvme": (2, f"{NVME} {SMALL}", ["ppo-guarded", "ppo-lora"]),
+    "compiled": (1, f"parallel=single parallel.compile=true {SMALL}", ["ppo-value-head"]),
+    "zero3-compiled": (2, "parallel=zero3 parallel.compile=true", ["ppo-unscored"]),
 }
-CASES = list(itertools.product(EXPERIMENTS, LAYOUTS))
-UNCOMPARED = {"seconds"}
+
+
+def cases(layouts, *marks):
+    return [pytest.param(name, layout, marks=marks) for layout, (_, _, names) in layouts.items() for name in names]
 
 
 @pytest.fixture(scope="module")
-def arguments(small, model, prompts_file):
-    names = {name: model(name) for name in ("gpt2", "llama", "opt", "bloom")}
-    names |= {
-        "scorer": model("llama", labels=1, seed=1, initializer_range=0.05),
-        "sentiment": model("bert", labels=2, id2label={0: "no", 1: "positive"}),
-    }
-    names |= {name: " ".join(tiny.reward(name)) for name in ("vowels", "only_the_soup")}
-    return lambda experiment: [
-        *small,
-        f"data.eval_path={prompts_file}",
-        *EXPERIMENTS[experiment].format(**names).split(),
-    ]
-
-
-@pytest.fixture(scope="module")
-def oracle(arguments, tmp_path_factory):
+def oracle(experiment, tmp_path_factory):
     @functools.cache
-    def train(experiment):
-        return tiny.train(*arguments(experiment), "parallel=single", f"output_dir={tmp_path_factory.mktemp('oracle')}")
+    def train(name):
+        return tiny.train(*experiment(name), "parallel=single", f"output_dir={tmp_path_factory.mktemp('oracle')}")
 
     return train
 
 
 @pytest.fixture(scope="module")
-def launch(arguments, tmp_path_factory):
+def trained(experiment, tmp_path_factory, request):
+    """All the selected cases with one number of ranks share a launch."""
+    layouts = LAYOUTS | SLOW_LAYOUTS
+    items = [item for item in request.session.items if item.originalname == "test_layout_does_not_change_learning"]
+    selected = [(item.callspec.params["name"], item.callspec.params["layout"]) for item in items]
+
     @functools.cache
-    def run(ranks):
-        cases = [(experiment, layout) for experiment, layout in CASES if LAYOUTS[layout][0] == ranks]
-        jobs = {f"{name}-{layout}": arguments(name) + LAYOUTS[layout][1].split() for name, layout in cases}
+    def launch(ranks):
+        mine = [(name, layout) for name, layout in selected if layouts[layout][0] == ranks]
+        jobs = {f"{name}-{layout}": experiment(name) + layouts[layout][1].split() for name, layout in mine}
         return run_together(ranks, jobs, tmp_path_factory.mktemp("layouts"))
 
-    return run
+    return lambda name, layout: launch(layouts[layout][0])(f"{name}-{layout}")
 
 
-@pytest.mark.parametrize(("experiment", "layout"), CASES)
-def test_layout_does_not_change_learning(experiment, layout, oracle, launch):
-    expected, actual = oracle(experiment), launch(LAYOUTS[layout][0])(f"{experiment}-{layout}")
-    for name in ("samples.jsonl", "eval_samples.jsonl", "metrics.jsonl"):
-        for mine, theirs in zip(tiny.read_lines(actual / name), tiny.read_lines(expected / name), strict=True):
-            mine, theirs = ({key: line[key] for key in line.keys() - UNCOMPARED} for line in (mine, theirs))
-            assert mine == pytest.approx(theirs, abs=1e-4)
-    assert_close(tiny.weights(actual), tiny.weights(expected), atol=1e-4, rtol=0)
+@pytest.mark.parametrize(("name", "layout"), cases(LAYOUTS) + cases(SLOW_LAYOUTS, pytest.mark.slow))
+def test_layout_does_not_change_learning(name, layout, oracle, trained):
+    assert_same_run(trained(name, layout), oracle(name))
 
 
-@pytest.mark.parametrize("experiment", EXPERIMENTS)
-def test_the_comparison_could_fail(experiment, oracle, arguments):
-    start = next(word for word in arguments(experiment) if word.startswith("model.path=")).partition("=")[2]
-    before, after = load_file(f"{start}/model.safetensors"), load_file(oracle(experiment) / "model/model.safetensors")
-    assert before.keys() == after.keys()
-    assert max((after[name] - before[name]).abs().max() for name in before) > 1e-3
-    assert len({len(sample["response"]) for sample in tiny.read_lines(oracle(experiment) / "samples.jsonl")}) > 1
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_the_comparison_could_fail(name, oracle, experiment):
+    start = next(word for word in experiment(name) if word.startswith("model.path=")).partition("=")[2]
+    before, after = load_file(f"{start}/model.safetensors"), load_file(oracle(name) / "model/model.safetensors")
+    assert max((after[key] - before[key]).abs().max() for key in before) > 1e-3
+    assert len({len(sample["response"]) for sample in tiny.read_lines(oracle(name) / "samples.jsonl")}) > 1
 
 
 def test_the_guarded_experiment_skips_an_update_and_then_goes_on(oracle):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import string
 import subprocess
 import sys
@@ -126,6 +127,12 @@ def command(*arguments, launcher=(sys.executable, "-m", "alignlib"), cwd=None, e
     environment = os.environ | (env or {})
     words = [*map(str, launcher), *map(str, arguments)]
     return subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def read_lines(path):

@@ -1,26 +1,56 @@
 """Runs many experiments in one launch of several ranks, since starting DeepSpeed costs more than a tiny run."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
 import tiny
 
 
+def crashed_copy(source, target, step):
+    """The folder of a finished run, as if it had been killed some time after its checkpoint of `step`."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("model", "critic", "*adapter"))
+    for checkpoint in (Path(target) / "checkpoints").iterdir():
+        if int(checkpoint.name.removeprefix("step-")) > step:
+            shutil.rmtree(checkpoint)
+    facts = Path(target) / "run.json"
+    facts.write_text(json.dumps(json.loads(facts.read_text()) | {"status": "running"}))
+    return target
+
+
 def run_together(ranks, jobs, folder, env=None):
-    """`jobs` maps a name to arguments. A job that fails ends the launch, and `finished` then says why."""
-    listing = folder / f"jobs-{ranks}.json"
-    listing.write_text(json.dumps([[*arguments, f"output_dir={folder / name}"] for name, arguments in jobs.items()]))
+    """`jobs` maps a name to arguments, among which `crashed=FOLDER:STEP` makes the job a resume.
+
+    Returns a function from a name to its run folder, which says why if the job did not finish.
+    """
+    listing = folder / "jobs.json"
+    listing.write_text(json.dumps({str(folder / name): arguments for name, arguments in jobs.items()}))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    result = tiny.command(f"--nproc-per-node={ranks}", __file__, listing, launcher=launcher, env=env, timeout=900)
+    result = tiny.command(f"--nproc-per-node={ranks}", __file__, listing, launcher=launcher, env=env, timeout=1200)
 
     def finished(name):
-        assert (folder / name / "model").exists(), result.stdout[-1000:] + result.stderr[-6000:]
+        assert (folder / name / "model").exists(), result.stdout[-500:] + result.stderr[-9000:]
         return folder / name
 
     return finished
 
 
+def main(listing):
+    import plugins  # noqa: F401
+    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+    from alignlib.core.ranks import Ranks
+
+    CPU_Accelerator.is_fp16_supported = lambda _: True  # it is, only slowly
+    ranks = Ranks.join()
+    for folder, arguments in json.loads(Path(listing).read_text()).items():
+        for word in arguments:
+            if word.startswith("crashed=") and ranks.is_main:
+                source, _, step = word.removeprefix("crashed=").rpartition(":")
+                crashed_copy(source, folder, int(step))
+        tiny.train(*(word for word in arguments if not word.startswith("crashed=")), f"output_dir={folder}")
+
+
 if __name__ == "__main__":
-    for job in json.loads(Path(sys.argv[1]).read_text()):
-        tiny.train(*job)
+    main(sys.argv[1])

@@ -1,2 +1,6 @@
 # Plain torch in one process.
 zero_stage: null
+tensor_parallel: 1
+offload_optimizer: none
+offload_params: none
+devices: null

@@ -1,1 +1,4 @@
 zero_stage: 3
+tensor_parallel: 1
+offload_optimizer: none
+offload_params: none

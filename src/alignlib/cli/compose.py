@@ -25,8 +25,9 @@ from omegaconf.errors import OmegaConfBaseException
 from alignlib.cli.experiment import Experiment, read_experiment
 from alignlib.core.errors import UserError, first_line, suggest
 from alignlib.core.registry import registered
+from alignlib.core.trees import escaped
 from alignlib.data.settings import DEMO
-from alignlib.runs.config import COMPONENTS, ROLES, build_config, escaped
+from alignlib.runs.config import COMPONENTS, ROLES, build_config
 
 PACKAGE = Path(__file__).parents[1]
 SHIPPED = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # in a wheel, or a checkout

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Sequence
@@ -9,7 +10,10 @@ from collections.abc import Sequence
 from omegaconf import OmegaConf
 
 from alignlib.cli.compose import Request, compose, is_for_hydra
-from alignlib.core.errors import RunError, UserError
+from alignlib.cli.export import export
+from alignlib.cli.resume import resume
+from alignlib.core.errors import Interrupted, RunError, UserError
+from alignlib.core.signals import die_with_parent
 from alignlib.runs.run import Run
 from alignlib.runs.terminal import printable
 from alignlib.runs.worker import LaterFailure, leave
@@ -19,26 +23,40 @@ examples:
   alignlib algorithm=ppo parallel=zero3 model=distilgpt2
   alignlib team/experiment.yaml optimizer.lr=1e-5
   alignlib -m optimizer.lr=1e-6,1e-5
+  alignlib resume RUN [KEY=VALUE ...]
+  alignlib export RUN_OR_CHECKPOINT FOLDER [--adapter]
 """
 
 
+COMMANDS = {"resume": resume, "export": export}
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    status = _status(arguments)
+    # The deepspeed launcher puts this first, and sets LOCAL_RANK too.
+    words = [
+        word for word in (sys.argv[1:] if arguments is None else arguments) if not re.match("--local[_-]rank=", word)
+    ]
+    if "TORCHELASTIC_RUN_ID" in os.environ or "CROSS_RANK" in os.environ:  # torchrun's worker, or deepspeed's
+        die_with_parent()
+    status = _status(words)
     if "RANK" in os.environ:
         leave(status)
     return status
 
 
-def _status(arguments: Sequence[str] | None) -> int:
+def _status(words: list[str]) -> int:
     try:
-        _train(_parser().parse_intermixed_args(arguments))
+        if words and words[0] in COMMANDS:
+            COMMANDS[words[0]](words[1:])
+        else:
+            _train(_parser().parse_intermixed_args(words))
     except (UserError, RunError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except LaterFailure:
         return 1
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interruption:
+        return interruption.status if isinstance(interruption, Interrupted) else 130
     return 0
 
 
@@ -79,6 +97,4 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values separated by commas")
     parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder with your own presets and experiments")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print every key with its value, and stop")
-    # The deepspeed launcher passes this, and sets LOCAL_RANK too.
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     return parser

@@ -12,6 +12,14 @@ class RunError(Exception):
     """A correctly described run that could not go on."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.status = 128 + signal  # the exit status, by the shell's convention
+
+
 def suggest(wrong: object, choices: Iterable[object]) -> str:
     """A sentence that offers the nearest choice, or all of them."""
     names = {str(choice).lower(): str(choice) for choice in choices}

@@ -4,15 +4,35 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Sequence
+import re
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
+from alignlib.core.errors import UserError
 from alignlib.core.lazy import torch
 
 Value = TypeVar("Value")
 
 STORE_VARIABLE = "ALIGNLIB_STORE"  # a file through which our own workers meet, so that no port is opened for it
+LOOPBACK_ONLY = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
+LONGEST_WAIT = timedelta(hours=2)  # one rank may be hashing or writing a large model; a failure is noticed otherwise
+
+
+def is_launched() -> bool:
+    """Whether a launcher made this process one rank of a run. Gives Slurm's variables the usual names."""
+    environ = os.environ
+    if "RANK" not in environ and int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        if "MASTER_ADDR" not in environ:
+            # The first host of a list such as gpu[03-05,09],login1.
+            first = re.match(r"(?:[^,\[]|\[[^]]*])*", environ["SLURM_STEP_NODELIST"])
+            environ["MASTER_ADDR"] = re.sub(r"\[(\d+)[^]]*]", r"\1", first[0] if first else "")
+        environ.setdefault("MASTER_PORT", str(20_000 + int(environ["SLURM_JOB_ID"]) % 10_000))
+        environ.update(RANK=environ["SLURM_PROCID"], LOCAL_RANK=environ["SLURM_LOCALID"])
+        environ["WORLD_SIZE"] = environ["SLURM_STEP_NUM_TASKS"]
+    return "RANK" in environ
 
 
 @dataclass(frozen=True)
@@ -27,6 +47,8 @@ class Ranks:
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         device = torch.device("cpu")
         if torch.cuda.is_available():
+            if torch.cuda.device_count() == 1:  # Slurm may show each task its own GPU alone
+                os.environ["LOCAL_RANK"] = "0"
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
         ranks = cls(device, rank, size)
@@ -42,11 +64,12 @@ class Ranks:
             return
         store: Any = None
         if self.size == 1:
+            os.environ.update(LOOPBACK_ONLY)
             store = distributed.HashStore()
         elif STORE_VARIABLE in os.environ:
             store = distributed.FileStore(os.environ[STORE_VARIABLE], self.size)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
-        distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=LONGEST_WAIT)
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
     @property
@@ -61,8 +84,25 @@ class Ranks:
         torch.distributed.all_gather_object(values, value)
         return values
 
-    def from_main(self, value: Value) -> Value:
-        return self.gather(value)[0]
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        count = torch.tensor(int(flag), device=self.device)
+        torch.distributed.all_reduce(count)
+        return bool(count)
+
+    def on_main(self, action: Callable[[], Value]) -> Value:
+        """Only the main rank acts. All ranks get its result, or raise the user's mistake that it found."""
+        outcome: Any = None
+        if self.is_main:
+            try:
+                outcome = action()
+            except UserError as error:
+                outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
 
     def merge(self, mine: dict[int, Value]) -> Sequence[Value]:
         """The results of all rows in order, from each rank's results by row index."""

@@ -1,119 +1,157 @@
-"""DeepSpeed at ZeRO stages 0 to 3."""
+"""DeepSpeed: ZeRO stages 0 to 3, offload and tensor parallelism."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
 from deepspeed.runtime.utils import clip_grad_norm_
+from deepspeed.utils import groups
 from torch import Tensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from alignlib.core.ranks import Ranks
-from alignlib.engines.optimizer import build_optimizer
+from alignlib.engines import tensor_parallel
+from alignlib.engines.deepspeed_config import NO_CLIPPING
+from alignlib.engines.engine import Decide
+from alignlib.engines.optimizer import apply, build_optimizer, members
+from alignlib.engines.placement import Placement
 from alignlib.engines.settings import OptimizerSettings
 from alignlib.models.loading import Blueprint, load_network
 from alignlib.models.network import Result
 from alignlib.models.sampler import Call
 
-NO_CLIPPING = 1e30  # rather than 0, at which DeepSpeed does not always compute the norm
-
-
-def deepspeed_config(stage: int, settings: OptimizerSettings | None) -> dict[str, Any]:
-    return {
-        "train_micro_batch_size_per_gpu": 1,  # unused: the planner sizes micro-batches
-        "managed_gradient_accumulation": False,
-        "gradient_clipping": (settings and settings.clip_norm) or NO_CLIPPING,
-        "zero_optimization": {
-            "stage": stage,
-            "overlap_comm": False,
-            "reduce_bucket_size": 50_000_000,
-            "allgather_bucket_size": 50_000_000,
-            "stage3_param_persistence_threshold": 0,
-        },
-    }
-
 
 class DeepSpeedEngine:
-    def __init__(self, blueprint: Blueprint, settings: OptimizerSettings | None, ranks: Ranks, stage: int) -> None:
-        self.ranks, self.stage, self.in_step = ranks, stage, stage >= 2
-        _connect(ranks)
-        config = deepspeed_config(stage, settings)
-        with _loading_into_shards(config):
-            self.network, new = load_network(blueprint, torch.float32)
-        with deepspeed.zero.GatheredParameters(new, modifier_rank=0):
-            for weight in new:
-                torch.nn.init.zeros_(weight)
-        self.network.requires_grad_(settings is not None)
-        optimizer = None
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        placement: Placement,
+        settings: OptimizerSettings | None,
+        ranks: Ranks,
+        config: dict[str, Any],
+        may_gather: Callable[[float], bool],
+    ) -> None:
+        """`may_gather` says, alike on every rank, whether so many bytes of weights may be gathered for sampling."""
+        self.placement, self.ranks, self.may_gather = placement, ranks, may_gather
+        self.ways = placement.tensor_parallel
+        _connect(ranks, self.ways)
+        # AutoTP splits whole layers, and ZeRO-3 shards what it leaves.
+        with _loading_into_shards(config if self.ways == 1 else {}):
+            writable = partial(deepspeed.zero.GatheredParameters, modifier_rank=0)
+            self.network = load_network(blueprint, placement.dtype, ranks.device, writable)
+        self.weights = self.network.trained_weights()
+        self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.weights.items()}
+        optimizer, given = None, []
         if settings:
-            self.lr = settings.lr
-            self.optimizer = optimizer = build_optimizer(settings, self.network.parameters())
-            self._update = optimizer.step
+            self.optimizer = optimizer = build_optimizer(settings, blueprint, self.weights)
+            optimizer.step = lambda: None  # type: ignore[assignment, method-assign, misc]  # stage 0 steps as it starts
+            given = members(optimizer)
         self.engine = deepspeed.initialize(model=self.network, optimizer=optimizer, config=config)[0]
-        self.engine.clip_fp32_gradients = self._clip_and_keep_norm
+        self.engine.clip_fp32_gradients = self._keep_norm
+        if self.ways > 1:
+            self.engine.first_dataloader_check.remove()  # it would pickle our `work`
+        # At stage 0 the optimizer holds each weight itself, or in half precision an fp32 master in its place.
+        self.masters = dict(zip(given, members(optimizer), strict=True)) if optimizer and placement.stage == 0 else {}
 
     def run(self, work: Callable[[], Result]) -> Result:
         return self.engine(work)
 
     @contextmanager
     def decoding(self) -> Iterator[Call]:
-        if self.stage < 3:
+        weights = list(self.network.parameters())
+        if self.placement.stage != 3:
             yield lambda work: work()
-            return
-        with self._gathered(), _without_hooks(self.network):
-            yield lambda work: work()
+        elif self.placement.offload_params != "nvme" and self.may_gather(sum(w.ds_numel * w.itemsize for w in weights)):  # type: ignore[attr-defined]
+            with deepspeed.zero.GatheredParameters(weights), _without_hooks(self.network):
+                yield lambda work: work()
+        else:
+            yield self._run_in_step
+            with torch.no_grad():
+                while self.ranks.any(False):
+                    self.run(self.network.idle_step)
 
-    @contextmanager
-    def _gathered(self) -> Iterator[None]:
-        with deepspeed.zero.GatheredParameters(list(self.network.parameters())):
-            yield
+    def _run_in_step(self, work: Callable[[], Result]) -> Result:
+        """Every pass gathers each layer, so ranks that have finished must go on joining in."""
+        self.ranks.any(True)
+        return self.run(work)
 
     def backward(self, loss: Tensor) -> None:
-        self.engine.backward(loss * self.ranks.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks
+        averaged_over = self.ranks.size // self.ways
+        self.engine.backward(loss * averaged_over, scale_wrt_gas=False)
 
-    def step(self, lr_factor: float, allow: Callable[[], bool]) -> float:
+    def step(self, decide: Decide) -> None:
         """DeepSpeed has no way to discard a gradient, so its step always runs, with a gate on the optimizer inside."""
-        verdict: list[bool] = []
+        verdict: list[float | None] = []
 
-        def gated_update() -> None:
+        def gate() -> None:
             if not verdict:  # ZeRO calls once per group of weights
-                verdict.append(math.isfinite(self._norm()) and allow())
-            if verdict[0]:
-                self._update()
+                norm = float(self.engine.optimizer._global_grad_norm)
+                verdict.append(decide(norm) if math.isfinite(norm) else None)
+            apply(self.optimizer, verdict[0])
 
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.lr * lr_factor
-        self.optimizer.step = gated_update  # type: ignore[assignment, method-assign]
+        self.optimizer.step = gate  # type: ignore[assignment, method-assign]
         self.engine.step()
-        return self._norm() if verdict else math.inf
 
-    def _norm(self) -> float:
-        return float(
-            getattr(self.engine.optimizer, "_global_grad_norm", None) or self.engine.get_global_grad_norm() or 0
+    def _keep_norm(self) -> None:
+        """Stage 0 in fp32 computes the norm and forgets it. The other stages keep it under this name."""
+        norm = clip_grad_norm_(self.network.parameters(), NO_CLIPPING, mpu=self.engine.mpu)
+        self.engine.optimizer._global_grad_norm = norm
+
+    def read(self, name: str, slot: str) -> Tensor:
+        weight = self.weights[name]
+        if self.placement.stage == 0:
+            value = self._unsharded(weight, slot)
+        elif slot == "weight":
+            value = deepspeed.utils.safe_get_full_fp32_param(weight)
+        else:
+            value = deepspeed.utils.safe_get_full_optimizer_state(weight, slot)
+        if self.ways > 1:
+            value = tensor_parallel.join(name, value, groups.get_tensor_model_parallel_group())
+        return value.detach().to("cpu", copy=True)
+
+    def write(self, name: str, slot: str, whole: Tensor) -> None:
+        weight: Any = self.weights[name]
+        value = (
+            tensor_parallel.own_part(name, whole, groups.get_tensor_model_parallel_group()) if self.ways > 1 else whole
         )
+        if self.placement.stage == 0:
+            self._unsharded(weight, slot).copy_(value)
+            return
+        set_weight, set_state = deepspeed.utils.safe_set_full_fp32_param, deepspeed.utils.safe_set_full_optimizer_state
+        if self.placement.stage == 3:
+            # The calls for whole values fail where the ranks do not divide a weight evenly.
+            set_weight, set_state = (
+                deepspeed.utils.safe_set_local_fp32_param,
+                deepspeed.utils.safe_set_local_optimizer_state,
+            )
+            size, index = weight.ds_tensor.ds_numel, self.ranks.rank // self.ways
+            shard = value.flatten()[index * size : (index + 1) * size]
+            value = torch.nn.functional.pad(shard, (0, size - len(shard)))
+        if slot == "weight":
+            set_weight(weight, value)
+        else:
+            set_state(weight, value, slot)
 
-    def _clip_and_keep_norm(self) -> None:
-        """Stage 0 in fp32 forgets the norm that it clips by."""
-        engine = self.engine
-        engine._global_grad_norm = clip_grad_norm_(
-            self.network.parameters(), engine.gradient_clipping(), mpu=engine.mpu
-        )
-
-    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in self.network.named_parameters():
-            whole = deepspeed.utils.safe_get_full_fp32_param(weight)
-            yield name, (weight if whole is None else whole).detach().to("cpu", copy=True)
+    def _unsharded(self, weight: Tensor, slot: str) -> Tensor:
+        master = self.masters[weight]
+        return master.data if slot == "weight" else self.optimizer.state[master][slot]
 
 
-def _connect(ranks: Ranks) -> None:
+def _connect(ranks: Ranks, ways: int) -> None:
     # This optional shortcut for CPUs would need a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     ranks.connect()
     deepspeed.init_distributed(auto_mpi_discovery=False)
+    # DeepSpeed keeps its groups in globals, where an earlier run in this process may have left another split.
+    earlier = groups._TENSOR_MODEL_PARALLEL_GROUP
+    if earlier is not None and earlier.size() != ways:
+        groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = groups._DATA_PARALLEL_GROUP = None
+        groups.mpu = None
 
 
 @contextmanager

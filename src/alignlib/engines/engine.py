@@ -1,20 +1,26 @@
 """The interface between a role and whatever holds its weights."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from alignlib.engines.placement import Placement
 from alignlib.models.network import Network, Result
 from alignlib.models.sampler import Call
+
+Decide = Callable[[float], float | None]  # from a gradient's norm to its multiplier, or to None to discard it
 
 
 class Engine(Protocol):
     """All ranks make the same calls in the same order, except inside `decoding`."""
 
     network: Network
-    in_step: bool  # whether forward and backward passes communicate, so that all ranks must make equally many
+    placement: Placement
+    optimizer: torch.optim.Optimizer  # of a trained role
+    shapes: dict[str, torch.Size]  # of the trained weights, whole
 
     def run(self, work: Callable[[], Result]) -> Result:
         """One forward pass: `work` may read the network's weights."""
@@ -23,13 +29,16 @@ class Engine(Protocol):
         """A stand-in for `run` that each rank may call as often as it needs, without gradients."""
 
     def backward(self, loss: Tensor) -> None:
-        """Adds to the gradient. The sum over calls and ranks is the step's gradient: nothing is averaged."""
+        """Adds to the gradient. The sum over calls and data-parallel ranks is the step's: nothing is averaged."""
 
-    def step(self, lr_factor: float, allow: Callable[[], bool]) -> float:
-        """Clips, updates if `allow()`, and clears the gradient. Returns its norm before clipping.
+    def step(self, decide: Decide) -> None:
+        """Updates as `decide` says, which is asked once if the gradient is finite. Then clears the gradient.
 
-        `allow` is asked once the gradient is known to be finite, and not otherwise.
+        Even if nothing moves, the weights are afterwards those of the fp32 masters.
         """
 
-    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each trained weight, whole, in fp32 and on the CPU."""
+    def read(self, name: str, slot: str) -> Tensor:
+        """A trained weight or one of its optimizer's slots: whole, in fp32 and on the CPU."""
+
+    def write(self, name: str, slot: str, whole: Tensor) -> None:
+        """The reverse. The optimizer's state exists only after a `step`, and weights take effect at the next."""

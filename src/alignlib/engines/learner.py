@@ -1,22 +1,107 @@
 """Roles that learn, and the update that moves them together."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from alignlib.core.batch import Batch, Row
+from alignlib.core.errors import RunError
+from alignlib.engines.optimizer import SLOTS, set_update_count
 from alignlib.engines.role import Role
+from alignlib.losses.base import Loss, Outputs
+
+
+@dataclass
+class LossScale:
+    """fp16 loses small gradients, so the loss is scaled up as far as overflows allow."""
+
+    value: float = 2.0**16
+    steady: int = 0  # updates since it last changed
+    overflows: int = 0  # in a row
+
+    GROWTH_INTERVAL = 1000
+    MOST_OVERFLOWS = 20  # by then the scale is below 1, so the gradient itself is at fault
+
+    def adjust(self, overflowed: bool) -> None:
+        self.overflows = self.overflows + 1 if overflowed else 0
+        self.steady = 0 if overflowed else self.steady + 1
+        if self.overflows >= self.MOST_OVERFLOWS:
+            raise RunError(
+                f"{self.overflows} updates in a row overflowed in fp16. Use parallel.precision=bf16 or fp32."
+            )
+        if overflowed:
+            self.value /= 2
+        elif self.steady == self.GROWTH_INTERVAL:
+            self.value, self.steady = self.value * 2, 0
 
 
 @dataclass(eq=False)
 class Learner:
     role: Role
-    lr: float
     schedule: Callable[[int], float]
+    clip_norm: float
     updates: int = 0  # those applied: a skipped one does not move the schedule
 
+    def __post_init__(self) -> None:
+        self.engine = self.role.engine
+        self.loss_scale = LossScale() if self.engine.placement.precision == "fp16" else None
+
     @property
-    def current_lr(self) -> float:
-        return self.lr * self.schedule(self.updates)
+    def lr(self) -> float:
+        """That of the first weights, which under LoRA are the adapter's."""
+        return self.engine.optimizer.param_groups[0]["peak_lr"] * self.schedule(self.updates)
+
+    @property
+    def _scale(self) -> float:
+        return self.loss_scale.value if self.loss_scale else 1.0
+
+    def backward(self, batch: Batch, loss: Loss) -> dict[str, float]:
+        return self.role.backward(batch, loss, self._scale)
+
+    def step(self, allow: Callable[[], bool]) -> float:
+        """Clips and updates if the gradient is finite and then `allow()`. Returns its norm before clipping."""
+        norm = math.inf
+
+        def decide(scaled_norm: float) -> float | None:
+            nonlocal norm
+            norm = scaled_norm / self._scale
+            if not allow():
+                return None
+            self.updates += 1
+            return min(1.0, (self.clip_norm or math.inf) / (norm + 1e-6)) / self._scale
+
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * self.schedule(self.updates)
+        self.engine.step(decide)
+        return norm
+
+    def tensors(self, slots: Sequence[str] = SLOTS) -> Iterator[tuple[str, str, Tensor]]:
+        """Each name, slot and whole tensor, one at a time. Every rank must draw all of them."""
+        for name in self.engine.shapes:
+            for slot in slots:
+                if slot == "weight" or self.updates:  # until then the moments are zero, and may not exist
+                    yield name, slot, self.engine.read(name, slot)
+
+    def restore(self, tensors: Iterator[tuple[str, str, Tensor]], updates: int) -> None:
+        self._idle_step()  # creates the optimizer's state
+        for name, slot, whole in tensors:
+            self.engine.write(name, slot, whole)
+        self.updates = updates
+        set_update_count(self.engine.optimizer, updates)
+        self._idle_step()  # carries the masters into the weights, wherever those live
+
+    def _idle_step(self) -> None:
+        blueprint = self.role.blueprint
+
+        def nothing(outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+            read = [outputs.log_probs] if blueprint.generates else []
+            read += [outputs.values] if blueprint.task != "lm" else []
+            return {"loss": batch.token_mean(sum(read[1:], read[0])) * 0}
+
+        self.role.backward(Batch([Row([0], [0])]), nothing)
+        self.engine.step(lambda _: None)
 
 
 def step_together(learners: Sequence[Learner], allowed: bool) -> tuple[bool, list[float]]:
@@ -26,14 +111,12 @@ def step_together(learners: Sequence[Learner], allowed: bool) -> tuple[bool, lis
     """
     if not learners:
         return allowed, []
-    first, rest = learners[0], learners[1:]
     outcome: list[tuple[bool, list[float]]] = []
 
     def ask_the_rest() -> bool:
-        outcome.append(step_together(rest, allowed))
+        outcome.append(step_together(learners[1:], allowed))
         return outcome[0][0]
 
-    norm = first.role.engine.step(first.schedule(first.updates), ask_the_rest)
-    applied, norms = outcome[0] if outcome else step_together(rest, allowed=False)
-    first.updates += applied
-    return applied, [norm if math.isfinite(norm) else math.inf, *norms]
+    norm = learners[0].step(ask_the_rest)
+    applied, norms = outcome[0] if outcome else step_together(learners[1:], allowed=False)
+    return applied, [norm, *norms]

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from alignlib.core.batch import Batch
+from alignlib.core.errors import RunError
 from alignlib.core.ranks import Ranks
 from alignlib.core.streams import stream
 from alignlib.engines.engine import Engine
@@ -32,6 +34,13 @@ class Role:
     ranks: Ranks
     micro_batch_tokens: int
     sampling: SamplingSettings
+    adapter_off: bool = False  # it is another role's network, as that was before its fresh adapter learnt anything
+
+    def __post_init__(self) -> None:
+        # The ranks that share a layer get the same rows, and count once.
+        ways = self.engine.placement.tensor_parallel
+        self._share, self._shares = self.ranks.rank // ways, self.ranks.size // ways
+        self._speaks = self.ranks.rank % ways == 0
 
     def sample(self, prompts: Batch) -> Batch:
         """The prompts with responses, and each token's `old_log_probs` and `entropy`."""
@@ -39,7 +48,7 @@ class Role:
         sampler = Sampler(network, settings, stop_tokens(self.blueprint.source, network))
         lengths = [len(row.prompt) for row in prompts.rows]
         mine: dict[int, Response] = {}
-        with self.engine.decoding() as call:
+        with self._in_use(), self.engine.decoding() as call:
             for wave in self._waves(lengths):
                 groups = fill(wave, lengths, self.micro_batch_tokens, padded=False)
                 streams = [stream(*prompts.key, "sample", index) for index in wave]
@@ -66,29 +75,40 @@ class Role:
         """The exact KL(self || other) at each response token."""
 
         def compare(mine: NetworkOutputs) -> Tensor:
-            mine.head  # noqa: B018  (under ZeRO-3 this fetches the weight, which must happen in our own pass)
-            return other.engine.run(lambda: mine.compare(NetworkOutputs(other.engine.network, mine.batch), exact_kl))
+            mine.head  # noqa: B018  (this fetches the weight, which must happen before the other's turn)
 
-        return self._per_token(batch, compare, in_step=other.engine.in_step)
+            def work() -> Tensor:
+                return mine.compare(NetworkOutputs(other.engine.network, mine.batch), exact_kl)
+
+            if other.adapter_off:
+                with other._in_use():
+                    return work()
+            return other.engine.run(work)
+
+        with nullcontext() if other.adapter_off else other._in_use():
+            return self._per_token(batch, compare, in_step=other.engine.placement.stage == 3)
 
     @torch.no_grad()
     def classify(self, rows: Sequence[Sequence[int]]) -> Tensor:
         """[rows, labels]: a classifier's logits for rows of its own tokens."""
         mine: dict[int, list[float]] = {}
-        for indices, real in self._micro_batches([len(row) for row in rows]):
-            logits = self.engine.run(partial(self.engine.network.classify, [rows[index] for index in indices]))
-            if real:
-                mine.update(zip(indices, logits.tolist(), strict=True))
+        with self._in_use():
+            for indices, real in self._micro_batches([len(row) for row in rows]):
+                logits = self.engine.run(partial(self.engine.network.classify, [rows[index] for index in indices]))
+                if real:
+                    mine.update(zip(indices, logits.tolist(), strict=True))
         return torch.tensor(self.ranks.merge(mine))
 
-    def backward(self, batch: Batch, loss: Loss) -> dict[str, float]:
-        """Accumulates the gradient of a loss over the whole batch. Returns the loss and its statistics."""
+    def backward(self, batch: Batch, loss: Loss, scale: float = 1.0) -> dict[str, float]:
+        """Accumulates the gradient of `scale` times a loss over the whole batch. Returns the loss's terms."""
         sums: dict[str, Tensor | float] = defaultdict(float)
-        for indices, real in self._micro_batches([len(row) for row in batch.rows]):
+        for indices, real in self._micro_batches([len(row) for row in batch.rows], self.engine.placement.stage == 2):
             terms = self._run(batch, indices, lambda outputs: loss(outputs, outputs.batch))
-            self.engine.backward(terms["loss"] * real)
+            if not terms["loss"].requires_grad:
+                raise RunError(f"The loss does not depend on any trained weight of {self.blueprint.source.key}.")
+            self.engine.backward(terms["loss"] * (scale * real))
             for name, value in terms.items():
-                sums[name] += value.detach() * real
+                sums[name] += value.detach() if real and self._speaks else 0.0
         totals: dict[str, float] = defaultdict(float)
         for share in self.ranks.gather({name: float(value) for name, value in sums.items()}):
             for name, total in share.items():
@@ -98,30 +118,46 @@ class Role:
     @torch.no_grad()
     def _per_token(self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], in_step: bool = False) -> Tensor:
         mine: dict[int, numpy.ndarray] = {}
-        for indices, real in self._micro_batches([len(row) for row in batch.rows], in_step):
-            values = self._run(batch, indices, read).cpu().split([batch.lengths[index] for index in indices])
-            if real:
-                mine.update(zip(indices, (row.numpy() for row in values), strict=True))
+        with self._in_use():
+            for indices, real in self._micro_batches([len(row) for row in batch.rows], in_step):
+                values = self._run(batch, indices, read).cpu().split([batch.lengths[index] for index in indices])
+                if real:
+                    mine.update(zip(indices, (row.numpy() for row in values), strict=True))
         return torch.from_numpy(numpy.concatenate(self.ranks.merge(mine)))
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        network = self.engine.network
+        with ExitStack() as stack:
+            if self.engine.placement.rests_on_cpu:
+                network.to(self.ranks.device)
+                stack.callback(network.to, "cpu")
+            if self.adapter_off:
+                stack.enter_context(network.without_adapter())
+            yield
 
     def _run(self, batch: Batch, indices: list[int], read: Callable[[NetworkOutputs], Result]) -> Result:
         part = batch.part(indices, self.ranks.device)
         return self.engine.run(lambda: read(NetworkOutputs(self.engine.network, part)))
 
     def _micro_batches(self, tokens: Sequence[int], in_step: bool = False) -> Iterator[tuple[list[int], bool]]:
-        """This rank's row indices, and whether they count. An idle rank keeps in step on the shortest row."""
-        mine = plan(tokens, self.ranks.size, self.micro_batch_tokens, not self.blueprint.packs)[self.ranks.rank]
+        """This rank's row indices, and whether they count.
+
+        Where passes communicate, as under ZeRO-3 or when `in_step`, an idle rank joins in with the shortest row.
+        """
+        in_step = in_step or self.engine.placement.stage == 3
+        mine = plan(tokens, self._shares, self.micro_batch_tokens, not self.blueprint.packs)[self._share]
         for position, indices in enumerate(mine):
             if indices:
                 yield indices, True
-            elif in_step or self.engine.in_step or position == 0:  # even stage 0 needs some gradient to reduce
+            elif in_step or position == 0:  # even stage 0 needs some gradient to reduce
                 yield [tokens.index(min(tokens))], False
 
     def _waves(self, lengths: Sequence[int]) -> Iterator[list[int]]:
         """This rank's prompts, in sets that are decoded side by side."""
         tokens = [length + self.sampling.max_new_tokens for length in lengths]
         cache = self.sampling.cache_tokens or CACHED_MICRO_BATCHES * self.micro_batch_tokens
-        share = share_out(tokens, self.ranks.size)[self.ranks.rank]
+        share = share_out(tokens, self._shares)[self._share]
         if self.blueprint.packs:
             yield from fill(share, tokens, cache, padded=True)
             return

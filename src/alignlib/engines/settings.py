@@ -1,16 +1,56 @@
 """The sections that say where a model runs and how it is optimised."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from alignlib.core.bounds import BelowOne, Count, Natural, NonNegative, Positive
+from alignlib.core.errors import UserError
+from alignlib.models.settings import Offload, Precision
 
 
 @dataclass
 class ParallelSettings:
-    devices: Count | None = None  # processes on this node; by default one per GPU, or 1 without any
-    # DeepSpeed's stage. null is plain torch; auto is that on one device, and stage 2 on several.
-    zero_stage: Literal[0, 1, 2, 3, "auto"] | None = "auto"
+    devices: Count | None = None  # processes on this node; by default one per GPU
+    zero_stage: Literal[0, 1, 2, 3, "auto"] | None = "auto"  # DeepSpeed's stage; null is plain torch
+    tensor_parallel: Count = 1  # the ranks that share each layer
+    precision: Precision = "auto"  # auto: bf16 on a GPU that has it, otherwise fp32
+    offload_optimizer: Offload = "none"
+    offload_params: Offload = "none"
+    offload_frozen: bool = False  # frozen roles rest on the CPU between uses
+    nvme_path: str | None = None  # by default the system's temporary folder
+    gather_for_sampling: bool | Literal["auto"] = "auto"  # under ZeRO-3; auto: when the weights fit
+    max_memory_gb: Positive | None = None  # of one device, in GiB
+    compile: bool = False
+    deepspeed: dict[str, Any] | str | None = None  # raw settings, or the JSON file that holds them
+
+    def __post_init__(self) -> None:
+        if self.zero_stage is None and (self.devices or 1) > 1:
+            raise UserError(f"parallel=single is one process. For {self.devices} devices use parallel=zero2.")
+        if self.zero_stage is None and (self.tensor_parallel > 1 or self.deepspeed):
+            key = "deepspeed" if self.deepspeed else "tensor_parallel"
+            raise UserError(f"parallel.{key} needs DeepSpeed, which parallel=single does not use. Use parallel=zero0.")
+        if self.devices and self.devices % self.tensor_parallel:
+            raise UserError(
+                f"parallel.devices={self.devices} cannot be divided into groups of parallel.tensor_parallel="
+                f"{self.tensor_parallel}. Use parallel.devices={self.tensor_parallel}."
+            )
+        if self.zero_stage != "auto":
+            check_offload("parallel", self.zero_stage, self.offload_optimizer, self.offload_params)
+        if self.offload_params == "nvme" and self.gather_for_sampling is True:
+            raise UserError("Weights on NVMe cannot all be gathered. Use parallel.gather_for_sampling=auto.")
+
+
+def check_offload(key: str, stage: int | None, optimizer: str, params: str) -> None:
+    for name, device, least in (("optimizer", optimizer, 3 if optimizer == "nvme" else 1), ("params", params, 3)):
+        if device != "none" and (stage or 0) < least:
+            raise UserError(
+                f"{key}.offload_{name}={device} needs ZeRO stage {least}{' or higher' * (least < 3)}. "
+                f"Set {key}.zero_stage={least}, or {key}.offload_{name}=none."
+            )
+    if params == "nvme" and optimizer == "none":
+        raise UserError(
+            f"{key}.offload_params=nvme needs the optimizer offloaded too. Set {key}.offload_optimizer=nvme."
+        )
 
 
 @dataclass

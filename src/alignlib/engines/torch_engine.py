@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from alignlib.core.ranks import Ranks
-from alignlib.engines.optimizer import build_optimizer
+from alignlib.engines.engine import Decide
+from alignlib.engines.optimizer import apply, build_optimizer
+from alignlib.engines.placement import Placement
 from alignlib.engines.settings import OptimizerSettings
 from alignlib.models.loading import Blueprint, load_network
 from alignlib.models.network import Result
@@ -16,16 +18,23 @@ from alignlib.models.sampler import Call
 
 
 class TorchEngine:
-    in_step = False
-
-    def __init__(self, blueprint: Blueprint, settings: OptimizerSettings | None, ranks: Ranks) -> None:
-        self.network, new = load_network(blueprint, torch.float32)
-        for weight in new:
-            torch.nn.init.zeros_(weight)
-        self.network.to(ranks.device).requires_grad_(settings is not None)
+    def __init__(
+        self, blueprint: Blueprint, placement: Placement, settings: OptimizerSettings | None, ranks: Ranks
+    ) -> None:
+        self.placement = placement
+        self.network = load_network(blueprint, placement.dtype, ranks.device).to(ranks.device)
+        self.weights = self.network.trained_weights()
+        self.shapes = {name: weight.shape for name, weight in self.weights.items()}
+        # Half precision would round small updates away, so the optimizer works on fp32 copies.
+        self.masters = {
+            name: weight if weight.dtype == torch.float32 else weight.detach().float()
+            for name, weight in self.weights.items()
+        }
+        self._copies = [
+            (weight, self.masters[name]) for name, weight in self.weights.items() if weight is not self.masters[name]
+        ]
         if settings:
-            self.settings = settings
-            self.optimizer = build_optimizer(settings, self.network.parameters())
+            self.optimizer = build_optimizer(settings, blueprint, self.masters)
 
     def run(self, work: Callable[[], Result]) -> Result:
         return work()
@@ -36,15 +45,25 @@ class TorchEngine:
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
+        for weight, master in self._copies:
+            if weight.grad is not None:
+                master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+                weight.grad = None
 
-    def step(self, lr_factor: float, allow: Callable[[], bool]) -> float:
-        norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.settings.clip_norm or math.inf).item()
-        if math.isfinite(norm) and allow():
-            for group in self.optimizer.param_groups:
-                group["lr"] = self.settings.lr * lr_factor
-            self.optimizer.step()
+    def step(self, decide: Decide) -> None:
+        gradients = [master.grad for master in self.masters.values() if master.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients).item()
+        apply(self.optimizer, decide(norm) if math.isfinite(norm) else None)
         self.optimizer.zero_grad()
-        return norm
+        for weight, master in self._copies:
+            weight.data.copy_(master)
 
-    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, weight.detach().cpu()) for name, weight in self.network.named_parameters())
+    def read(self, name: str, slot: str) -> Tensor:
+        return self._slot(name, slot).to("cpu", copy=True)
+
+    def write(self, name: str, slot: str, whole: Tensor) -> None:
+        self._slot(name, slot).copy_(whole)
+
+    def _slot(self, name: str, slot: str) -> Tensor:
+        master = self.masters[name]
+        return master.data if slot == "weight" else self.optimizer.state[master][slot]

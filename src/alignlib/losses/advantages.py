@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from alignlib.core.bounds import NonNegative, Positive
 from alignlib.core.lazy import torch
@@ -59,6 +59,12 @@ class ScoreShaping:
 
     def __post_init__(self) -> None:
         self.moments = RunningMoments()
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.moments)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.moments = RunningMoments(**state)
 
     def __call__(self, scores: torch.Tensor, stopped: Sequence[bool]) -> torch.Tensor:
         self.moments.add(scores.tolist())

@@ -36,7 +36,17 @@ class KLPenalty:
     def __post_init__(self) -> None:
         if self.controller == "fixed" and (self.target, self.horizon) != (KLPenalty.target, KLPenalty.horizon):
             raise UserError("algorithm.kl.target and .horizon act only with algorithm.kl.controller=adaptive. Set it.")
-        self.beta = self.coef
+        self.factor = 1.0  # all that the controller has done so far
+
+    @property
+    def beta(self) -> float:
+        return self.coef * self.factor
+
+    def state_dict(self) -> dict[str, float]:
+        return {"factor": self.factor}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.factor = state["factor"]
 
     def rewards(self, log_ratio: torch.Tensor, full: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Per token. `full` gives the exact KL, which costs another pass through both models."""
@@ -45,4 +55,4 @@ class KLPenalty:
     def adapt(self, kl: float, responses: int) -> None:
         if self.controller == "adaptive":
             error = min(max(kl / self.target - 1, -0.2), 0.2)
-            self.beta *= 1 + error * responses / self.horizon
+            self.factor *= 1 + error * responses / self.horizon

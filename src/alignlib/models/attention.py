@@ -69,6 +69,7 @@ class Packed:
         return torch.cat([kernel.causal(*row).transpose(1, 2) for row in rows], dim=1)
 
 
+@torch.compiler.disable  # its loops follow the rows, so it would be compiled anew for each batch
 def _attention(
     module: torch.nn.Module,
     query: Tensor,

@@ -1,33 +1,59 @@
-"""Writing trained weights as a folder that plain transformers loads."""
+"""Writing trained weights as folders that plain transformers and peft load."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from torch import nn
 from transformers import GenerationConfig
 
 from alignlib.models.loading import Blueprint, load_network, stop_tokens
+from alignlib.models.source import ModelSource
 
 
-def export(
-    blueprint: Blueprint, trained: Iterable[tuple[str, torch.Tensor]], folder: Path, critic_folder: Path
-) -> None:
-    """Loads the starting model on the CPU and puts the trained weights in it, so the layout leaves no trace."""
-    network, _ = load_network(blueprint, torch.float32)
-    for name, weight in trained:
-        network.get_parameter(name).data = weight
-    model = network.model
-    if blueprint.generates:
-        model.generation_config = _saveable(model.generation_config)
-        stops = stop_tokens(blueprint.source, network)
-        model.generation_config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-    model.save_pretrained(folder)
-    blueprint.source.tokenizer.save_pretrained(folder)
-    if network.value_head:
-        critic_folder.mkdir()
-        save_file(network.value_head.state_dict(), critic_folder / "value_head.safetensors")
+class Export:
+    """The starting model, loaded afresh on the CPU with the trained weights put in, so the layout leaves no trace."""
+
+    def __init__(self, blueprint: Blueprint, trained: Iterable[tuple[str, torch.Tensor]]) -> None:
+        source = ModelSource(blueprint.source.key, replace(blueprint.source.settings, quantization="none"))
+        self.blueprint = replace(blueprint, source=source)
+        self.network = load_network(self.blueprint, torch.float32, torch.device("cpu"))
+        for name, weight in trained:
+            self.network.get_parameter(name).data = weight
+
+    def save_adapter(self, folder: Path) -> None:
+        self.network.adapter.save_pretrained(folder, save_embedding_layers=False)
+        self.blueprint.source.tokenizer.save_pretrained(folder)
+
+    def save_value_head(self, folder: Path) -> None:
+        assert self.network.value_head
+        folder.mkdir()
+        save_file(self.network.value_head.state_dict(), folder / "value_head.safetensors")
+
+    def save_model(self, folder: Path) -> None:
+        """Merges any adapter, which cannot be saved afterwards."""
+        model = self.network.model
+        if self.network.adapter:
+            _untie_adapted_embeddings(model)
+            model = self.network.adapter.merge_and_unload()
+        if self.blueprint.generates:
+            model.generation_config = _saveable(model.generation_config)
+            stops = stop_tokens(self.blueprint.source, self.network)
+            model.generation_config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+        model.save_pretrained(folder)
+        self.blueprint.source.tokenizer.save_pretrained(folder)
+
+
+def _untie_adapted_embeddings(model: Any) -> None:
+    """An adapter on one of two tied layers has made them differ, and loading would tie them again."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and any(next(layer.children(), None) for layer in (embedding, head)):
+        model.config.tie_word_embeddings = False
+        plain_head = getattr(head, "original_module", head)
+        plain_head.weight = nn.Parameter(plain_head.weight.clone())
 
 
 def _saveable(config: Any) -> Any:

@@ -1,5 +1,6 @@
 """From a model's source to a network with the head that its role needs."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,7 +10,10 @@ from torch import nn
 
 from alignlib.core.errors import UserError
 from alignlib.models.attention import IMPLEMENTATION, PACKABLE
+from alignlib.models.blocks import checkpoint_blocks
+from alignlib.models.lora import Writable, add_adapter
 from alignlib.models.network import Network
+from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
 
 # A critic scores every token, and may start from a model with no score head. A classifier must bring its own.
@@ -18,10 +22,11 @@ Task = Literal["lm", "lm-with-values", "critic", "classifier"]
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that decides which weights a network has."""
+    """All that decides which weights a network has, and which of them are trained."""
 
     source: ModelSource
     task: Task
+    seed: int = 0  # of a fresh adapter
 
     @property
     def generates(self) -> bool:
@@ -31,41 +36,78 @@ class Blueprint:
     def packs(self) -> bool:
         return self.source.config.model_type in PACKABLE
 
+    @property
+    def trained(self) -> TrainedModelSettings | None:
+        settings = self.source.settings
+        return settings if isinstance(settings, TrainedModelSettings) else None
 
-def load_network(blueprint: Blueprint, dtype: torch.dtype) -> tuple[Network, list[nn.Parameter]]:
-    """Also returns the parameters of new heads. They must be set to zero, which only the engine can do to a shard."""
+
+def load_network(
+    blueprint: Blueprint, dtype: torch.dtype, device: torch.device, writable: Writable = nullcontext
+) -> Network:
+    """The network is on the CPU unless it is quantised, which happens on `device`, or an engine has sharded it."""
+    source, trained = blueprint.source, blueprint.trained
+    model, new = _load_model(blueprint, dtype, device)
+    with writable(new):
+        for weight in new:
+            nn.init.zeros_(weight)
+    value_head = None
+    if blueprint.task == "lm-with-values":
+        value_head = nn.Linear(model.get_output_embeddings().in_features, 1, dtype=dtype)
+        for weight in value_head.parameters():
+            nn.init.zeros_(weight)
+    adapter = None
+    if source.settings.adapter or (trained and trained.uses_lora):
+        adapter = add_adapter(model, source, blueprint.generates, blueprint.seed, writable)
+    if not trained:
+        model.requires_grad_(False)
+    elif trained.gradient_checkpointing:
+        checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
+    return Network(model, source.tokenizer.pad_token_id or 0, value_head, adapter, device)
+
+
+def _load_model(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[nn.Parameter]]:
+    """Also returns the weights of a score head that the checkpoint did not have."""
     source = blueprint.source
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
     if blueprint.packs:
         options["attn_implementation"] = IMPLEMENTATION
-    if blueprint.task == "critic":
-        options["num_labels"] = 1
-    loader = (
-        transformers.AutoModelForCausalLM if blueprint.generates else transformers.AutoModelForSequenceClassification
-    )
-    model, report = source.load(loader, "weights", **options)
+    if source.settings.quantization != "none":
+        options |= {
+            "quantization_config": _quantization(source.settings.quantization, dtype),
+            "device_map": {"": device},
+        }
+    if blueprint.generates:
+        model, report = source.load(transformers.AutoModelForCausalLM, "weights", **options)
+    else:
+        options["num_labels"] = source.labels or 1
+        model, report = source.load(transformers.AutoModelForSequenceClassification, "weights", **options)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # that kernel repacks the weights, and has no gradient
+            module.support_avx512bf16_for_cpu = False
 
     missing = set(report["missing_keys"])
     if getattr(model.config, "tie_word_embeddings", False):
         missing -= set(model.all_tied_weights_keys)
-    new = []
-    if blueprint.task == "critic":
-        if not hasattr(model, "score"):
-            raise UserError(
-                f"{source.key}.path: {source.path} has no head that scores each token. Choose another critic."
-            )
-        new = [weight for name, weight in model.named_parameters() if name in missing and name.startswith("score.")]
-        missing = {name for name in missing if not name.startswith("score.")}
-    if missing:
+    if blueprint.task == "critic" and not hasattr(model, "score"):
+        raise UserError(f"{source.key}.path: {source.path} has no head that scores each token. Choose another critic.")
+    may_be_new = blueprint.task == "critic" or source.adapter_labels
+    new = {name for name in missing if name.startswith("score.") and may_be_new}
+    if missing - new:
         raise UserError(
-            f"{source.key}.path: {source.path} has no weights for {', '.join(sorted(missing)[:4])}, which would be "
-            f"random. Choose a checkpoint that was saved as a {type(model).__name__}."
+            f"{source.key}.path: {source.path} has no weights for {', '.join(sorted(missing - new)[:4])}, which would "
+            f"be random. Choose a checkpoint that was saved as a {type(model).__name__}."
         )
-    value_head = None
-    if blueprint.task == "lm-with-values":
-        value_head = nn.Linear(model.get_output_embeddings().in_features, 1, dtype=dtype)
-        new = list(value_head.parameters())
-    return Network(model, source.tokenizer.pad_token_id or 0, value_head), new
+    return model, [model.get_parameter(name) for name in sorted(new)]
+
+
+def _quantization(kind: str, dtype: torch.dtype) -> Any:
+    if kind == "4bit":
+        return transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    # Outlier columns are picked per batch, which would make a row's result depend on its neighbours.
+    return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
 
 
 def stop_tokens(source: ModelSource, network: Network) -> list[int]:

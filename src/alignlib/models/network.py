@@ -1,7 +1,8 @@
 """A transformers model, run on ragged rows."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -20,11 +21,18 @@ Tokens = Sequence[Sequence[int]]
 class Network(nn.Module):
     """The module that an engine wraps."""
 
-    def __init__(self, model: Any, pad_id: int, value_head: nn.Linear | None = None) -> None:
+    def __init__(
+        self, model: Any, pad_id: int, value_head: nn.Linear | None, adapter: Any, device: torch.device
+    ) -> None:
         super().__init__()
         self.model = model
         self.value_head = value_head
+        self.adapter: Any
+        vars(self)["adapter"] = (
+            adapter  # peft's wrapper of `model`, or None; as a submodule it would repeat every weight
+        )
         self.pad_id = pad_id
+        self.device = device  # where it computes, which offloaded weights do not tell
         self.packs = model.config._attn_implementation == IMPLEMENTATION
         self.logit_transform = LogitTransform()
         self.eval()  # for good: with dropout, two passes over one text would disagree
@@ -36,9 +44,21 @@ class Network(nn.Module):
     def tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
+    def trained_weights(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        trained = [(weight, weight.requires_grad) for weight in self.parameters()]
+        with self.adapter.disable_adapter():
+            yield
+        for weight, requires_grad in trained:  # peft switches these too, and not always back
+            weight.requires_grad_(requires_grad)
+
+    def idle_step(self) -> Tensor:
+        """Touches the weights that a step of decoding does, in the same order."""
+        hidden = self.hidden([[self.pad_id]], [1])
+        return self.head(1.0).logits(hidden)
 
     def hidden(self, rows: Tokens, last: Sequence[int]) -> Tensor:
         """[sum(last), hidden]: the final hidden states of each row's `last` positions."""

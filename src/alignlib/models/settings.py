@@ -1,16 +1,53 @@
 """The sections that describe a model and how it samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
-from alignlib.core.bounds import Count, Natural, Positive, PositiveFraction
+from alignlib.core.bounds import Count, Natural, NonNegative, Positive, PositiveFraction
+
+ADAPTER_FILE = "adapter_model.safetensors"
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Offload = Literal["none", "cpu", "nvme"]
 
 
 @dataclass
 class ModelSettings:
-    """The keys of `model` and of every other role."""
+    """The keys of every role."""
 
     path: str | None = None  # a hub name or a folder
     revision: str | None = None  # a branch, tag or commit on the hub
+    adapter: str | None = None  # the folder of a saved LoRA adapter; a trained role goes on training it
+    quantization: Literal["none", "4bit", "8bit"] = "none"
+    # This role's own layout. null takes the value in `parallel`.
+    zero_stage: Literal[0, 1, 2, 3] | None = None
+    offload_params: Offload | None = None
+    precision: Precision | None = None
+
+
+@dataclass
+class FrozenModelSettings(ModelSettings):
+    tensor_parallel: Literal[1] | None = None  # 1 keeps it whole while the other roles are split
+
+
+@dataclass
+class LoraSettings:
+    rank: Natural = 0  # above 0 turns LoRA on
+    alpha: Positive | None = None  # by default the rank, which makes the scale 1
+    target_modules: list[str] | str = "all-linear"
+    modules_to_save: list[str] = field(default_factory=list)  # trained in full
+    lr: NonNegative | None = None  # of the LoRA matrices; by default the optimizer's
+
+
+@dataclass
+class TrainedModelSettings(ModelSettings):
+    offload_optimizer: Offload | None = None
+    gradient_checkpointing: bool = False
+    lora: LoraSettings = field(default_factory=LoraSettings)
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.lora.rank or self.adapter)
 
 
 @dataclass

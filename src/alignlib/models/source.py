@@ -1,5 +1,6 @@
 """What is known of a model before its weights load."""
 
+import copy
 import hashlib
 import math
 import re
@@ -10,11 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+from safetensors import SafetensorError, safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from alignlib.core.errors import UserError, first_line
-from alignlib.models.settings import ModelSettings
+from alignlib.models.settings import ADAPTER_FILE, ModelSettings
 
 
 @dataclass
@@ -49,7 +52,23 @@ class ModelSource:
     def labels(self) -> int:
         """The outputs of a sequence classifier, or 0 for any other model."""
         classifier = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
-        return self.config.num_labels if classifier else 0
+        return self.config.num_labels if classifier else self.adapter_labels
+
+    @cached_property
+    def adapter_labels(self) -> int:
+        """The outputs of a score head that the saved adapter brings along, or 0."""
+        if not self.settings.adapter:
+            return 0
+        with self._explained("adapter"), safe_open(Path(self.settings.adapter) / ADAPTER_FILE, "pt") as file:
+            heads = [name for name in file.keys() if name.endswith(".score.weight")]  # noqa: SIM118
+            return file.get_slice(heads[0]).get_shape()[0] if heads else 0
+
+    @cached_property
+    def weight_sizes(self) -> list[int]:
+        """The elements of each weight, from the config alone."""
+        kind = transformers.AutoModelForCausalLM if self.is_causal else transformers.AutoModelForSequenceClassification
+        with torch.device("meta"):
+            return [weight.numel() for weight in kind.from_config(copy.deepcopy(self.config)).parameters()]
 
     @property
     def context(self) -> float:
@@ -70,23 +89,18 @@ class ModelSource:
                 self.path, revision=self.settings.revision, trust_remote_code=False, **options
             )
 
+    @cached_property
     def fingerprint(self) -> str:
-        """The commit of a hub model, or a hash of a folder's weights and config."""
-        folder = Path(self.path)
-        if not folder.is_dir():
+        """The commit of a hub model or a hash of a folder's weights and config, and a hash of any adapter."""
+        if Path(self.path).is_dir():
+            own = _hash_folder(Path(self.path))
+        else:
             config = transformers.utils.cached_file(self.path, "config.json", revision=self.settings.revision)
-            return Path(config).parent.name
-        digest = hashlib.sha256()
-        for path in sorted(folder.iterdir()):
-            if re.fullmatch(r"config\.json|.*\.safetensors|pytorch_model.*\.bin", path.name):
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+            own = Path(config).parent.name
+        return f"{own}+{_hash_folder(Path(self.settings.adapter))}" if self.settings.adapter else own
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
-        from safetensors import SafetensorError
-
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
@@ -99,3 +113,12 @@ class ModelSource:
             raise UserError(
                 f"{self.key}.path: could not load the {what} of {self.path}: {first_line(error)}"
             ) from error
+
+
+def _hash_folder(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if re.fullmatch(r"(adapter_)?config\.json|.*\.safetensors|pytorch_model.*\.bin", path.name):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

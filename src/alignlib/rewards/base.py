@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from alignlib.core.batch import Record
+from alignlib.core.lazy import torch
 
 if TYPE_CHECKING:
     from alignlib.core.ranks import Ranks
-    from alignlib.engines.role import Role
     from alignlib.models.source import ModelSource
 
 
@@ -21,7 +21,8 @@ class RewardContext(Protocol):
 
     def source(self, role: str) -> ModelSource: ...
 
-    def load_classifier(self, source: ModelSource) -> Role: ...
+    def classifier(self, source: ModelSource) -> Callable[[Sequence[Sequence[int]]], torch.Tensor]:
+        """Has the run load a model with its others. The result gives the logits of rows, once it has."""
 
 
 class Reward:
@@ -29,11 +30,12 @@ class Reward:
 
     roles: ClassVar[tuple[str, ...]] = ()  # the model sections of the config that it needs
 
-    def check(self, run: RewardContext, records: Sequence[Record]) -> None:
-        """Refuses a set-up that cannot work, before any weights load."""
+    def prepare(self, run: RewardContext, records: Sequence[Record]) -> None:
+        """Asks for any model, and refuses a set-up that cannot work. No weights have loaded yet."""
 
-    def load(self, run: RewardContext) -> None:
-        """Loads any model."""
+    def fingerprint(self) -> str | None:
+        """Changes whenever code that scores does, so that a resume notices. Models are fingerprinted by the run."""
+        return None
 
     def __call__(
         self, run: RewardContext, records: Sequence[Record], responses: Sequence[str]

@@ -11,7 +11,7 @@ from alignlib.core.batch import Record
 from alignlib.core.errors import UserError, suggest
 from alignlib.core.registry import register
 from alignlib.data.template import Template
-from alignlib.models.settings import ModelSettings
+from alignlib.models.settings import FrozenModelSettings
 from alignlib.rewards.base import Reward, RewardContext
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class ClassifierReward(Reward):
     def source(self, run: RewardContext) -> ModelSource:
         raise NotImplementedError
 
-    def check(self, run: RewardContext, records: Sequence[Record]) -> None:
+    def prepare(self, run: RewardContext, records: Sequence[Record]) -> None:
         source = self._source = self.source(run)
         self._template = Template.named(self.template, source.tokenizer, "reward.template")
         if not source.labels:
@@ -47,13 +47,11 @@ class ClassifierReward(Reward):
                 f"reward.label must name the label of {source.path} to reward. {suggest(self.label, labels)}"
             )
         self._label_index = labels.get((self.label or "").lower())
-
-    def load(self, run: RewardContext) -> None:
-        self._role = run.load_classifier(self._source)
+        self._classify = run.classifier(source)
 
     def __call__(self, run: RewardContext, records: Sequence[Record], responses: Sequence[str]) -> list[float]:
         rows = self._template.exchanges([record.prompt for record in records], responses)
-        logits = self._role.classify([self._fitted(ids) for ids in rows])
+        logits = self._classify([self._fitted(ids) for ids in rows])
         return (logits[:, 0] if self._label_index is None else logits.softmax(-1)[:, self._label_index]).tolist()
 
     def _fitted(self, ids: list[int]) -> list[int]:
@@ -96,4 +94,6 @@ class SentimentReward(ClassifierReward):
     def source(self, run: RewardContext) -> ModelSource:
         from alignlib.models.source import ModelSource
 
-        return ModelSource("reward", ModelSettings(self.path))
+        return ModelSource(
+            "reward", FrozenModelSettings(self.path, tensor_parallel=1)
+        )  # too small to be worth splitting

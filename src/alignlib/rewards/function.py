@@ -1,15 +1,19 @@
 """A reward from the user's Python function."""
 
+import hashlib
 import inspect
 import math
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from alignlib.core.batch import Record
-from alignlib.core.errors import UserError, suggest
+from alignlib.core.bounds import Positive
+from alignlib.core.errors import RunError, UserError, suggest
 from alignlib.core.registry import import_source, register
+from alignlib.core.signals import TimeIsUp, time_limit
 from alignlib.rewards.base import Reward, RewardContext
 
 
@@ -19,13 +23,14 @@ class FunctionReward(Reward):
     """Called with `prompts`, `responses` and the data columns that it names. Returns a number or None per row."""
 
     target: str  # file.py:name or module:name
+    timeout: Positive | None = 600.0  # the seconds that one call may take
 
     def __post_init__(self) -> None:
         self._source, _, self._name = self.target.rpartition(":")
         if not (self._source and self._name):
             raise UserError(f"reward.target={self.target} must look like file.py:name or module:name.")
 
-    def check(self, run: RewardContext, records: Sequence[Record]) -> None:
+    def prepare(self, run: RewardContext, records: Sequence[Record]) -> None:
         module = import_source(self._source, "reward.target")
         functions = {name: value for name, value in vars(module).items() if callable(value)}
         if self._name not in functions:
@@ -47,6 +52,10 @@ class FunctionReward(Reward):
                     + suggest(parameter.name, offered)
                 )
 
+    def fingerprint(self) -> str:
+        file = import_source(self._source, "reward.target").__file__
+        return f"{self._name}:{hashlib.sha256(Path(file).read_bytes() if file else b'').hexdigest()}"
+
     def __call__(
         self, run: RewardContext, records: Sequence[Record], responses: Sequence[str]
     ) -> Sequence[float | None]:
@@ -60,7 +69,14 @@ class FunctionReward(Reward):
         given = {"prompts": [record.prompt for record in records], "responses": responses}
         arguments = {name: given.get(name) or [_cell(record, name) for record in records] for name in self._arguments}
         try:
-            scores = self._function(**arguments)
+            with time_limit(self.timeout):
+                scores = self._function(**arguments)
+        except TimeIsUp as error:
+            place = traceback.extract_tb(error.__traceback__)[-2]
+            raise RunError(
+                f"The reward function {self.target} gave no answer in {self.timeout:g} seconds, and was at "
+                f"{place.filename}, line {place.lineno}. Mend it, or raise reward.timeout."
+            ) from None
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(

@@ -1,7 +1,7 @@
 """Which model plays which role. All of this is settled from configs and tokenizers, before any weights load."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from alignlib.core.errors import UserError
 from alignlib.models.loading import Blueprint
@@ -15,13 +15,17 @@ logger = logging.getLogger(__name__)
 class Cast:
     sources: dict[str, ModelSource]  # by config section, for those that name a model
     policy: Blueprint
-    reference: Blueprint | None
+    reference: Blueprint | None  # a separate one: the policy with its fresh adapter off needs none
     critic: Blueprint | None  # a separate one
+
+    @property
+    def blueprints(self) -> list[Blueprint]:
+        return [blueprint for blueprint in (self.policy, self.reference, self.critic) if blueprint]
 
     @property
     def context(self) -> float:
         """The longest row that every model which reads the policy's tokens can take."""
-        return min(blueprint.source.context for blueprint in (self.policy, self.reference, self.critic) if blueprint)
+        return min(blueprint.source.context for blueprint in self.blueprints)
 
 
 def choose_cast(config: Config) -> Cast:
@@ -31,19 +35,23 @@ def choose_cast(config: Config) -> Cast:
     for role in ("model", "reference", "critic"):
         if role in sources:
             _check_reads_policy_tokens(sources[role], policy)
-    critic = _separate_critic(sources) if config.critic else None
+    critic = _separate_critic(config, sources)
     value_head = config.critic is not None and critic is None
-    if value_head and not config.is_default("critic_optimizer"):
-        raise UserError(
-            "critic_optimizer has no effect here: the critic is a head on the policy, and shares its optimizer. "
-            "Remove those keys, or set critic.path for a separate critic."
-        )
+    for section in ("critic", "critic_optimizer") if value_head else ():
+        if not config.is_default(section):
+            raise UserError(
+                f"{section} has no effect here: the critic is a head on the policy, and shares its settings. "
+                "Remove those keys, or set critic.path for a separate critic."
+            )
     if config.critic:
-        logger.info(
-            f"Critic: {f'a separate model, from {critic.source.path}' if critic else 'a value head on the policy'}"
-        )
-    reference = Blueprint(sources.get("reference", policy), "lm") if config.reference else None
-    return Cast(sources, Blueprint(policy, "lm-with-values" if value_head else "lm"), reference, critic)
+        logger.info(f"Critic: {f'a separate model, from {critic.path}' if critic else 'a value head on the policy'}")
+    reference = _separate_reference(config, sources)
+    return Cast(
+        sources,
+        Blueprint(policy, "lm-with-values" if value_head else "lm", config.seed),
+        Blueprint(reference, "lm") if reference else None,
+        Blueprint(critic, "critic", config.seed) if critic else None,
+    )
 
 
 def _check_reads_policy_tokens(source: ModelSource, policy: ModelSource) -> None:
@@ -57,14 +65,34 @@ def _check_reads_policy_tokens(source: ModelSource, policy: ModelSource) -> None
         )
 
 
-def _separate_critic(sources: dict[str, ModelSource]) -> Blueprint | None:
+def _separate_reference(config: Config, sources: dict[str, ModelSource]) -> ModelSource | None:
+    """By default the policy as it started, a saved adapter included."""
+    own, policy = config.reference, config.model
+    if own is None or own.path:
+        return sources.get("reference")
+    if policy.lora.rank and config.is_default("reference"):
+        logger.info("Reference: the policy with its adapter off")
+        return None
+    quantization = policy.quantization if own.quantization == "none" else own.quantization
+    inherited = replace(own, path=policy.path, revision=policy.revision, adapter=own.adapter or policy.adapter)
+    return ModelSource("reference", replace(inherited, quantization=quantization))
+
+
+def _separate_critic(config: Config, sources: dict[str, ModelSource]) -> ModelSource | None:
+    own, scorer = config.critic, sources.get("reward_model")
     if critic := sources.get("critic"):
         if critic.labels > 1:
             raise UserError(
                 f"critic.path: {critic.path} has {critic.labels} outputs. A critic has one, or no head yet."
             )
-        return Blueprint(critic, "critic")
-    scorer = sources.get("reward_model")
-    if scorer and scorer.is_causal and scorer.labels == 1 and scorer.shares_tokens_with(sources["model"]):
-        return Blueprint(scorer, "critic")
+        return critic
+    if own and scorer and scorer.is_causal and scorer.labels == 1 and scorer.shares_tokens_with(sources["model"]):
+        start = scorer.settings
+        if start.adapter and own.lora.rank:
+            raise UserError(
+                "The critic goes on training reward_model.adapter, which has its own rank. Remove critic.lora.rank."
+            )
+        return ModelSource(
+            "critic", replace(own, path=start.path, revision=start.revision, adapter=own.adapter or start.adapter)
+        )
     return None

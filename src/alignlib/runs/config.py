@@ -1,9 +1,7 @@
 """From a tree of plain values to checked settings and components. Nothing heavy is imported."""
 
 import dataclasses
-import difflib
 import functools
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,23 +16,26 @@ from alignlib.buffers.base import Buffer
 from alignlib.core.bounds import Natural
 from alignlib.core.errors import UserError, first_line, suggest
 from alignlib.core.registry import registered
+from alignlib.core.trees import Tree
 from alignlib.data.settings import DataSettings
 from alignlib.engines.settings import OptimizerSettings, ParallelSettings
 from alignlib.losses.base import Loss
-from alignlib.models.settings import ModelSettings, SamplingSettings
+from alignlib.models.settings import FrozenModelSettings, LoraSettings, SamplingSettings, TrainedModelSettings
 from alignlib.rewards import classifiers, function  # noqa: F401
 from alignlib.rewards.base import Reward
 from alignlib.runs import paths
-from alignlib.runs.settings import EvalSettings, LogSettings, TrainSettings
+from alignlib.runs.mistakes import explain_value, unknown_keys
+from alignlib.runs.settings import CheckpointSettings, EvalSettings, LogSettings, TrainSettings
 from alignlib.trainers import ppo  # noqa: F401
 from alignlib.trainers.base import Trainer
-
-Tree = dict[str, Any]
 
 COMPONENTS = {"algorithm": "trainer", "loss": "loss", "buffer": "buffer", "reward": "reward"}  # section: kind
 ROLES = ("model", "reference", "critic", "reward_model")
 SETTINGS: dict[str, type] = {
-    **dict.fromkeys(ROLES, ModelSettings),
+    "model": TrainedModelSettings,
+    "reference": FrozenModelSettings,
+    "critic": TrainedModelSettings,
+    "reward_model": FrozenModelSettings,
     "data": DataSettings,
     "parallel": ParallelSettings,
     "train": TrainSettings,
@@ -42,23 +43,25 @@ SETTINGS: dict[str, type] = {
     "critic_optimizer": OptimizerSettings,
     "sampling": SamplingSettings,
     "eval": EvalSettings,
+    "checkpoint": CheckpointSettings,
     "log": LogSettings,
 }
 SCALARS: dict[str, tuple[Any, Any]] = {"seed": (Natural, 0), "output_dir": (str | None, None)}  # type and default
-ALWAYS = ("algorithm", "model", "data", "parallel", "train", "optimizer", "sampling", "eval", "log")
+ALWAYS = ("algorithm", "model", "data", "parallel", "train", "optimizer", "sampling", "eval", "checkpoint", "log")
 
 
 @dataclass
 class Config:
     tree: Tree  # every key with its value, as config.yaml holds it
     algorithm: Trainer
-    model: ModelSettings
+    model: TrainedModelSettings
     data: DataSettings
     parallel: ParallelSettings
     train: TrainSettings
     optimizer: OptimizerSettings
     sampling: SamplingSettings
     eval: EvalSettings
+    checkpoint: CheckpointSettings
     log: LogSettings
     seed: int
     output_dir: str | None
@@ -66,9 +69,9 @@ class Config:
     loss: Loss | None = None
     buffer: Buffer | None = None
     reward: Reward | None = None
-    reference: ModelSettings | None = None
-    critic: ModelSettings | None = None
-    reward_model: ModelSettings | None = None
+    reference: FrozenModelSettings | None = None
+    critic: TrainedModelSettings | None = None
+    reward_model: FrozenModelSettings | None = None
     critic_optimizer: OptimizerSettings | None = None
 
     def is_default(self, section: str) -> bool:
@@ -78,7 +81,7 @@ class Config:
 def build_config(given: Mapping[str, Any]) -> Config:
     """Fills in the defaults and resolves interpolations. One error lists every wrong key, or every wrong value."""
     schemas, defaults = _shape(given)
-    _refuse(list(_unknown_keys(given, defaults, defaults)))
+    _refuse(list(unknown_keys(given, defaults, defaults, [*COMPONENTS, *SETTINGS])))
     try:
         tree: Any = OmegaConf.to_container(OmegaConf.merge(defaults, given), resolve=True)
     except OmegaConfBaseException as error:
@@ -90,7 +93,7 @@ def build_config(given: Mapping[str, Any]) -> Config:
         try:
             built[section] = _validator(schema).validate_python([values])[0]
         except ValidationError as error:
-            problems += [_explain(section, problem) for problem in error.errors()]
+            problems += [explain_value(section, problem) for problem in error.errors()]
         except UserError as error:
             problems.append(str(error))
     _refuse(problems)
@@ -100,11 +103,10 @@ def build_config(given: Mapping[str, Any]) -> Config:
     return config
 
 
-def escaped(value: Any) -> Any:
-    """Text that looks like an interpolation must still be text when the config is read again."""
-    if isinstance(value, Mapping):
-        return {key: escaped(inner) for key, inner in value.items()}
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+def with_defaults(tree: Tree) -> Tree:
+    """A saved config, with any keys that a later release has added."""
+    filled: Any = OmegaConf.to_container(OmegaConf.merge(_shape(tree)[1], tree))
+    return filled
 
 
 def _shape(given: Mapping[str, Any]) -> tuple[dict[str, Any], Tree]:
@@ -147,58 +149,6 @@ def _defaults(schema: Any) -> Tree:
     return values
 
 
-def _unknown_keys(given: Mapping[str, Any], known: Tree, root: Tree, prefix: str = "") -> Iterator[str]:
-    for key, value in given.items():
-        dotted = f"{prefix}{key}"
-        if key not in known and dotted in (*COMPONENTS, *SETTINGS):
-            users = " and ".join(
-                f"{section}={root[section]['name']}" for section in ("algorithm", "reward") if section in root
-            )
-            yield f"{dotted} is not used with {users}. Remove it{', or add reward=model' * (dotted == 'reward_model')}."
-        elif key not in known:
-            leaf = next(_leaves(value, f"{dotted}."), dotted) if isinstance(value, Mapping) else dotted
-            yield f"{leaf} is not a key. {_nearest_key(leaf, root, known, prefix)}"
-        elif isinstance(known[key], dict) and known[key]:
-            if isinstance(value, Mapping):
-                yield from _unknown_keys(value, known[key], root, f"{dotted}.")
-            else:
-                yield f"{dotted} is a section, not a value. Set its keys: {', '.join(known[key])}."
-
-
-def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in tree.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else [f"{prefix}{key}"]
-
-
-# What other trainers call our keys.
-SYNONYMS = {
-    "learning_rate": "optimizer.lr",
-    "max_grad_norm": "optimizer.clip_norm",
-    "num_train_epochs": "train.epochs",
-    "ppo_epochs": "buffer.epochs",
-    "gradient_accumulation_steps": "train.micro_batch_tokens",
-    "model_name_or_path": "model.path",
-}
-
-
-def _nearest_key(wrong: str, root: Tree, siblings: Tree, prefix: str) -> str:
-    keys = list(_leaves(root))
-    last = wrong.rpartition(".")[2].lower()
-    if synonym := difflib.get_close_matches(last, SYNONYMS, n=1, cutoff=0.85):
-        beside = prefix + SYNONYMS[synonym[0]].rpartition(".")[2]
-        return f"Did you mean {beside if beside in keys else SYNONYMS[synonym[0]]}?"
-    near = (
-        difflib.get_close_matches(wrong, keys, n=1, cutoff=0.9)
-        or [key for key in keys if key.replace(".", "_").endswith(f"_{last}")]
-        or [
-            prefix + key
-            for key in difflib.get_close_matches(wrong.removeprefix(prefix), [*_leaves(siblings), *siblings], n=1)
-        ]
-        or difflib.get_close_matches(wrong, keys, n=1, cutoff=0.75)
-    )
-    return f"Did you mean {' or '.join(near[:3])}?" if near else f"The keys here are: {', '.join(siblings)}."
-
-
 @functools.cache
 def _validator(schema: Any) -> TypeAdapter:
     # Wrapped in a list, as pydantic takes no options for a bare dataclass.
@@ -206,26 +156,24 @@ def _validator(schema: Any) -> TypeAdapter:
     return TypeAdapter(list[schema], config=options)
 
 
-def _explain(section: str, problem: Any) -> str:
-    key, value = ".".join(map(str, (section, *problem["loc"][1:]))), problem["input"]
-    if value is None:
-        return f"{key} needs a value."
-    message = f"{key}={value}: {problem['msg'].replace('Input should', 'it must')}."
-    if problem["type"] == "literal_error":
-        nearest = difflib.get_close_matches(str(value).lower(), re.findall(r"'(.+?)'", problem["ctx"]["expected"]), n=1)
-        message += f" Did you mean {nearest[0]}?" if nearest else ""
-    return message
-
-
 def _contradictions(config: Config) -> Iterator[str]:
     for role in ROLES:
         settings = getattr(config, role)
         if settings and not settings.path and (role in ("model", "reward_model") or settings.revision):
             yield f"{role}.path needs a value: a hub name or a folder."
-    if config.parallel.zero_stage is None and (config.parallel.devices or 1) > 1:
-        yield f"parallel=single is one process. For {config.parallel.devices} devices use parallel=zero2."
+        if isinstance(settings, TrainedModelSettings):
+            yield from _lora_contradictions(role, settings)
     if config.data.max_length and config.data.max_length <= config.sampling.max_new_tokens:
         yield "data.max_length leaves no room for a prompt. Raise it, or lower sampling.max_new_tokens."
+
+
+def _lora_contradictions(role: str, settings: TrainedModelSettings) -> Iterator[str]:
+    if settings.adapter and settings.lora != LoraSettings(lr=settings.lora.lr):
+        yield f"{role}.adapter brings its own rank and modules. Of the {role}.lora keys, keep only lr."
+    if not settings.uses_lora and settings.lora != LoraSettings():
+        yield f"The {role}.lora keys act only with a rank. Set {role}.lora.rank=16."
+    if not settings.uses_lora and settings.quantization != "none":
+        yield f"Quantised weights cannot be trained, only an adapter on them. Set {role}.lora.rank=16."
 
 
 def _refuse(problems: list[str]) -> None:

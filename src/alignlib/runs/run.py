@@ -1,17 +1,22 @@
 """The public face of a run."""
 
 import os
+import sys
+import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from alignlib.core.errors import UserError
-from alignlib.core.ranks import Ranks
+from alignlib.core.ranks import Ranks, is_launched
+from alignlib.runs import changes
 from alignlib.runs.config import build_config
 from alignlib.runs.folder import RunFolder, default_path
 from alignlib.runs.launch import count_devices, launch
+from alignlib.runs.terminal import printable
 
 
 class Run:
@@ -22,51 +27,49 @@ class Run:
         self._config = build_config(tree)
 
     def train(self, *, isolated: bool = False) -> Path:
-        """Trains, and returns the run folder.
+        """Trains, or goes on with the run in `output_dir`, and returns the run folder.
 
         On one device this happens in the calling process, unless `isolated` asks for a worker. On several, it starts
         a worker for each. Under a launcher such as torchrun, every rank calls it and no worker is started.
         """
         from alignlib.runs.worker import work
 
-        if "RANK" in os.environ:
-            ranks = Ranks.join()
-            self._check_launched(ranks)
-            folder = self._shared_folder(ranks)
-            work(self._config, folder, ranks, own_process=isolated)
-            return folder.path
-        devices = count_devices(self._config.parallel)
-        folder = self._new_folder()
-        if isolated or devices > 1:
-            launch(folder, devices)
-        else:
-            work(self._config, folder, Ranks.join(), own_process=False)
+        config, launched = self._config, is_launched()
+        devices = 1 if launched else count_devices(config.parallel)
+        ranks = Ranks.join() if launched or not (isolated or devices > 1) else None
+        if ranks and launched:
+            self._check_launched()
+        with ExitStack() as held:
+            # The main rank chooses, since ranks that start seconds apart would each name a folder of their own.
+            folder, lock = ranks.on_main(lambda: self._claim(held)) if ranks else self._claim(held)
+            try:
+                if ranks:
+                    work(config, folder, ranks, own_process=isolated)
+                else:
+                    launch(config.tree, folder, devices, lock)
+            except KeyboardInterrupt:
+                if not ranks or ranks.is_main:
+                    folder.end("interrupted")
+                    print(printable(f"Interrupted.{folder.way_back()}"), file=sys.stderr, flush=True)
+                if ranks and ranks.size > 1 and not ranks.is_main:
+                    time.sleep(1)  # a launcher kills the main rank as soon as another has left
+                raise
         return folder.path
 
-    def _new_folder(self) -> RunFolder:
-        named = self._config.output_dir
-        folder = RunFolder(Path(named).expanduser() if named else default_path(self._config.tree))
-        folder.create(self._config.tree)
-        return folder
+    def _claim(self, held: ExitStack) -> tuple[RunFolder, int]:
+        config = self._config
+        folder = RunFolder(Path(config.output_dir).expanduser() if config.output_dir else default_path(config.tree))
+        lock = held.enter_context(folder.claimed())
+        if not folder.has_trained():
+            folder.begin(config.tree, step=0)
+        elif not config.checkpoint.allow_changes:  # the worker checks too, but this answers at once
+            changes.refuse_unless_allowed(changes.changed_settings(folder.tree(), config.tree), config)
+        return folder, lock
 
-    def _shared_folder(self, ranks: Ranks) -> RunFolder:
-        """The main rank chooses, since ranks that start seconds apart would each name a folder of their own."""
-        outcome: RunFolder | UserError | None = None
-        if ranks.is_main:
-            try:
-                outcome = self._new_folder()
-            except UserError as error:
-                outcome = error
-        outcome = ranks.from_main(outcome)
-        if isinstance(outcome, UserError):
-            raise outcome
-        assert outcome
-        return outcome
-
-    def _check_launched(self, ranks: Ranks) -> None:
-        here = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or ranks.size)
-        if self._config.parallel.devices not in (None, here):
+    def _check_launched(self) -> None:
+        asked, here = self._config.parallel.devices, os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
+        if asked and here and asked != int(here):
             raise UserError(
-                f"parallel.devices={self._config.parallel.devices}, but the launcher started {here} processes on "
-                "this node. Make them agree, or set parallel.devices=null."
+                f"parallel.devices={asked}, but the launcher started {here} processes on this node. "
+                "Make them agree, or set parallel.devices=null."
             )

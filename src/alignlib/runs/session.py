@@ -3,8 +3,8 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -16,11 +16,11 @@ from alignlib.core.errors import RunError, UserError
 from alignlib.core.ranks import Ranks
 from alignlib.data.prompts import load_prompts
 from alignlib.data.template import Template
+from alignlib.engines.layout import Layout
 from alignlib.engines.learner import Learner, step_together
 from alignlib.engines.optimizer import schedule
 from alignlib.engines.role import Role
 from alignlib.engines.settings import OptimizerSettings
-from alignlib.engines.start import choose_stage, start_engine
 from alignlib.evaluation.rollouts import describe
 from alignlib.losses.base import Loss, Outputs
 from alignlib.models.loading import Blueprint
@@ -54,14 +54,16 @@ class Session:
         self.loss: Any = config.loss
         self.buffer: Any = config.buffer
         self.sheet = Sheet()
-        self.stage = choose_stage(config.parallel, ranks)
         self.cast = choose_cast(config)
         self.template = Template.named(config.data.template, self.cast.policy.source.tokenizer, "data.template")
         self.data = load_prompts(config.data, self.template, self._longest_prompt(), config.seed)
         per_epoch = self.data.steps_per_epoch(config.train.batch_size)
         self.total_steps = config.train.max_steps or config.train.epochs * per_epoch
+        self._classifiers: dict[str, Role] = {}
+        self.blueprints = self.cast.blueprints
         if config.reward:
-            config.reward.check(self, [row.record for row in self.data.train + self.data.held_out])
+            config.reward.prepare(self, [row.record for row in self.data.train + self.data.held_out])
+        self.layout = Layout(config.parallel, self.blueprints, ranks, config.optimizer.clip_norm)
         if config.sampling.top_k or config.sampling.top_p < 1:
             logger.warning(
                 "With sampling.top_k or sampling.top_p the samples do not follow the policy, so the KL penalty is "
@@ -74,16 +76,29 @@ class Session:
         self.policy = self.critic = self._load_learner("policy", cast.policy, config.optimizer)
         if cast.reference:
             self.reference = self._load_role("reference", cast.reference, None)
+        elif config.reference:
+            self.reference = replace(self.policy, adapter_off=True)
         if cast.critic and config.critic_optimizer:
             self.critic = self._load_learner("critic", cast.critic, config.critic_optimizer)
-        if config.reward:
-            config.reward.load(self)
+        for blueprint in self.blueprints:
+            if blueprint.task == "classifier":
+                self._classifiers[blueprint.source.key] = self._load_role("reward model", blueprint, None)
+
+    def fingerprints(self) -> dict[str, str]:
+        """What the run starts from, by content, so that a file may move but not change."""
+        sources = self.cast.sources | {
+            each.source.key: each.source for each in self.blueprints if each.task == "classifier"
+        }
+        found = {"data": self.data.fingerprint()} | {key: source.fingerprint for key, source in sources.items()}
+        code = self.config.reward.fingerprint() if self.config.reward else None
+        return found | ({"reward": code} if code else {})
 
     def source(self, role: str) -> ModelSource:
         return self.cast.sources[role]
 
-    def load_classifier(self, source: ModelSource) -> Role:
-        return self._load_role("reward model", Blueprint(source, "classifier"), None)
+    def classifier(self, source: ModelSource) -> Callable[[Sequence[Sequence[int]]], torch.Tensor]:
+        self.blueprints.append(Blueprint(source, "classifier"))
+        return lambda rows: self._classifiers[source.key].classify(rows)
 
     def log(self, **metrics: Any) -> None:
         for name, value in metrics.items():
@@ -107,25 +122,36 @@ class Session:
 
     def update(self, batch: Batch, *, unless: Callable[[Statistics], bool] | None = None, **losses: Loss) -> Statistics:
         # Two names for one role, as with a value head, share one pass.
-        by_role: dict[Role, list[Loss]] = defaultdict(list)
+        own_losses: dict[str, list[Loss]] = defaultdict(list)
         for name, loss in losses.items():
-            by_role[getattr(self, name)].append(loss)
-        statistics = _added([role.backward(batch, partial(_joint_loss, own)) for role, own in by_role.items()])
-        learners = {name: learner for name, learner in self.learners.items() if learner.role in by_role}
-        rates = [learner.current_lr for learner in learners.values()]
-        allowed = not (unless and unless(statistics))
-        applied, norms = step_together(list(learners.values()), allowed and math.isfinite(statistics["loss"]))
-        if allowed and not applied:
+            own_losses["policy" if getattr(self, name) is self.policy else name].append(loss)
+        learners = {name: self.learners[name] for name in own_losses}
+        statistics = _added(
+            [learners[name].backward(batch, partial(_joint_loss, own)) for name, own in own_losses.items()]
+        )
+        rates = [learner.lr for learner in learners.values()]
+        finite = math.isfinite(statistics["loss"])
+        applied, norms = step_together(list(learners.values()), finite and not (unless and unless(statistics)))
+        self.sheet.counted["skipped_updates"] += not applied
+        self.log(**statistics)
+        for (name, learner), rate, norm in zip(learners.items(), rates, norms, strict=True):
+            prefix = "" if name == "policy" else f"{name}_"
+            self.sheet.averaged.setdefault(f"{prefix}lr", [rate])  # that of the step's first update
+            if math.isfinite(norm):
+                self.log(**{f"{prefix}grad_norm": norm})
+            if learner.loss_scale:
+                self.log(**{f"{prefix}loss_scale": learner.loss_scale.value})
+                self.sheet.counted[f"{prefix}overflows"] += not math.isfinite(norm)
+                learner.loss_scale.adjust(overflowed=not math.isfinite(norm))
+        # An overflow in fp16 is routine, and the loss scale answers it. Nothing else that is not finite will heal.
+        overflowed = [
+            learner for learner, norm in zip(learners.values(), norms, strict=True) if not math.isfinite(norm)
+        ]
+        if not all(learner.loss_scale for learner in overflowed) or not (finite or overflowed):
             raise RunError(
                 f"The loss ({statistics['loss']:.4g}) or its gradient is not finite, so training stopped before the "
                 "update. Lower optimizer.lr, and check the scale of the reward."
             )
-        self.sheet.counted["skipped_updates"] += not applied
-        self.log(**statistics)
-        for name, rate, norm in zip(learners, rates, norms, strict=True):
-            prefix = "" if name == "policy" else f"{name}_"
-            self.log(**{f"{prefix}grad_norm": norm})
-            self.sheet.averaged.setdefault(f"{prefix}lr", [rate])  # that of the step's first update
         return statistics
 
     def _longest_prompt(self) -> float:
@@ -140,7 +166,7 @@ class Session:
 
     def _load_learner(self, name: str, blueprint: Blueprint, settings: OptimizerSettings) -> Role:
         role = self._load_role(name, blueprint, settings)
-        self.learners[name] = Learner(role, settings.lr, schedule(settings, self._total_updates()))
+        self.learners[name] = Learner(role, schedule(settings, self._total_updates()), settings.clip_norm)
         return role
 
     def _total_updates(self) -> int:
@@ -159,13 +185,7 @@ class Session:
                 f"{source.config.model_type} models cannot run packed, so their rows are padded: slower, same results."
             )
         tokens = self.config.train.micro_batch_tokens or (1024 if self.ranks.device.type == "cpu" else 4096)
-        return Role(
-            blueprint,
-            start_engine(blueprint, optimizer, self.ranks, self.stage),
-            self.ranks,
-            tokens,
-            self.config.sampling,
-        )
+        return Role(blueprint, self.layout.start(blueprint, optimizer), self.ranks, tokens, self.config.sampling)
 
 
 def _joint_loss(losses: list[Loss], outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:

@@ -1,6 +1,7 @@
 """The sections that every run has, beside its models and data."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from alignlib.core.bounds import Count, Natural
 
@@ -16,6 +17,16 @@ class TrainSettings:
 @dataclass
 class EvalSettings:
     every: Count | None = None  # in steps; held-out rows are always scored at the start and the end
+
+
+@dataclass
+class CheckpointSettings:
+    every: Count | None = 100  # in steps; an interrupted run always saves
+    at_end: bool = True  # which lets a finished run be extended
+    keep: Count = 2  # the newest
+    best: str | None = None  # an evaluation metric, such as eval/reward, whose best checkpoint is kept too
+    best_is: Literal["highest", "lowest"] = "highest"
+    allow_changes: bool = False  # resume although something that affects learning has changed
 
 
 @dataclass

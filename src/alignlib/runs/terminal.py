@@ -65,7 +65,7 @@ class Terminal(logging.Handler):
     def step(self, line: Mapping[str, Any]) -> None:
         step = line["step"]
         left = (time.monotonic() - self._started) / (step - self._first) * (self._total - step)
-        figures = [f"{name} {line[name]:.3f}" for name in SHOWN_IN_PROGRESS if line.get(name) is not None]
+        figures = [f"{name} {_figure(line[name])}" for name in SHOWN_IN_PROGRESS if line.get(name) is not None]
         figures += [f"{line['tokens'] / line['seconds']:,.0f} tok/s", f"{timedelta(seconds=round(left))} left"]
         if self._bar:
             self._bar.update(self._task, completed=step, description="  ".join(figures))
@@ -73,7 +73,9 @@ class Terminal(logging.Handler):
             self.say("  ".join([f"step {step}/{self._total}", *figures]))
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        figures = [f"{name} {metrics[name]:.3f}" for name in SHOWN_IN_PROGRESS if name in metrics]
+        figures = [
+            f"{name} {_figure(metrics[f'eval/{name}'])}" for name in SHOWN_IN_PROGRESS if f"eval/{name}" in metrics
+        ]
         self.say(f"Held-out at step {step}: {'  '.join(figures)}", style="bold")
 
     def samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
@@ -86,5 +88,9 @@ class Terminal(logging.Handler):
     def comparison(self, before: Mapping[str, float], after: Mapping[str, float]) -> None:
         self.say(f"\n{'Held-out':<14}{'before':>9}{'after':>9}", style="bold")
         for name in SHOWN_IN_SUMMARY:
-            if name in before and name in after:
-                self.say(f"{name:<14}{round(before[name], 3) + 0.0:>9.3f}{after[name]:>9.3f}")
+            if (key := f"eval/{name}") in before and key in after:
+                self.say(f"{name:<14}{_figure(before[key]):>9}{_figure(after[key]):>9}")
+
+
+def _figure(value: float) -> str:
+    return f"{value:z.3f}"

@@ -1,15 +1,17 @@
 """One rank's part in a run. As a module, it is the process that our launcher starts."""
 
+import json
 import os
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import NoReturn, TextIO
 
-from omegaconf import OmegaConf
-
+from alignlib.core.errors import Interrupted
 from alignlib.core.ranks import Ranks
+from alignlib.core.signals import STOP_SIGNALS, StopRequest, die_with_parent, handling
 from alignlib.runs import failure
 from alignlib.runs.config import Config, build_config
 from alignlib.runs.folder import RunFolder
@@ -17,35 +19,72 @@ from alignlib.runs.terminal import Terminal
 
 # Nothing leaves the machine unasked.
 PRIVATE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "DISABLE_SAFETENSORS_CONVERSION": "1"}
+GRACE_SECONDS = 3  # for the rank that failed to say why, before another's exit makes a launcher kill it
 
 
 class LaterFailure(Exception):
     """This rank failed after another, which reports the cause."""
 
 
-def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool) -> None:
-    """Trains. In a process of our own, all that other libraries print goes to this rank's log."""
+def keep_private() -> None:
     for name, value in PRIVATE.items():
         os.environ.setdefault(name, value)
-    with _chatter_to(folder.log_file(ranks.rank)) if own_process else nullcontext() as stream:
-        terminal = Terminal(stream, silent=not ranks.is_main)
-        try:
-            with terminal.listening():
-                terminal.say(f"Run folder: {folder.path}")
-                from alignlib.runs.loop import Loop
-                from alignlib.runs.session import Session
 
-                Loop(Session(config, ranks), folder, terminal).train()
+
+def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool) -> None:
+    """Trains. In a process of our own, all that other libraries print goes to this rank's log."""
+    keep_private()
+    stop = StopRequest()
+    with ExitStack() as stack:
+        stream = stack.enter_context(chatter_to(folder.log_file(ranks.rank))) if own_process else None
+        terminal = Terminal(stream, silent=not ranks.is_main)
+        stack.enter_context(terminal.listening())
+        stack.enter_context(handling(STOP_SIGNALS, stop))
+        if own_process and ranks.size > 1:
+            stack.enter_context(_leaving_when_another_fails(folder))
+        try:
+            terminal.say(f"Run folder: {folder.path}")
+            _train(config, folder, ranks, terminal, stop)
         except Exception as error:
-            if not failure.record(error, folder, ranks.rank):
+            if not (explained := failure.record(error, folder, ranks.rank)):
+                if own_process:
+                    threading.Event().wait(GRACE_SECONDS)
                 raise LaterFailure from error
-            if own_process:
-                raise failure.explain(error, folder, ranks.rank) from None
-            raise
+            raise explained from error
+
+
+def _train(config: Config, folder: RunFolder, ranks: Ranks, terminal: Terminal, stop: StopRequest) -> None:
+    from alignlib.engines.memory import capped
+    from alignlib.runs.loop import Loop
+    from alignlib.runs.session import Session
+
+    session = Session(config, ranks)
+    try:
+        with capped(ranks.device, config.parallel.max_memory_gb):
+            Loop(session, folder, terminal, stop).train()
+    finally:
+        session.layout.close()
 
 
 @contextmanager
-def _chatter_to(log: Path) -> Iterator[TextIO]:
+def _leaving_when_another_fails(folder: RunFolder) -> Iterator[None]:
+    """On other nodes nothing else would tell this rank, which may be waiting in a collective."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(1):
+            if folder.failure_file.exists() and not done.wait(GRACE_SECONDS):
+                os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+@contextmanager
+def chatter_to(log: Path) -> Iterator[TextIO]:
     """Redirects the descriptors, since compiled libraries write to them directly. Yields the real standard output."""
     sys.stdout.flush()
     saved = os.dup(1), os.dup(2)
@@ -55,8 +94,9 @@ def _chatter_to(log: Path) -> Iterator[TextIO]:
         try:
             yield real
         finally:
-            sys.stdout.flush()
-            sys.stderr.flush()
+            with suppress(OSError):  # the log's disk may be full
+                sys.stdout.flush()
+                sys.stderr.flush()
             os.dup2(saved[0], 1)
             os.dup2(saved[1], 2)
             os.close(saved[1])
@@ -69,16 +109,21 @@ def leave(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _main(folder: RunFolder) -> int:
+def _main(config: str, path: str, launcher: str) -> int:
+    die_with_parent()
+    if os.getppid() != int(launcher):  # it died while we were starting
+        return 1
+    folder = RunFolder(Path(path))
     try:
-        tree: Any = OmegaConf.to_container(OmegaConf.load(folder.path / "config.yaml"))
-        work(build_config(tree), folder, Ranks.join(), own_process=True)
-    except BaseException as error:
-        if isinstance(error, Exception):
+        work(build_config(json.loads(Path(config).read_text())), folder, Ranks.join(), own_process=True)
+    except Interrupted as interruption:
+        return interruption.status
+    except Exception as error:
+        if not folder.failure_file.exists():
             failure.record(error, folder, int(os.environ["RANK"]))
         return 1  # the launcher reports it
     return 0
 
 
 if __name__ == "__main__":
-    leave(_main(RunFolder(Path(sys.argv[1]))))
+    leave(_main(*sys.argv[1:]))

@@ -1,0 +1,4 @@
+zero_stage: 1
+tensor_parallel: 2
+offload_optimizer: none
+offload_params: none

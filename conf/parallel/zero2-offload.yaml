@@ -1,0 +1,4 @@
+zero_stage: 2
+tensor_parallel: 1
+offload_optimizer: cpu
+offload_params: none

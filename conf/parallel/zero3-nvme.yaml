@@ -1,0 +1,4 @@
+zero_stage: 3
+tensor_parallel: 1
+offload_optimizer: nvme
+offload_params: nvme

@@ -1,0 +1,45 @@
+"""`alignlib export`: a checkpoint becomes a transformers folder or a peft adapter."""
+
+import argparse
+import os
+from pathlib import Path
+
+from alignlib.core.errors import UserError
+from alignlib.runs.checkpoint import Checkpoint, Checkpoints
+from alignlib.runs.terminal import Terminal
+from alignlib.runs.worker import chatter_to, keep_private
+
+
+def export(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="alignlib export", description="Turn a checkpoint into a model, on the CPU.")
+    parser.add_argument("source", type=Path, help="a checkpoint's folder, or a run's for its newest checkpoint")
+    parser.add_argument("target", type=Path, help="a new folder")
+    parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter, not the merged model")
+    parser.add_argument("--role", choices=["policy", "critic"], default="policy")
+    parser.add_argument("--base", metavar="PATH", help="the model that the run started from, if it has moved")
+    options = parser.parse_args(arguments)
+    target = options.target
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"{target} already exists. Choose a new folder.")
+    keep_private()
+    with chatter_to(Path(os.devnull)) as stream:
+        terminal = Terminal(stream, silent=False)
+        with terminal.listening():
+            checkpoint = _find(options.source)
+            from alignlib.runs.outputs import export_checkpoint
+
+            try:
+                export_checkpoint(checkpoint, target.absolute(), options.role, options.adapter, options.base)
+            except OSError as error:
+                raise UserError(f"{target} cannot be written: {error}") from error
+        terminal.say(f"Wrote the {options.role} of {checkpoint.path} to {target}")
+
+
+def _find(source: Path) -> Checkpoint:
+    if (source / "manifest.json").exists() or (source / "state.json").exists():
+        if damage := Checkpoint(source).damage():
+            raise UserError(f"{source} is damaged ({damage}). Export an earlier checkpoint.")
+        return Checkpoint(source)
+    if checkpoint := Checkpoints(source / "checkpoints").newest_sound():
+        return checkpoint
+    raise UserError(f"{source} is neither a checkpoint nor a run folder that has one.")

@@ -1,0 +1,70 @@
+"""`parallel=auto`: the fastest layout that fits."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from alignlib.core.errors import UserError
+from alignlib.core.ranks import Ranks
+from alignlib.engines.memory import GIB, needed
+from alignlib.engines.placement import place
+from alignlib.engines.settings import ParallelSettings
+from alignlib.models.loading import Blueprint
+
+logger = logging.getLogger(__name__)
+
+FOR_MODELS = 0.6  # of a device; the rest is for activations and the key-value cache
+
+# From the least communication to the most: the preset, its stage, and whether it offloads.
+LADDER: list[tuple[str, Literal[1, 2, 3] | None, bool]] = [
+    ("single", None, False),
+    ("zero1", 1, False),
+    ("zero2", 2, False),
+    ("zero3", 3, False),
+    ("zero2-offload", 2, True),
+    ("zero3-offload", 3, True),
+]
+
+
+def choose(asked: ParallelSettings, blueprints: Sequence[Blueprint], ranks: Ranks, capacity: float) -> ParallelSettings:
+    budget = FOR_MODELS * capacity
+    tried: list[tuple[str, ParallelSettings, float]] = []
+    for name, settings, need in _workable(asked, blueprints, ranks):
+        tried.append((name, settings, need))
+        if need <= budget:
+            break
+    name, settings, need = min(tried, key=lambda candidate: candidate[2])
+    why = (
+        f"parallel=auto chose {name}: the models need {need / GIB:.1f} GiB on each device, "
+        f"and may take {budget / GIB:.1f} of its {capacity / GIB:.1f}"
+    )
+    if need > budget:
+        logger.warning(f"{why}. No layout needs less, so expect to run out of memory. Try model.lora.rank=16.")
+    else:
+        logger.info(why + "".join(f"; {other} would need {size / GIB:.1f}" for other, _, size in tried[:-1]))
+    return settings
+
+
+def _workable(
+    asked: ParallelSettings, blueprints: Sequence[Blueprint], ranks: Ranks
+) -> Iterator[tuple[str, ParallelSettings, float]]:
+    """Keeps every key that the user set. If no stage allows them all, the last objection is raised."""
+    objection: UserError | None = None
+    found = False
+    for name, stage, offloads in LADDER:
+        if (stage is None and ranks.size > 1) or (offloads and ranks.device.type == "cpu"):
+            continue
+        changes: dict[str, object] = {"zero_stage": stage}
+        for key in ("offload_optimizer", "offload_params")[: offloads * ((stage or 0) - 1)]:
+            changes[key] = "cpu" if getattr(asked, key) == "none" else getattr(asked, key)
+        try:
+            settings = replace(asked, **changes)  # type: ignore[arg-type]
+            need = sum(needed(each, place(each, settings, ranks), ranks.size) for each in blueprints)
+        except UserError as error:
+            objection = error
+            continue
+        found = True
+        yield name, settings, need
+    if objection and not found:
+        raise objection

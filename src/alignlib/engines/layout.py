@@ -1,0 +1,101 @@
+"""A run's layout: settled and checked for all its models, and then the start of each one's engine."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from alignlib.core.errors import UserError
+from alignlib.core.ranks import Ranks
+from alignlib.engines import auto, memory
+from alignlib.engines.engine import Engine
+from alignlib.engines.placement import Placement, check_machine, place
+from alignlib.engines.settings import OptimizerSettings, ParallelSettings
+from alignlib.engines.torch_engine import TorchEngine
+from alignlib.models.blocks import compile_blocks
+from alignlib.models.loading import Blueprint
+
+logger = logging.getLogger(__name__)
+
+
+class Layout:
+    def __init__(
+        self, asked: ParallelSettings, blueprints: Sequence[Blueprint], ranks: Ranks, clip_norm: float
+    ) -> None:
+        """The first blueprint is the policy's."""
+        if asked.zero_stage is None and ranks.size > 1:
+            raise UserError(f"parallel=single is one process, but {ranks.size} were launched. Use parallel=zero2.")
+        if ranks.size % asked.tensor_parallel:
+            raise UserError(
+                f"parallel.tensor_parallel={asked.tensor_parallel} must divide the {ranks.size} ranks launched."
+            )
+        self.ranks = ranks
+        self.capacity = memory.capacity(ranks, asked.max_memory_gb)
+        self.settings = auto.choose(asked, blueprints, ranks, self.capacity) if asked.zero_stage == "auto" else asked
+        self.raw: dict[str, Any] = {}
+        self._swap_folders: list[tempfile.TemporaryDirectory[str]] = []
+        placements = [self.place(blueprint) for blueprint in blueprints]
+        for placement in placements:
+            check_machine(placement, self.settings, ranks)
+            if placement.stage is not None:
+                from alignlib.engines.deepspeed_config import check_precision
+
+                check_precision(placement)
+        if asked.deepspeed:
+            from alignlib.engines.deepspeed_config import raw_settings
+
+            self.raw = raw_settings(self.settings, placements[0], clip_norm, ranks)
+        logger.info(f"Layout: {placements[0]}, on {ranks.size} x {ranks.device.type}")
+
+    def place(self, blueprint: Blueprint) -> Placement:
+        return place(blueprint, self.settings, self.ranks)
+
+    def start(self, blueprint: Blueprint, optimizer: OptimizerSettings | None) -> Engine:
+        placement = self.place(blueprint)
+        engine: Engine
+        if placement.stage is None:
+            engine = TorchEngine(blueprint, placement, optimizer, self.ranks)
+        else:
+            from alignlib.engines.deepspeed_config import deepspeed_config
+            from alignlib.engines.deepspeed_engine import DeepSpeedEngine
+
+            config = deepspeed_config(blueprint, placement, self.raw, self._swap_folder(placement))
+            engine = DeepSpeedEngine(blueprint, placement, optimizer, self.ranks, config, self._may_gather)
+        if blueprint.generates:
+            with torch.no_grad():
+                engine.run(engine.network.measure_logit_transform)
+        if self.settings.compile and blueprint.packs:
+            compile_blocks(engine.network.model, "parallel.compile")
+        elif self.settings.compile:
+            logger.warning(
+                f"parallel.compile leaves {blueprint.source.path} as it is: only packed models are compiled."
+            )
+        if placement.rests_on_cpu:
+            engine.network.to("cpu")
+        return engine
+
+    def close(self) -> None:
+        for folder in self._swap_folders:
+            folder.cleanup()
+
+    def _swap_folder(self, placement: Placement) -> Path:
+        """One for each role and rank, since DeepSpeed's file names would collide."""
+        if "nvme" not in (placement.offload_optimizer, placement.offload_params):
+            return Path()
+        self._swap_folders.append(tempfile.TemporaryDirectory(prefix="alignlib-swap-", dir=self.settings.nvme_path))
+        logger.info(f"Swapping to {self._swap_folders[-1].name}")
+        return Path(self._swap_folders[-1].name)
+
+    def _may_gather(self, size: float) -> bool:
+        if self.settings.gather_for_sampling != "auto":
+            return self.settings.gather_for_sampling
+        # Gathering briefly holds the weights twice, and the cache needs room too.
+        if self.ranks.any(memory.in_use(self.ranks.device) + 2 * size > 0.9 * self.capacity):
+            logger.warning(
+                "The gathered weights would not fit, so sampling gathers them for each token: slower, same results."
+            )
+            return False
+        return True

@@ -1,0 +1,77 @@
+"""A device's memory: how much there is, a cap on it, and what a layout needs."""
+
+import resource
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from alignlib.core.errors import UserError
+from alignlib.core.ranks import Ranks
+from alignlib.engines.placement import Placement
+from alignlib.models.loading import Blueprint
+
+GIB = 2**30
+
+
+def capacity(ranks: Ranks, cap_gb: float | None) -> float:
+    """The bytes of the smallest device. Ranks on one CPU share its memory."""
+    neighbours = ranks.gather(socket.gethostname()).count(socket.gethostname())
+    if ranks.device.type == "cuda":
+        total = torch.cuda.get_device_properties(ranks.device).total_memory
+    else:
+        total = psutil.virtual_memory().total / neighbours
+    return min(ranks.gather(min(total, cap_gb * GIB) if cap_gb else total))
+
+
+def in_use(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def peak_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / GIB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (GIB if sys.platform == "darwin" else 2**20)
+
+
+@contextmanager
+def capped(device: torch.device, cap_gb: float | None) -> Iterator[None]:
+    """Beyond the cap an allocation fails, as it would on a smaller device."""
+    if cap_gb is None:
+        yield
+    elif device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap_gb * GIB / total), device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0, device)
+    else:
+        used = getattr(psutil.Process().memory_info(), "data", 0) / GIB
+        if cap_gb <= used:
+            raise UserError(
+                f"parallel.max_memory_gb={cap_gb} is less than the {used:.1f} GiB in use at the start. Raise it."
+            )
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (int(cap_gb * GIB), hard))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
+def needed(blueprint: Blueprint, placement: Placement, ranks: int) -> float:
+    """The bytes of weights, gradients and optimizer state on one device. An adapter is too small to count."""
+    count = sum(blueprint.source.weight_sizes) / placement.tensor_parallel
+    stage, shards = placement.stage or 0, ranks // placement.tensor_parallel
+    width = placement.dtype.itemsize
+    weights = {"4bit": 0.6, "8bit": 1.0}.get(blueprint.source.settings.quantization, width)
+    per_weight = weights * (placement.offload_params == "none") / (shards if stage == 3 else 1)
+    if blueprint.trained and not blueprint.trained.uses_lora:
+        on_device = placement.offload_optimizer == "none"
+        per_weight += 4 * on_device / shards if stage >= 2 else 4  # the gradient
+        per_weight += (8 if width == 4 and stage == 0 else 12) * on_device / (shards if stage else 1)  # moments, master
+    return count * per_weight

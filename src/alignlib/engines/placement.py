@@ -1,0 +1,112 @@
+"""Where each role's weights live. A combination that cannot work is refused here, before anything loads."""
+
+import ctypes.util
+import importlib.util
+import shutil
+from dataclasses import dataclass
+
+import torch
+
+from alignlib.core.errors import UserError
+from alignlib.core.ranks import Ranks
+from alignlib.engines.settings import ParallelSettings, check_offload
+from alignlib.engines.tensor_parallel import check_splittable
+from alignlib.models.loading import Blueprint
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Placement:
+    stage: int | None  # None is plain torch
+    precision: str
+    tensor_parallel: int
+    offload_optimizer: str
+    offload_params: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def rests_on_cpu(self) -> bool:
+        """A frozen model that is not sharded moves to its device whole, for each use."""
+        return self.offload_params == "cpu" and self.stage != 3
+
+    def __str__(self) -> str:
+        parts = ["plain torch" if self.stage is None else f"ZeRO-{self.stage}", self.precision]
+        parts += [f"split {self.tensor_parallel} ways"] * (self.tensor_parallel > 1)
+        parts += [f"optimizer on {self.offload_optimizer}"] * (self.offload_optimizer != "none")
+        parts += [f"weights on {self.offload_params}"] * (self.offload_params != "none")
+        return ", ".join(parts)
+
+
+def place(blueprint: Blueprint, run: ParallelSettings, ranks: Ranks) -> Placement:
+    """The role's own settings, and the run's where it has none. The run's stage is no longer `auto`."""
+    source, trained = blueprint.source, blueprint.trained
+    key, own = source.key, source.settings
+    assert run.zero_stage != "auto"
+    stage: int | None = run.zero_stage if own.zero_stage is None else own.zero_stage
+    ways = getattr(own, "tensor_parallel", None) or run.tensor_parallel
+    params = own.offload_params or run.offload_params
+    optimizer = (trained.offload_optimizer or run.offload_optimizer) if trained else "none"
+    if trained:
+        check_offload(key, stage, optimizer, params)
+    else:
+        if own.zero_stage in (1, 2):
+            raise UserError(
+                f"{key}.zero_stage={stage} shards only what training needs, and {key} is frozen. Use 0 or 3."
+            )
+        if ways != run.tensor_parallel and own.zero_stage == 3:
+            raise UserError(
+                f"{key} cannot be both kept whole and sharded in a tensor-parallel run. Set {key}.zero_stage=0."
+            )
+        if stage != 3 or ways != run.tensor_parallel:
+            stage = 0 if ways > 1 else None
+        if params == "nvme" and stage != 3:
+            raise UserError(f"{key}: weights go to NVMe only at ZeRO stage 3. Set {key}.offload_params=cpu.")
+        if own.offload_params is None and params == "none" and run.offload_frozen:
+            params = "cpu"
+    placement = Placement(stage, _precision(own.precision or run.precision, ranks), ways, optimizer, params)
+    if ways > 1:
+        if own.adapter or (trained and trained.uses_lora):
+            raise UserError(f"{key}: LoRA cannot be combined with parallel.tensor_parallel. Use parallel=zero3.")
+        check_splittable(source, ways, frozen=not trained)
+    if own.quantization != "none":
+        _check_quantization(blueprint, placement)
+    return placement
+
+
+def _precision(asked: str, ranks: Ranks) -> str:
+    has_bf16 = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if asked == "bf16" and ranks.device.type == "cuda" and not has_bf16:
+        raise UserError("This GPU has no bf16. Use parallel.precision=fp16.")
+    return asked if asked != "auto" else "bf16" if has_bf16 else "fp32"
+
+
+def _check_quantization(blueprint: Blueprint, placement: Placement) -> None:
+    key = blueprint.source.key
+    if placement.stage == 3:
+        raise UserError(
+            f"{key}: quantised weights cannot be sharded. Set {key}.zero_stage={2 if blueprint.trained else 0}."
+        )
+    if placement.tensor_parallel > 1:
+        raise UserError(f"{key}: quantised weights cannot be split. Set {key}.tensor_parallel=1.")
+    if placement.rests_on_cpu:
+        raise UserError(f"{key}: quantised weights cannot be moved between devices. Set {key}.offload_params=none.")
+    if not importlib.util.find_spec("bitsandbytes"):
+        raise UserError(f"{key}.quantization needs bitsandbytes. Install it with `pip install bitsandbytes`.")
+
+
+def check_machine(placement: Placement, run: ParallelSettings, ranks: Ranks) -> None:
+    if "nvme" in (placement.offload_optimizer, placement.offload_params):
+        if not ctypes.util.find_library("aio") and not ctypes.util.find_library("aio1t64"):
+            raise UserError(
+                "Offload to NVMe needs libaio: install libaio-dev or libaio-devel. Or use parallel=zero3-offload."
+            )
+        if not shutil.which("c++"):
+            raise UserError(
+                "Offload to NVMe needs a C++ compiler for DeepSpeed's reader. Or use parallel=zero3-offload."
+            )
+    if run.compile and ranks.device.type == "cpu" and not shutil.which("c++"):
+        raise UserError("parallel.compile needs a C++ compiler on a CPU. Install one, or set parallel.compile=false.")

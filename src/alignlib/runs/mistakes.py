@@ -1,0 +1,72 @@
+"""The messages for wrong keys and values."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from alignlib.core.trees import Tree, flatten
+
+
+def unknown_keys(
+    given: Mapping[str, Any], known: Tree, root: Tree, sections: Collection[str], prefix: str = ""
+) -> Iterator[str]:
+    for key, value in given.items():
+        dotted = f"{prefix}{key}"
+        if key not in known and dotted in sections:
+            users = " and ".join(
+                f"{section}={root[section]['name']}" for section in ("algorithm", "reward") if section in root
+            )
+            yield f"{dotted} is not used with {users}. Remove it{', or add reward=model' * (dotted == 'reward_model')}."
+        elif key not in known:
+            leaf = next(iter(flatten(value, f"{dotted}.")), dotted) if isinstance(value, Mapping) else dotted
+            yield f"{leaf} is not a key. {_nearest_key(leaf, root, known, prefix)}"
+        elif isinstance(known[key], dict) and known[key]:
+            if isinstance(value, Mapping):
+                yield from unknown_keys(value, known[key], root, sections, f"{dotted}.")
+            else:
+                yield f"{dotted} is a section, not a value. Set its keys: {', '.join(known[key])}."
+
+
+# What other trainers call our keys.
+SYNONYMS = {
+    "learning_rate": "optimizer.lr",
+    "max_grad_norm": "optimizer.clip_norm",
+    "num_train_epochs": "train.epochs",
+    "ppo_epochs": "buffer.epochs",
+    "gradient_accumulation_steps": "train.micro_batch_tokens",
+    "model_name_or_path": "model.path",
+}
+
+
+def _nearest_key(wrong: str, root: Tree, siblings: Tree, prefix: str) -> str:
+    keys = list(flatten(root))
+    last = wrong.rpartition(".")[2].lower()
+    if synonym := difflib.get_close_matches(last, SYNONYMS, n=1, cutoff=0.85):
+        beside = prefix + SYNONYMS[synonym[0]].rpartition(".")[2]
+        return f"Did you mean {beside if beside in keys else SYNONYMS[synonym[0]]}?"
+    near = (
+        difflib.get_close_matches(wrong, keys, n=1, cutoff=0.9)
+        or [key for key in keys if key.replace(".", "_").endswith(f"_{last}")]
+        or [
+            prefix + key
+            for key in difflib.get_close_matches(wrong.removeprefix(prefix), [*flatten(siblings), *siblings], n=1)
+        ]
+        or difflib.get_close_matches(wrong, keys, n=1, cutoff=0.75)
+    )
+    return f"Did you mean {' or '.join(near[:3])}?" if near else f"The keys here are: {', '.join(siblings)}."
+
+
+def explain_value(section: str, problem: Any) -> str:
+    # Among the keys, pydantic lists which member of a union it tried.
+    parts = [
+        part for part in map(str, problem["loc"][1:]) if re.fullmatch(r"\w+", part) and part not in ("bool", "str")
+    ]
+    key, value = ".".join([section, *parts]), problem["input"]
+    if value is None:
+        return f"{key} needs a value."
+    message = f"{key}={value}: {problem['msg'].replace('Input should', 'it must')}."
+    if problem["type"] == "literal_error":
+        nearest = difflib.get_close_matches(str(value).lower(), re.findall(r"'(.+?)'", problem["ctx"]["expected"]), n=1)
+        message += f" Did you mean {nearest[0]}?" if nearest else ""
+    return message

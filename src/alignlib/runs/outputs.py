@@ -1,0 +1,68 @@
+"""The trained models as folders: at the end of a run, or later from any checkpoint."""
+
+import shutil
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from alignlib.core.errors import UserError
+from alignlib.models.export import Export
+from alignlib.models.loading import Blueprint
+from alignlib.models.settings import TrainedModelSettings
+from alignlib.models.source import ModelSource
+from alignlib.runs import disk
+from alignlib.runs.checkpoint import Checkpoint
+from alignlib.runs.folder import RunFolder
+from alignlib.runs.session import Session
+
+
+def export_run(run: Session, folder: RunFolder) -> None:
+    unfinished = folder.path / ".export"
+    if run.ranks.is_main:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
+    try:
+        for role, learner in run.learners.items():
+            weights = ((name, weight) for name, _, weight in learner.tensors(["weight"]))
+            if not run.ranks.is_main:
+                deque(weights, maxlen=0)  # every rank joins each gather
+                continue
+            export = Export(learner.role.blueprint, weights)
+            if export.network.adapter:
+                export.save_adapter(unfinished / ("adapter" if role == "policy" else f"{role}-adapter"))
+            if export.network.value_head:
+                export.save_value_head(unfinished / "critic")
+            export.save_model(unfinished / ("model" if role == "policy" else role))
+        if run.ranks.is_main:
+            folder.set_results_aside()
+            for result in list(unfinished.iterdir()):
+                disk.publish(result, folder.path / result.name)
+    finally:
+        if run.ranks.is_main:
+            shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def export_checkpoint(checkpoint: Checkpoint, target: Path, role: str, adapter: bool, base: str | None) -> None:
+    """`base` is where the starting model is now, if it has moved."""
+    if not (saved := checkpoint.state["learners"].get(role)):
+        raise UserError(f"{checkpoint.path} has no separate {role}, only {' and '.join(checkpoint.state['learners'])}.")
+    settings = TypeAdapter(TrainedModelSettings).validate_python(saved["model"])
+    if adapter and not settings.uses_lora:
+        raise UserError(f"The {role} was trained in full, so it has no adapter. Leave out --adapter.")
+    source = ModelSource("model", replace(settings, path=base, revision=None) if base else settings)
+    if Path(source.path).is_absolute() and not Path(source.path).exists():
+        raise UserError(f"The run started from {source.path}, which is gone. Give its new place with --base.")
+    if settings.uses_lora and not base and source.fingerprint != saved["fingerprint"]:
+        raise UserError(
+            f"{source.path} has changed since the adapter was trained on it. Give the original with --base."
+        )
+    weights = ((name, weight) for name, _, weight in checkpoint.tensors(role, only="weight"))
+    export = Export(Blueprint(source, saved["task"]), weights)
+    unfinished = disk.unused(target.with_name(f".{target.name}"))
+    try:
+        (export.save_adapter if adapter else export.save_model)(unfinished)
+        disk.publish(unfinished, target)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)

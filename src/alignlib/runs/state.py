@@ -1,0 +1,69 @@
+"""What of a running session goes into a checkpoint, and how it comes back."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from alignlib.core.errors import UserError
+from alignlib.engines.learner import Learner, LossScale
+from alignlib.runs.checkpoint import Checkpoint
+from alignlib.runs.config import COMPONENTS, Config
+from alignlib.runs.session import Session
+
+
+def capture(run: Session) -> dict[str, Any]:
+    """All but the tensors. The data's position and the random streams follow from the step."""
+    return {
+        "config": run.config.tree,
+        "components": {key: component.state_dict() for key, component in _stateful(run.config)},
+        "learners": {name: _describe(learner) for name, learner in run.learners.items()},
+    }
+
+
+def restore(run: Session, checkpoint: Checkpoint) -> None:
+    state = checkpoint.state
+    shapes = {name: _shapes(learner) for name, learner in run.learners.items()}
+    if shapes != {name: saved["shapes"] for name, saved in state["learners"].items()}:
+        raise UserError(
+            f"{checkpoint.path} holds other trained weights than this run has. The architecture, the kind of critic "
+            "and the LoRA settings cannot change in a resume. Choose a new output_dir."
+        )
+    for name, learner in run.learners.items():
+        saved = state["learners"][name]
+        learner.restore(checkpoint.tensors(name), saved["updates"])
+        if learner.loss_scale and saved["loss_scale"]:
+            learner.loss_scale = LossScale(**saved["loss_scale"])
+    for key, component in _stateful(run.config):
+        if key in state["components"]:
+            component.load_state_dict(state["components"][key])
+
+
+def _shapes(learner: Learner) -> dict[str, list[int]]:
+    return {name: list(shape) for name, shape in learner.engine.shapes.items()}
+
+
+def _describe(learner: Learner) -> dict[str, Any]:
+    blueprint = learner.role.blueprint
+    return {
+        "updates": learner.updates,
+        "loss_scale": learner.loss_scale and dataclasses.asdict(learner.loss_scale),
+        "shapes": _shapes(learner),
+        # Enough to build the network again, which is all that an export needs.
+        "task": blueprint.task,
+        "model": dataclasses.asdict(blueprint.source.settings),
+        "fingerprint": blueprint.source.fingerprint,
+    }
+
+
+def _stateful(config: Config) -> Iterator[tuple[str, Any]]:
+    """Every component that offers `state_dict`, and every field of one that does, by config key."""
+
+    def search(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if hasattr(value, "state_dict"):
+            yield key, value
+        if dataclasses.is_dataclass(value):
+            for field in dataclasses.fields(value):
+                yield from search(f"{key}.{field.name}", getattr(value, field.name, None))
+
+    for section in COMPONENTS:
+        yield from search(section, getattr(config, section))

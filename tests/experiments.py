@@ -1,0 +1,47 @@
+"""What the layout test and the resume test run. An algorithm joins both with a line in EXPERIMENTS."""
+
+import pytest
+import tiny
+from torch.testing import assert_close
+
+# Steps of five rows and of two, so the rows split unevenly, and a mini-batch of one row leaves a rank idle.
+PPO = "algorithm=ppo buffer.epochs=2 buffer.mini_batch_size=4 optimizer.schedule=cosine optimizer.weight_decay=0.1"
+STATEFUL = "algorithm.kl.controller=adaptive algorithm.kl.horizon=10 algorithm.score.scaling=std"
+CRITIC = "critic_optimizer.lr=1e-3 critic_optimizer.eps=1e-6 reward=model reward_model.path={scorer}"
+FULL_KL = "algorithm.kl.estimator=full sampling.temperature=0.8"
+LORA = "model.lora.rank=2 model.lora.lr=3e-3 model.gradient_checkpointing=true"
+
+EXPERIMENTS = {
+    "ppo-value-head": f"{PPO} model.path={{gpt2}} {{vowels}} {STATEFUL}",
+    "ppo-critic": f"{PPO} model.path={{llama}} {CRITIC} {FULL_KL} critic.gradient_checkpointing=true",
+    "ppo-guarded": f"{PPO} model.path={{opt}} {{vowels}} critic.path={{opt}} algorithm.target_kl=2e-3",
+    "ppo-padded": f"{PPO} model.path={{bloom}} reward.path={{sentiment}} optimizer.clip_norm=0",
+    "ppo-unscored": f"{PPO} model.path={{tied_qwen2}} {{only_the_soup}}",
+    "ppo-lora": f"{PPO} model.path={{gpt2}} {{vowels}} {LORA} model.lora.modules_to_save=[lm_head,ln_f] {FULL_KL}",
+    "ppo-saved-adapter": f"{PPO} model.path={{llama}} model.adapter={{adapter}} {CRITIC} critic.lora.rank=2",
+}
+SPLITTABLE = ["ppo-critic", "ppo-guarded", "ppo-unscored"]  # an untied Llama, an OPT and a tied Qwen2
+UNCOMPARED = {"seconds"}
+
+
+def arguments_of(small, model, prompts_file, adapter):
+    names = {name: model(name) for name in ("gpt2", "llama", "opt", "bloom")}
+    names |= {name: " ".join(tiny.reward(name)) for name in ("vowels", "only_the_soup")}
+    names |= {
+        "adapter": adapter,
+        "tied_qwen2": model("qwen2", tie_word_embeddings=True),
+        "scorer": model("llama", labels=1, seed=1, initializer_range=0.05),
+        "sentiment": model("bert", labels=2, id2label={0: "no", 1: "positive"}),
+    }
+    return lambda name: [*small, f"data.eval_path={prompts_file}", *EXPERIMENTS[name].format(**names).split()]
+
+
+def assert_same_run(actual, expected, tolerance=1e-4):
+    """The same text, metrics and weights. A tolerance of 0 means bit for bit."""
+    for name in ("samples.jsonl", "eval_samples.jsonl", "metrics.jsonl"):
+        if (expected / name).exists():
+            for lines in zip(tiny.read_lines(actual / name), tiny.read_lines(expected / name), strict=True):
+                mine, theirs = ({key: line[key] for key in line.keys() - UNCOMPARED} for line in lines)
+                assert mine == pytest.approx(theirs, abs=tolerance)
+    assert tiny.weights(expected)
+    assert_close(tiny.weights(actual), tiny.weights(expected), atol=tolerance, rtol=0)

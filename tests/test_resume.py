@@ -1,0 +1,75 @@
+"""Three steps and a resumed three equal six straight. A pair of layouts joins with a line in RESUMES."""
+
+import functools
+
+import pytest
+import tiny
+from experiments import EXPERIMENTS, assert_same_run
+from together import crashed_copy, run_together
+
+SIX = ["train.max_steps=6", "checkpoint.every=3"]
+LAYOUTS = {  # all on two ranks, but for `single`
+    "single": "parallel=single",
+    "zero0": "parallel=zero0",
+    "zero2": "parallel=zero2",
+    "zero3": "parallel=zero3",
+    "zero2-offload": "parallel=zero2-offload",
+    "zero3-offload": "parallel=zero3-offload",
+    "tp2": "parallel=tp2 parallel.zero_stage=1",
+    "zero0-bf16": "parallel=zero0 parallel.precision=bf16",
+    "zero2-fp16": "parallel=zero2 parallel.precision=fp16",
+    "zero3-bf16": "parallel=zero3 parallel.precision=bf16",
+}
+RESUMES = [  # the experiment, the layout that saves, and the layout that resumes
+    *((name, layout, layout) for name in EXPERIMENTS for layout in ("single", "zero3")),
+    *(("ppo-guarded", layout, layout) for layout in ("zero0", "zero2", "zero2-offload", "tp2")),
+    *(("ppo-value-head", layout, layout) for layout in ("zero0-bf16", "zero2-fp16", "zero3-bf16")),
+    ("ppo-lora", "zero3-offload", "zero3-offload"),
+    *((name, "zero3", "single") for name in EXPERIMENTS),
+    ("ppo-value-head", "single", "zero3"),
+    ("ppo-value-head", "zero3", "zero2"),
+    ("ppo-guarded", "zero2", "zero3"),
+    ("ppo-guarded", "tp2", "single"),
+    ("ppo-critic", "zero3", "tp2"),
+]
+
+
+@pytest.fixture(scope="module")
+def runs(experiment, tmp_path_factory):
+    """A function from a case to its unbroken run and its resumed one."""
+    home = tmp_path_factory.mktemp("resumes")
+
+    def arguments(name, layout):
+        return [*experiment(name), *SIX, *LAYOUTS[layout].split()]
+
+    @functools.cache
+    def unbroken(name, layout):
+        if layout == "single":
+            return tiny.train(*arguments(name, layout), f"output_dir={home / f'{name}-single'}")
+        return launch()(f"{name}-{layout}")
+
+    @functools.cache
+    def launch():
+        jobs = {f"{name}-{first}": arguments(name, first) for name, first, _ in RESUMES if first != "single"}
+        for name, first, then in RESUMES:
+            if then != "single":
+                source = unbroken(name, first) if first == "single" else home / f"{name}-{first}"
+                jobs[f"{name}-{first}-{then}"] = [*arguments(name, then), f"crashed={source}:3"]
+        return run_together(2, jobs, home)
+
+    def both(name, first, then):
+        if then != "single":
+            return unbroken(name, first), launch()(f"{name}-{first}-{then}")
+        copy = crashed_copy(unbroken(name, first), home / f"{name}-{first}-{then}", 3)
+        return unbroken(name, first), tiny.train(*arguments(name, then), f"output_dir={copy}")
+
+    return both
+
+
+@pytest.mark.parametrize(("name", "first", "then"), RESUMES)
+def test_a_resumed_run_equals_an_unbroken_one(name, first, then, runs):
+    unbroken, resumed = runs(name, first, then)
+    assert_same_run(resumed, unbroken, tolerance=0 if first == then else 1e-4)
+    # Steps 1 to 3 were not run again: their times are the unbroken run's.
+    assert tiny.steps(resumed)[:3] == tiny.steps(unbroken)[:3]
+    assert tiny.steps(resumed)[3] != tiny.steps(unbroken)[3]
