@@ -7,6 +7,8 @@ from pathlib import Path
 
 import tiny
 
+MOST_FAILURES = 4
+
 
 def crashed_copy(source, target, step):
     """The folder of a finished run, as if it had been killed some time after its checkpoint of `step`."""
@@ -24,13 +26,16 @@ def run_together(ranks, jobs, folder, env=None):
 
     Returns a function from a name to its run folder, which says why if the job did not finish.
     """
-    listing = folder / "jobs.json"
-    listing.write_text(json.dumps({str(folder / name): arguments for name, arguments in jobs.items()}))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    result = tiny.command(f"--nproc-per-node={ranks}", __file__, listing, launcher=launcher, env=env, timeout=1200)
+    listing, waiting, failures = folder / "jobs.json", list(jobs), {}
+    while waiting and len(failures) < MOST_FAILURES:  # a failure ends a launch, so the rest get another
+        listing.write_text(json.dumps({str(folder / name): jobs[name] for name in waiting}))
+        result = tiny.command(f"--nproc-per-node={ranks}", __file__, listing, launcher=launcher, env=env, timeout=1200)
+        if waiting := [name for name in waiting if not (folder / name / "model").exists()]:
+            failures[waiting.pop(0)] = result.stderr.partition("The above exception")[0][-3000:]
 
     def finished(name):
-        assert (folder / name / "model").exists(), result.stdout[-500:] + result.stderr[-9000:]
+        assert (folder / name / "model").exists(), failures.get(name, "not run, since too many others failed")
         return folder / name
 
     return finished

@@ -38,7 +38,7 @@ class DeepSpeedEngine:
     ) -> None:
         """`may_gather` says, alike on every rank, whether so many bytes of weights may be gathered for sampling."""
         self.placement, self.ranks, self.may_gather = placement, ranks, may_gather
-        self.ways = placement.tensor_parallel
+        self.ways, self._linked = placement.tensor_parallel, False
         _connect(ranks, self.ways)
         # AutoTP splits whole layers, and ZeRO-3 shards what it leaves.
         with _loading_into_shards(config if self.ways == 1 else {}):
@@ -96,6 +96,11 @@ class DeepSpeedEngine:
 
         self.optimizer.step = gate  # type: ignore[assignment, method-assign]
         self.engine.step()
+        if verdict and self.placement.stage in (1, 2) and not self._linked:
+            # DeepSpeed links weights to their moments after the first group's update, when the others have none yet.
+            self.engine.optimizer._hp_optimizer_states_linked = False
+            self.engine.optimizer._lazy_init_hp_params_optimizer_state()
+            self._linked = True
 
     def _keep_norm(self) -> None:
         """Stage 0 in fp32 computes the norm and forgets it. The other stages keep it under this name."""
@@ -152,6 +157,7 @@ def _connect(ranks: Ranks, ways: int) -> None:
     if earlier is not None and earlier.size() != ways:
         groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = groups._DATA_PARALLEL_GROUP = None
         groups.mpu = None
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None  # ZeRO++ makes this for each model, and refuses if it exists
 
 
 @contextmanager
