@@ -1,11 +1,14 @@
 """Rewards that tests name as reward.target."""
 
 import contextlib
+import multiprocessing
 import os
 import random
 import resource
 import signal
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
@@ -63,6 +66,18 @@ def troubled(prompts, responses):
             os.kill(os.getpid(), signal.Signals[trouble])
         elif trouble == "raise":
             raise ValueError("trouble")
+        elif trouble == "exit":
+            sys.exit(0)
+        elif trouble == "stuck-thread":
+            with ThreadPoolExecutor() as pool:
+                pool.submit(time.sleep, 4).result()
+        elif trouble == "fork":
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+            child.start()
+            time.sleep(0.2)
+            child.terminate()
+            child.join(5)
+            raise ValueError(f"the child ended with {child.exitcode}")
         elif trouble == "fill-disk":
             resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
         while trouble == "wait" and not (metrics.parent / "go").exists():

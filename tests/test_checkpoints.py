@@ -57,6 +57,10 @@ def test_the_newest_and_the_best_are_kept(ppo, prompts_file):
     assert best < 5
     assert saved(folder) == [f"step-{best}", "step-5"]
     assert json.loads((folder / "run.json").read_text())["best"]["step"] == best
+    with pytest.raises(UserError, match=r"Did you mean eval/kl\?"):
+        tiny.train(str(folder / "config.yaml"), "train.max_steps=6", "checkpoint.best=eval/kll")
+    tiny.train(str(folder / "config.yaml"), "train.max_steps=6")
+    assert f"step-{best}" in saved(folder)
 
 
 def test_a_wrong_best_metric_is_refused_before_training(ppo, prompts_file):
@@ -166,6 +170,10 @@ def test_a_change_that_affects_learning_is_named_and_refused(ppo, finished, mode
         with pytest.raises(UserError, match=rf"(?s){message}.*checkpoint\.allow_changes=true"):
             tiny.train(*ppo, "train.max_steps=4", change)
     assert snapshot(finished) == before
+    config = finished / "config.yaml"
+    config.write_text(config.read_text().replace("seed: 0", "seed: 5"))
+    with pytest.raises(UserError, match="seed was 0 and is now 5"):
+        tiny.train(str(config), "train.max_steps=4")
 
 
 def test_a_change_that_was_asked_for_takes_effect_once(ppo, finished):
@@ -221,6 +229,12 @@ def test_exporting_a_mid_run_checkpoint_gives_the_model_of_that_step(name, exper
             for path in (tmp_path, longer)
         )
         assert_close(*map(logits, critics), atol=0, rtol=0)
+
+
+def test_an_adapter_is_exported_only_onto_its_own_base(ppo, model, tmp_path):
+    export = ["export", str(tiny.train(*ppo, "model.lora.rank=2")), str(tmp_path / "merged"), "--base"]
+    assert main([*export, str(model(seed=1))]) == 2
+    assert main([*export, str(shutil.copytree(model(), tmp_path / "moved"))]) == 0
 
 
 def test_export_refuses_what_it_cannot_do(finished, tmp_path, capsys):

@@ -196,8 +196,7 @@ def test_a_registered_loss_is_chosen_by_name_with_its_fields_as_keys(ppo):
 
 
 def test_the_docs_list_every_key():
-    reference = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
-    reference += "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
+    reference = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
 
     def keys(tree, prefix=""):
         for key, value in tree.items():

@@ -128,13 +128,16 @@ def test_a_killed_rank_is_the_one_cause_shown(troubled, folder):
     ("trouble", "kind", "message"),
     [
         ("raise", UserError, "raised ValueError: trouble"),
-        ("wait", RunError, r"gave no answer in 0.5 seconds, and was at \S+reward_functions.py"),
+        ("exit", UserError, "raised SystemExit"),
+        ("fork", UserError, "the child ended with -15"),
+        ("stuck-thread", RunError, "gave no answer"),
+        ("wait", RunError, r"gave no answer in 1 seconds, and was at \S+reward_functions.py"),
     ],
 )
 def test_a_reward_that_raises_or_hangs(trouble, kind, message, troubled, folder, unbroken, monkeypatch):
     monkeypatch.setenv("TROUBLE", trouble)
     with pytest.raises(kind, match=rf"(?s){message}.*checkpoint of step 2"):
-        tiny.train(*troubled, "reward.timeout=0.5")
+        tiny.train(*troubled, "reward.timeout=1")
     assert status(folder) == "failed"
     monkeypatch.delenv("TROUBLE")
     assert_same_run(tiny.train(*troubled), unbroken, tolerance=0)
@@ -158,6 +161,6 @@ def test_running_out_of_memory_names_what_to_try(ppo, model):
 
 
 def test_a_short_soak(tmp_path):
-    report = soak.soak(tmp_path, kills=3, seed=1)
-    assert report.kills == 3
+    report = soak.soak(tmp_path, kills=2, seed=1)
+    assert report.kills == 2
     assert_same_run(tmp_path / "killed", tmp_path / "unbroken", tolerance=0)

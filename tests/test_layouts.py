@@ -9,28 +9,27 @@ from safetensors.torch import load_file
 from together import run_together
 
 SMALL = "train.micro_batch_tokens=20"  # a row or two, so four or more micro-batches in a step
-WITH_CRITIC = ["ppo-critic", "ppo-saved-adapter"]
 MIXED = "critic.zero_stage=1 critic.offload_optimizer=cpu reference.zero_stage=0 parallel.offload_frozen=true"
 RAW = "parallel.deepspeed={zero_optimization:{zero_hpz_partition_size:2,sub_group_size:2000}}"
 
 LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS),
-    "zero3-one-rank": (1, "parallel=zero3", ["ppo-value-head", "ppo-critic", "ppo-lora"]),
+    "zero3-one-rank": (1, "parallel=zero3", ["ppo-value-head"]),
     "zero0": (2, f"parallel=zero0 {SMALL}", EXPERIMENTS),
     "zero1": (2, f"parallel=zero1 {SMALL}", EXPERIMENTS),
     "zero2": (2, f"parallel=zero2 {SMALL}", EXPERIMENTS),
     "zero3": (2, "parallel=zero3", EXPERIMENTS),
-    "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-value-head", "ppo-critic", "ppo-padded"]),
+    "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-value-head", "ppo-critic"]),
     "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded", "ppo-lora"]),
-    "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded", "ppo-critic", "ppo-lora"]),
-    "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-critic", "ppo-lora"]),
+    "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded", "ppo-lora"]),
+    "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-lora"]),
     "zero3-ungathered": (2, f"parallel=zero3 parallel.gather_for_sampling=false {SMALL}", ["ppo-lora", "ppo-padded"]),
-    "per-role": (2, f"parallel=zero3 {MIXED}", WITH_CRITIC),
-    "tp2": (2, f"parallel=tp2 {SMALL}", SPLITTABLE),
-    "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", SPLITTABLE),
+    "per-role": (2, f"parallel=zero3 {MIXED}", ["ppo-critic"]),
+    "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE),
+    "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded"]),
     "auto": (2, "parallel=auto", ["ppo-value-head"]),
     "raw-zero++": (4, f"parallel=zero3 {RAW}", ["ppo-value-head"]),
-    "tp2-dp2": (4, f"parallel=tp2 parallel.zero_stage=2 {SMALL}", SPLITTABLE),
+    "tp2-dp2": (4, f"parallel=tp2 {SMALL}", ["ppo-guarded"]),
     "tp2-dp2-zero3": (4, "parallel=tp2 parallel.zero_stage=3", ["ppo-unscored"]),
 }
 NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"

@@ -61,7 +61,7 @@ def test_two_nodes_train_the_same_model(kind, ppo, tmp_path):
 def test_a_failure_on_one_node_stops_the_other_and_is_shown_once(ppo, tmp_path):
     codes, output = on_two_nodes("slurm", [*ppo, *tiny.reward("raises_on_the_last_rank")], tmp_path)
     assert codes == [1, 2]
-    assert output.count("Error") == output.count("Error: The reward function") + output.count("KeyError") == 2
+    assert [line[:26] for line in output.splitlines() if "Error" in line] == ["Error: The reward function"]
     assert json.loads((tmp_path / "run" / "run.json").read_text())["status"] == "failed"
 
 

@@ -78,6 +78,7 @@ def test_nvme_says_when_libaio_is_missing(ppo, monkeypatch):
         ({"zero_optimization": {"reduce_bucket_size": -1}}, "reduce_bucket_size: Input should be greater"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "needs a GPU"),
         ({"zero_optimization": {"zero_hpz_partition_size": 3}}, "must divide the 2 ranks"),
+        ({"zero_optimization": {"offload_optimizer": {"ratio": 0.5}}}, "ratio is not a DeepSpeed setting that"),
         ({"gradient_clipping": 0.5}, "use optimizer.clip_norm"),
         ({"bf16": {"enabled": True}}, "use parallel.precision"),
         ({"optimizer": {"type": "Lamb"}}, "optimizer.type=Lamb contradicts"),
@@ -136,7 +137,7 @@ def test_zero3_gathers_once_for_a_rollout_unless_the_weights_would_not_fit(setti
     ("ranks", "gib", "lora", "expected"),
     [
         (1, 80, 0, "single"),
-        (4, 80, 0, "zero1"),
+        (4, 80, 0, "zero2"),
         (8, 18, 0, "zero2"),
         (8, 8, 0, "zero3"),
         (1, 16, 0, "zero2-offload"),

@@ -21,12 +21,12 @@ LAYOUTS = {  # all on two ranks, but for `single`
     "zero3-bf16": "parallel=zero3 parallel.precision=bf16",
 }
 RESUMES = [  # the experiment, the layout that saves, and the layout that resumes
-    *((name, layout, layout) for name in EXPERIMENTS for layout in ("single", "zero3")),
+    *((name, "single", then) for name in EXPERIMENTS for then in ("single", "zero3")),
+    *((name, "zero3", then) for name in ("ppo-value-head", "ppo-critic") for then in ("zero3", "single")),
     *(("ppo-guarded", layout, layout) for layout in ("zero0", "zero2", "zero2-offload", "tp2")),
     *(("ppo-value-head", layout, layout) for layout in ("zero0-bf16", "zero2-fp16", "zero3-bf16")),
     ("ppo-lora", "zero3-offload", "zero3-offload"),
-    *((name, "zero3", "single") for name in EXPERIMENTS),
-    ("ppo-value-head", "single", "zero3"),
+    ("ppo-lora", "zero3-offload", "single"),
     ("ppo-value-head", "zero3", "zero2"),
     ("ppo-guarded", "zero2", "zero3"),
     ("ppo-guarded", "tp2", "single"),

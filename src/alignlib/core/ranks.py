@@ -32,6 +32,8 @@ def is_launched() -> bool:
         environ.setdefault("MASTER_PORT", str(20_000 + int(environ["SLURM_JOB_ID"]) % 10_000))
         environ.update(RANK=environ["SLURM_PROCID"], LOCAL_RANK=environ["SLURM_LOCALID"])
         environ["WORLD_SIZE"] = environ["SLURM_STEP_NUM_TASKS"]
+        if alike := re.fullmatch(r"(\d+)(\(x\d+\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
+            environ["LOCAL_WORLD_SIZE"] = alike[1]
     return "RANK" in environ
 
 
@@ -50,6 +52,8 @@ class Ranks:
             if torch.cuda.device_count() == 1:  # Slurm may show each task its own GPU alone
                 os.environ["LOCAL_RANK"] = "0"
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            if device.index >= torch.cuda.device_count():
+                raise UserError(f"More processes were launched on this node than its {torch.cuda.device_count()} GPUs.")
             torch.cuda.set_device(device)
         ranks = cls(device, rank, size)
         if size > 1:

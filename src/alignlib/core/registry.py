@@ -60,7 +60,7 @@ def import_source(source: str, key: str) -> ModuleType:
         return _import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
     except UserError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {source} failed with {type(error).__name__}: {error}") from error
 
 

@@ -1,6 +1,7 @@
 """Signals: requests to stop, time limits, and dying with the launcher."""
 
 import ctypes
+import os
 import signal
 import sys
 import threading
@@ -50,15 +51,48 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     def expire(*_: Any) -> None:
         raise TimeIsUp
 
+    def nag(thread: int) -> None:
+        # Again and again, since the first may only lead into clean-up that waits for the same thing.
+        pause = seconds
+        while not done.wait(pause):
+            signal.pthread_kill(thread, signal.SIGVTALRM)
+            pause = 1
+
+    done = threading.Event()
     # SIGALRM is left to the code being timed: answer checkers often set alarms of their own.
     with handling([signal.SIGVTALRM], expire) as handled:
-        timer = threading.Timer(seconds or 0, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
+        timer = threading.Thread(target=nag, args=[threading.get_ident()], daemon=True)
         if seconds and handled:
             timer.start()
         try:
             yield
         finally:
-            timer.cancel()
+            done.set()
+            if timer.is_alive():
+                timer.join()
+
+
+@contextmanager
+def not_inherited(descriptor: int) -> Iterator[None]:
+    """Keeps a lock from the processes that a reward function forks, which may outlive us."""
+    _private_descriptors.add(descriptor)
+    try:
+        yield
+    finally:
+        _private_descriptors.discard(descriptor)
+
+
+def _after_fork() -> None:
+    for number in STOP_SIGNALS:  # a pool must be able to terminate its workers
+        if isinstance(signal.getsignal(number), StopRequest):
+            signal.signal(number, signal.SIG_DFL)
+    while _private_descriptors:
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), _private_descriptors.pop())
+
+
+_private_descriptors: set[int] = set()
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def die_with_parent() -> None:

@@ -47,11 +47,12 @@ class Prompts:
         """Its key has no step in it, so evaluations differ by the model and not by luck."""
         return Batch(self.held_out, key=(self.seed, "eval"))
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for row in self.train:
-            digest.update(json.dumps([row.prompt, row.record.columns], sort_keys=True, default=str).encode())
-        return digest.hexdigest()
+
+def fingerprint(rows: list[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(json.dumps([row.prompt, row.record.columns], sort_keys=True, default=str).encode())
+    return digest.hexdigest()
 
 
 def load_prompts(settings: DataSettings, template: Template, longest: float, seed: int) -> Prompts:

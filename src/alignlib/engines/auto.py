@@ -60,11 +60,13 @@ def _workable(
             changes[key] = "cpu" if getattr(asked, key) == "none" else getattr(asked, key)
         try:
             settings = replace(asked, **changes)  # type: ignore[arg-type]
-            need = sum(needed(each, place(each, settings, ranks), ranks.size) for each in blueprints)
+            placements = [place(blueprint, settings, ranks) for blueprint in blueprints]
         except UserError as error:
             objection = error
             continue
+        if stage == 1 and any(placement.precision != "fp32" for placement in placements):
+            continue  # it would add micro-batches up in half precision, where stage 2 uses fp32
         found = True
-        yield name, settings, need
+        yield name, settings, sum(map(needed, blueprints, placements, [ranks.size] * len(placements)))
     if objection and not found:
         raise objection

@@ -1,6 +1,7 @@
 """DeepSpeed's settings for one role: ours, with the user's raw ones laid over them."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -59,6 +60,10 @@ SECTIONS: dict[str, Any] = {
 PLAIN = (
     "communication_data_type prescale_gradients gradient_predivide_factor disable_allgather steps_per_print "
     "wall_clock_breakdown memory_breakdown dump_state log_level zero_allow_untested_optimizer"
+)
+# These update weights behind our optimizer's back, or hide the gradient's norm from it.
+UNSUPPORTED = re.compile(
+    r"zero_optimization\.(offload_optimizer\.(ratio|super_offload)|compute_grad_norm|(zen|re)flow.*)"
 )
 QUANTISED = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients")
 
@@ -122,6 +127,7 @@ def raw_settings(run: ParallelSettings, policy: Placement, clip_norm: float, ran
     ours = flatten(_own_config(policy)) | {"gradient_clipping": clip_norm, "fp16.loss_scale": 0}
     known = [*PLAIN.split(), *(f"aio.{key}" for key in AIO_DEFAULT_DICT)]
     known += [key for name, model in SECTIONS.items() for key in _fields(model, f"{name}.")]
+    known = [key for key in known if not UNSUPPORTED.fullmatch(key)]
     kept, problems = OmegaConf.create(), []
     for key, value in flatten(given).items():
         if value == {}:

@@ -11,8 +11,7 @@ from torch import nn
 from alignlib.core.errors import UserError
 from alignlib.models.attention import IMPLEMENTATION, PACKABLE
 from alignlib.models.blocks import checkpoint_blocks
-from alignlib.models.lora import Writable, add_adapter
-from alignlib.models.network import Network
+from alignlib.models.network import Network, Writable
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
 
@@ -58,6 +57,8 @@ def load_network(
             nn.init.zeros_(weight)
     adapter = None
     if source.settings.adapter or (trained and trained.uses_lora):
+        from alignlib.models.lora import add_adapter  # peft is slow to import
+
         adapter = add_adapter(model, source, blueprint.generates, blueprint.seed, writable)
     if not trained:
         model.requires_grad_(False)

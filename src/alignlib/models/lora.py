@@ -1,19 +1,14 @@
 """LoRA through peft, which changes the model in place."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import peft
 import torch
-from torch import nn
 
 from alignlib.core.errors import UserError, first_line
+from alignlib.models.network import Writable
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
-
-# Makes weights whole for the length of a block and keeps what is written to them. Only shards need it.
-Writable = Callable[[Sequence[nn.Parameter]], AbstractContextManager[Any]]
 
 
 def add_adapter(model: Any, source: ModelSource, generates: bool, seed: int, writable: Writable) -> Any:

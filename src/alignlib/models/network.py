@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -16,6 +16,8 @@ from alignlib.models.head import Head, LogitTransform
 
 Result = TypeVar("Result")
 Tokens = Sequence[Sequence[int]]
+# Makes weights whole for the length of a block and keeps what is written to them. Only shards need it.
+Writable = Callable[[Sequence[nn.Parameter]], AbstractContextManager[Any]]
 
 
 class Network(nn.Module):

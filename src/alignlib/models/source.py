@@ -91,7 +91,7 @@ class ModelSource:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The commit of a hub model or a hash of a folder's weights and config, and a hash of any adapter."""
+        """The commit of a hub model or a hash of a folder's weights, configs and tokenizer, and a hash of any adapter."""
         if Path(self.path).is_dir():
             own = _hash_folder(Path(self.path))
         else:
@@ -118,7 +118,9 @@ class ModelSource:
 def _hash_folder(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
-        if re.fullmatch(r"(adapter_)?config\.json|.*\.safetensors|pytorch_model.*\.bin", path.name):
+        if re.fullmatch(
+            r".*config\.json|(tokenizer|chat_template)\..*|.*\.safetensors|pytorch_model.*\.bin", path.name
+        ):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

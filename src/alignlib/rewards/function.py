@@ -77,7 +77,7 @@ class FunctionReward(Reward):
                 f"The reward function {self.target} gave no answer in {self.timeout:g} seconds, and was at "
                 f"{place.filename}, line {place.lineno}. Mend it, or raise reward.timeout."
             ) from None
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # generated code that it runs may call exit()
             place = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(
                 f"The reward function {self.target} raised {type(error).__name__}: {error} "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import logging
@@ -53,6 +54,10 @@ class Checkpoint:
                 return f"manifest.json does not list {min(extra)}"
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
+        except OSError as error:
+            if error.errno != errno.EIO:  # a lack of permission, say, is no reason to go back
+                raise
+            return "the disk cannot read it"
         except (ValueError, KeyError, TypeError):
             return "manifest.json cannot be read"
         return None

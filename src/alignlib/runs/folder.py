@@ -21,6 +21,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from alignlib.core.errors import UserError
+from alignlib.core.signals import not_inherited
 from alignlib.core.trees import Tree, escaped
 from alignlib.runs import disk
 from alignlib.runs.checkpoint import Checkpoints
@@ -30,6 +31,7 @@ PACKAGES = ("alignlib", "torch", "deepspeed", "transformers", "tokenizers", "pef
 LINE_FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 RESULTS = ("model", "adapter", "critic", "critic-adapter")
 LOCK_WAIT_SECONDS = 2  # the workers of a launcher that was just killed need a moment to go
+VISIBLE_WITHIN_SECONDS = 60
 RESERVE_BYTES = 2**18  # given up on a failure, so that a full disk can still be reported
 
 
@@ -78,7 +80,7 @@ class RunFolder:
             lock = (self.path / "logs" / ".lock").open("a")
         except OSError as error:
             raise UserError(f"output_dir: {self.path} cannot be written to ({error.strerror}).") from error
-        with lock:
+        with lock, not_inherited(lock.fileno()):
             self._lock(lock.fileno())
             if (version := self.facts().get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
                 raise UserError(f"{self.path} has format version {version}. Upgrade alignlib to resume it.")
@@ -108,6 +110,13 @@ class RunFolder:
                     f"output_dir: {self.path} cannot be locked ({error.strerror}). Choose another disk."
                 ) from error
 
+    def is_visible(self) -> bool:
+        """Whether this node sees the folder that the main rank made. A network file system may need a moment."""
+        deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
+        while not (visible := (self.path / "logs").is_dir()) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return visible
+
     def has_trained(self) -> bool:
         """Until it has, a folder may be taken over by any config, as after mending a mistake."""
         return bool(self.checkpoints.by_step()) or any("loss" in line for line in self.lines("metrics.jsonl"))
@@ -136,7 +145,7 @@ class RunFolder:
             "versions": _versions(),
             "git": _git(),
         }
-        disk.replace_text(self.path / "run.json", json.dumps(facts | kept, indent=2) + "\n")
+        disk.replace_text(self.path / "run.json", json.dumps(facts | kept | {"config": tree}, indent=2) + "\n")
         # Leave to change a run is given for one resume.
         saved = tree | {
             "output_dir": str(self.path.absolute()),
@@ -178,8 +187,8 @@ class RunFolder:
         return f"\nTo go on from the checkpoint of step {step}: alignlib resume {shlex.quote(str(self.path))}"
 
     def tree(self) -> Tree:
-        saved: Any = OmegaConf.to_container(OmegaConf.load(self.path / "config.yaml"), resolve=True)
-        return saved
+        """The settings that the run was trained with. config.yaml would not do, as users edit it."""
+        return self.facts()["config"]
 
     def facts(self) -> dict[str, Any]:
         file = self.path / "run.json"

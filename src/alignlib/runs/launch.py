@@ -41,7 +41,7 @@ def launch(tree: Tree, folder: RunFolder, devices: int, lock: int) -> None:
     with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch, handling(STOP_SIGNALS, stop):
         config = Path(scratch) / "config.json"
         config.write_text(json.dumps(escaped(tree)))
-        command = [sys.executable, "-m", "alignlib.runs.worker", str(config), str(folder.path), str(os.getpid())]
+        command = [sys.executable, "-m", "alignlib.runs.worker", *map(str, (config, folder.path, os.getpid(), lock))]
         try:
             for rank in range(devices):
                 environment = _environment(rank, devices, Path(scratch))

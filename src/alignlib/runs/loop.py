@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import transformers
@@ -11,6 +12,7 @@ import transformers
 from alignlib.core.errors import Interrupted, UserError, suggest
 from alignlib.core.signals import StopRequest
 from alignlib.core.streams import stream
+from alignlib.data.prompts import fingerprint
 from alignlib.engines.memory import peak_gb
 from alignlib.evaluation.rollouts import CollapseWatch
 from alignlib.runs import changes, state
@@ -47,7 +49,7 @@ class Loop:
             state.restore(run, checkpoint)
             self.step = checkpoint.state["step"]
             best = checkpoint.state["best"]
-            self.best = best if best and best["metric"] == self._best_metric else None
+            self.best = best if best and self._contest.items() <= best.items() else None
         # Nothing of an earlier attempt is touched until this one is known to start.
         run.ranks.on_main(self._take_over_folder)
         if not checkpoint:
@@ -69,6 +71,8 @@ class Loop:
         changes.refuse_unless_allowed(found, run.config)
         if facts["status"] == "finished" and facts["total_steps"] == run.total_steps:
             return True, None
+        if evaluations := self._evaluations():
+            self._check_best_is_among(evaluations[0])
         checkpoint = folder.checkpoints.newest_sound()
         step = checkpoint.state["step"] if checkpoint else 0
         if step > run.total_steps:
@@ -130,8 +134,8 @@ class Loop:
         self._fresh_sheet("eval")
         run.config.algorithm.evaluate(run, run.data.held_out_batch())
         metrics = {f"eval/{name}": value for name, value in run.sheet.metrics().items()}
-        if step == 0 and (best := run.config.checkpoint.best) and best not in metrics:
-            raise UserError(f"checkpoint.best={best} is not a metric of this run. {suggest(best, metrics)}")
+        if step == 0:
+            self._check_best_is_among(metrics)
         if run.ranks.is_main:
             self.folder.append("eval_samples.jsonl", ({"step": step, **sample} for sample in run.sheet.samples))
             self.folder.append("metrics.jsonl", [{"step": step, **metrics}])
@@ -145,9 +149,18 @@ class Loop:
         key = (self.run.config.seed, "global", purpose, self.step, self.run.ranks.rank)
         transformers.set_seed(int(stream(*key).integers(2**32)))
 
-    @property
-    def _best_metric(self) -> str:
-        return f"{self.run.config.checkpoint.best_is} {self.run.config.checkpoint.best}"
+    def _evaluations(self) -> list[dict[str, Any]]:
+        return [line for line in self.folder.lines("metrics.jsonl") if "loss" not in line]
+
+    def _check_best_is_among(self, metrics: dict[str, Any]) -> None:
+        if (best := self.run.config.checkpoint.best) and best not in metrics:
+            raise UserError(f"checkpoint.best={best} is not a metric of this run. {suggest(best, metrics)}")
+
+    @cached_property
+    def _contest(self) -> dict[str, Any]:
+        """A best value stands only against the same metric on the same rows."""
+        saving = self.run.config.checkpoint
+        return {"metric": f"{saving.best_is} {saving.best}", "rows": fingerprint(self.run.data.held_out)}
 
     def _is_best(self, metrics: dict[str, float]) -> bool:
         saving = self.run.config.checkpoint
@@ -156,7 +169,7 @@ class Loop:
         sign = 1 if saving.best_is == "highest" else -1
         if self.best and sign * value <= sign * self.best["value"]:
             return False
-        self.best = {"metric": self._best_metric, "value": value, "step": self.step}
+        self.best = {**self._contest, "value": value, "step": self.step}
         return True
 
     def _save(self) -> None:
@@ -182,9 +195,7 @@ class Loop:
             terminal.say(
                 "\nNo rows were held out. To compare before and after, set data.eval_path or data.eval_fraction."
             )
-        elif run.ranks.is_main and (
-            evaluations := [line for line in folder.lines("metrics.jsonl") if "loss" not in line]
-        ):
+        elif run.ranks.is_main and (evaluations := self._evaluations()):
             terminal.comparison(evaluations[0], evaluations[-1])
         if self.best:
             terminal.say(

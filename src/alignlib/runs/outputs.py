@@ -1,5 +1,6 @@
 """The trained models as folders: at the end of a run, or later from any checkpoint."""
 
+import logging
 import shutil
 from collections import deque
 from dataclasses import replace
@@ -16,6 +17,8 @@ from alignlib.runs import disk
 from alignlib.runs.checkpoint import Checkpoint
 from alignlib.runs.folder import RunFolder
 from alignlib.runs.session import Session
+
+logger = logging.getLogger(__name__)
 
 
 def export_run(run: Session, folder: RunFolder) -> None:
@@ -54,10 +57,12 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, role: str, adapter: 
     source = ModelSource("model", replace(settings, path=base, revision=None) if base else settings)
     if Path(source.path).is_absolute() and not Path(source.path).exists():
         raise UserError(f"The run started from {source.path}, which is gone. Give its new place with --base.")
-    if settings.uses_lora and not base and source.fingerprint != saved["fingerprint"]:
-        raise UserError(
-            f"{source.path} has changed since the adapter was trained on it. Give the original with --base."
-        )
+    if settings.uses_lora and source.fingerprint != saved["fingerprint"]:
+        if Path(source.path).is_dir() == Path(saved["model"]["path"]).is_absolute():
+            raise UserError(
+                f"{source.path} is not the model that the adapter was trained on. Give that one with --base."
+            )
+        logger.warning(f"A hub model and a folder cannot be compared: make sure that {source.path} is {settings.path}.")
     weights = ((name, weight) for name, _, weight in checkpoint.tensors(role, only="weight"))
     export = Export(Blueprint(source, saved["task"]), weights)
     unfinished = disk.unused(target.with_name(f".{target.name}"))

@@ -42,6 +42,8 @@ class Run:
         with ExitStack() as held:
             # The main rank chooses, since ranks that start seconds apart would each name a folder of their own.
             folder, lock = ranks.on_main(lambda: self._claim(held)) if ranks else self._claim(held)
+            if ranks and ranks.any(not folder.is_visible()):
+                raise UserError(f"Not every node can see {folder.path}. Put output_dir on a shared file system.")
             try:
                 if ranks:
                     work(config, folder, ranks, own_process=isolated)

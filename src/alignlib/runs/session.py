@@ -14,7 +14,7 @@ import torch
 from alignlib.core.batch import Batch
 from alignlib.core.errors import RunError, UserError
 from alignlib.core.ranks import Ranks
-from alignlib.data.prompts import load_prompts
+from alignlib.data.prompts import fingerprint, load_prompts
 from alignlib.data.template import Template
 from alignlib.engines.layout import Layout
 from alignlib.engines.learner import Learner, step_together
@@ -89,7 +89,9 @@ class Session:
         sources = self.cast.sources | {
             each.source.key: each.source for each in self.blueprints if each.task == "classifier"
         }
-        found = {"data": self.data.fingerprint()} | {key: source.fingerprint for key, source in sources.items()}
+        if self.cast.reference and self.config.reference and self.config.reference.adapter:
+            sources["reference"] = self.cast.reference.source
+        found = {"data": fingerprint(self.data.train)} | {key: source.fingerprint for key, source in sources.items()}
         code = self.config.reward.fingerprint() if self.config.reward else None
         return found | ({"reward": code} if code else {})
 

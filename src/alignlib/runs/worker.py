@@ -11,7 +11,7 @@ from typing import NoReturn, TextIO
 
 from alignlib.core.errors import Interrupted
 from alignlib.core.ranks import Ranks
-from alignlib.core.signals import STOP_SIGNALS, StopRequest, die_with_parent, handling
+from alignlib.core.signals import STOP_SIGNALS, StopRequest, die_with_parent, handling, not_inherited
 from alignlib.runs import failure
 from alignlib.runs.config import Config, build_config
 from alignlib.runs.folder import RunFolder
@@ -109,13 +109,15 @@ def leave(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _main(config: str, path: str, launcher: str) -> int:
+def _main(config: str, path: str, launcher: str, lock: str) -> int:
     die_with_parent()
+    os.set_inheritable(int(lock), False)
     if os.getppid() != int(launcher):  # it died while we were starting
         return 1
     folder = RunFolder(Path(path))
     try:
-        work(build_config(json.loads(Path(config).read_text())), folder, Ranks.join(), own_process=True)
+        with not_inherited(int(lock)):
+            work(build_config(json.loads(Path(config).read_text())), folder, Ranks.join(), own_process=True)
     except Interrupted as interruption:
         return interruption.status
     except Exception as error:
