@@ -76,6 +76,7 @@ def test_roles_share_the_model_presets_but_not_their_values():
         ("optimizer.lr=nan", "optimizer.lr=nan"),
         ("train.batch_size=many", "train.batch_size=many: it must be a valid integer"),
         ("train.batch_size=true", "train.batch_size=True"),
+        ("parallel.gather_for_sampling=maybe", "it must be a valid boolean or be 'auto'."),
         ("train=3", "train is a section"),
         ("optimizer.lr=1,2", "Add -m"),
         ("optimizer.lr=${nowhere}", "optimizer.lr: Interpolation key 'nowhere' not found"),
@@ -159,6 +160,7 @@ def test_a_teams_folder_has_its_own_presets_bases_and_paths(tmp_path):
         ("seed: 1\ntrain: [", "a.yaml, line"),
         ("seed: 1\nseed: 2", "duplicate key seed"),
         ("- 1", "not a list"),
+        ("", "is empty"),
         ("defaults: [a]", "includes itself"),
         ("defaults: [{modle: gpt2}]", "Did you mean model?"),
     ],
@@ -166,6 +168,11 @@ def test_a_teams_folder_has_its_own_presets_bases_and_paths(tmp_path):
 def test_a_mistake_in_a_file(text, message, tmp_path):
     with pytest.raises(UserError, match=re.escape(message)):
         compose([write(tmp_path / "a.yaml", text)])
+
+
+def test_a_number_may_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("RATE", "0.001")
+    assert compose(["optimizer.lr=${oc.env:RATE}"]) == compose(["optimizer.lr=1e-3"])
 
 
 def test_interpolations_see_the_defaults():

@@ -40,6 +40,7 @@ def load(path, longest=math.inf, seed=0, **settings):
         ("a.csv", CSV),
         ("semicolons.csv", f"id;Prompt \r\n1;2024-01-01\r\n2;007\r\n;\r\n3;NA\r\n4;{QUOTED}\r\n"),
         ("titled.csv", "\ufeffOur prompts, spring\n\n" + CSV.replace("\n", ",\n")),
+        ("spaced.csv", f"id, prompt\n1, 2024-01-01\n2, 007\n3, NA\n4, {QUOTED}\n"),
         ("a.tsv", f"question\tid\n2024-01-01\t1\n007\t2\nNA\t3\n{QUOTED}\t4"),
         ("a.txt", "\n\n".join(TEXTS)),
     ],

@@ -62,6 +62,8 @@ def _load(path: Path) -> dict[str, Any]:
         raise UserError(f"{place}: not valid YAML ({getattr(error, 'problem', None) or first_line(error)}).") from error
     if not isinstance(loaded, DictConfig):
         raise UserError(f"{path} must hold keys and values, such as `model: gpt2`, not a list.")
+    if not loaded:
+        raise UserError(f"The experiment file {path} is empty. Put settings in it, or leave it out.")
     tree: Any = OmegaConf.to_container(loaded)
     # `optimizer.lr: 1e-5` means in a file what it does on the command line.
     nested = OmegaConf.create({key: value for key, value in tree.items() if "." not in str(key)})

@@ -2,12 +2,15 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-Count = Annotated[int, Field(ge=1, strict=True)]
-Natural = Annotated[int, Field(ge=0, strict=True)]
-Positive = Annotated[float, Field(gt=0, strict=True)]
-NonNegative = Annotated[float, Field(ge=0, strict=True)]
-Fraction = Annotated[float, Field(ge=0, le=1, strict=True)]
-PositiveFraction = Annotated[float, Field(gt=0, le=1, strict=True)]
-BelowOne = Annotated[float, Field(ge=0, lt=1, strict=True)]
+# A number may come as text, from quotes or an environment variable. But true is no way to write 1.
+_NotBool = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
+
+Count = Annotated[int, Field(ge=1), _NotBool]
+Natural = Annotated[int, Field(ge=0), _NotBool]
+Positive = Annotated[float, Field(gt=0), _NotBool]
+NonNegative = Annotated[float, Field(ge=0), _NotBool]
+Fraction = Annotated[float, Field(ge=0, le=1), _NotBool]
+PositiveFraction = Annotated[float, Field(gt=0, le=1), _NotBool]
+BelowOne = Annotated[float, Field(ge=0, lt=1), _NotBool]

@@ -19,4 +19,6 @@ def escaped(value: Any) -> Any:
     """Text that looks like an interpolation must still be text when the config is read again."""
     if isinstance(value, Mapping):
         return {key: escaped(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [escaped(inner) for inner in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

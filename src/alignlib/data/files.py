@@ -70,9 +70,14 @@ def _lines(file: IO[str], _: Collection[str]) -> Rows:
 
 def _table(file: IO[str], prompt_columns: Collection[str]) -> Rows:
     opening = list(itertools.islice(file, HEADER_WITHIN))
+    if not opening:
+        return
     above, separator = _find_header(opening, prompt_columns)
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(itertools.chain(opening[above:], file), delimiter=separator, strict=True)
+    spaced = f"{separator} " in opening[above]  # then such a space is layout, and not the start of a prompt
+    reader = csv.reader(
+        itertools.chain(opening[above:], file), delimiter=separator, skipinitialspace=spaced, strict=True
+    )
     number = above + 1
     try:
         header = [name.strip() for name in next(reader)]

@@ -1,6 +1,9 @@
 """DeepSpeed: ZeRO stages 0 to 3, offload and tensor parallelism."""
 
 import math
+import os
+import shutil
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -150,6 +153,8 @@ class DeepSpeedEngine:
 def _connect(ranks: Ranks, ways: int) -> None:
     # This optional shortcut for CPUs would need a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not shutil.which("ninja"):  # it builds the NVMe reader, and is beside Python in an environment not activated
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
     ranks.connect()
     deepspeed.init_distributed(auto_mpi_discovery=False)
     # DeepSpeed keeps its groups in globals, where an earlier run in this process may have left another split.

@@ -91,7 +91,7 @@ class ModelSource:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The commit of a hub model or a hash of a folder's weights, configs and tokenizer, and a hash of any adapter."""
+        """A hub model's commit or a hash of a folder's weights, configs and tokenizer, and a hash of any adapter."""
         if Path(self.path).is_dir():
             own = _hash_folder(Path(self.path))
         else:

@@ -24,7 +24,7 @@ from alignlib.models.settings import FrozenModelSettings, LoraSettings, Sampling
 from alignlib.rewards import classifiers, function  # noqa: F401
 from alignlib.rewards.base import Reward
 from alignlib.runs import paths
-from alignlib.runs.mistakes import explain_value, unknown_keys
+from alignlib.runs.mistakes import unknown_keys, wrong_values
 from alignlib.runs.settings import CheckpointSettings, EvalSettings, LogSettings, TrainSettings
 from alignlib.trainers import ppo  # noqa: F401
 from alignlib.trainers.base import Trainer
@@ -93,10 +93,12 @@ def build_config(given: Mapping[str, Any]) -> Config:
         try:
             built[section] = _validator(schema).validate_python([values])[0]
         except ValidationError as error:
-            problems += [explain_value(section, problem) for problem in error.errors()]
+            problems += wrong_values(section, error.errors())
         except UserError as error:
             problems.append(str(error))
     _refuse(problems)
+    for section, value in built.items():  # as they were understood, so that "0.1" and 0.1 are one setting
+        tree[section] = tree[section] | _plain(value) if dataclasses.is_dataclass(value) else value
     config = Config(tree=tree, **built)
     _refuse(list(_contradictions(config)))
     paths.check(tree)
@@ -139,6 +141,11 @@ def _component(section: str, given: Mapping[str, Any], default: str) -> tuple[st
     if name not in choices:
         raise UserError(f"{section}={name} is not registered. {suggest(name, choices)}")
     return name, choices[name]
+
+
+def _plain(settings: Any) -> Tree:
+    fields = filter(lambda field: field.init, dataclasses.fields(settings))
+    return {field.name: to_jsonable_python(getattr(settings, field.name)) for field in fields}
 
 
 def _defaults(schema: Any) -> Tree:

@@ -122,7 +122,7 @@ class RunFolder:
         return bool(self.checkpoints.by_step()) or any("loss" in line for line in self.lines("metrics.jsonl"))
 
     def begin(self, tree: Tree, step: int) -> None:
-        """Starts an attempt after `step`. What an earlier one wrote beyond it moves to `earlier/`, with its settings."""
+        """Starts an attempt after `step`. An earlier one's settings, and its later lines, move to `earlier/`."""
         earlier = None
         if self.has_trained():
             earlier = disk.unused(self.path / "earlier" / "attempt")

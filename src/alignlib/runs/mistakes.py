@@ -1,8 +1,9 @@
 """The messages for wrong keys and values."""
 
 import difflib
+import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from alignlib.core.trees import Tree, flatten
@@ -57,16 +58,26 @@ def _nearest_key(wrong: str, root: Tree, siblings: Tree, prefix: str) -> str:
     return f"Did you mean {' or '.join(near[:3])}?" if near else f"The keys here are: {', '.join(siblings)}."
 
 
-def explain_value(section: str, problem: Any) -> str:
+def wrong_values(section: str, problems: Iterable[Any]) -> Iterator[str]:
+    """One message for each key, from pydantic's problems."""
+    for key, group in itertools.groupby(problems, lambda problem: _key_of(section, problem)):
+        alternatives = list(group)
+        value = alternatives[0]["input"]
+        rules = " or ".join(
+            problem["msg"].removeprefix("Input should ").partition(", unable")[0] for problem in alternatives
+        )
+        choices = re.findall(r"'(.+?)'", rules)
+        nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
+        if value is None or alternatives[0]["type"] == "missing":
+            yield f"{key} needs a value."
+        else:
+            message = f"{key}={value}: {'it must ' * rules.startswith('be ')}{rules}."
+            yield f"{message} Did you mean {nearest[0]}?" if nearest else message
+
+
+def _key_of(section: str, problem: Any) -> str:
     # Among the keys, pydantic lists which member of a union it tried.
     parts = [
         part for part in map(str, problem["loc"][1:]) if re.fullmatch(r"\w+", part) and part not in ("bool", "str")
     ]
-    key, value = ".".join([section, *parts]), problem["input"]
-    if value is None:
-        return f"{key} needs a value."
-    message = f"{key}={value}: {problem['msg'].replace('Input should', 'it must')}."
-    if problem["type"] == "literal_error":
-        nearest = difflib.get_close_matches(str(value).lower(), re.findall(r"'(.+?)'", problem["ctx"]["expected"]), n=1)
-        message += f" Did you mean {nearest[0]}?" if nearest else ""
-    return message
+    return ".".join([section, *parts])
