@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow lint benchmark
+.PHONY: install demo test test-slow lint check-wheel benchmark
 
 install: $(INSTALLED)
 
@@ -27,6 +27,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the wheel, and composes a config from its own presets.
+check-wheel: install
+	rm -rf dist
+	$(BIN)/python -m build --quiet --wheel
+	$(BIN)/python -m zipfile --extract dist/*.whl dist/unpacked
+	cd dist/unpacked && test -f alignlib/data/demo/train.jsonl
+	cd dist/unpacked && ../../$(BIN)/python -m alignlib model=opt-1.3b --cfg job | grep facebook/opt-1.3b
 
 # TRL gets an environment of its own, since it must not shape ours.
 .venv-trl/.installed: benchmarks/requirements-trl.txt

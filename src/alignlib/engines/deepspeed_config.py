@@ -23,6 +23,7 @@ from alignlib.models.loading import Blueprint
 
 NO_CLIPPING = 1e30  # we clip; at 0 DeepSpeed would not always compute the norm
 BUCKET = 50_000_000  # elements; DeepSpeed's default reserves 2 GB for each trained role
+KEPT_GATHERED = 200_000_000  # elements; by default ZeRO-3 keeps most of a 1B model whole, for each role
 
 # Settings that alignlib decides, and the key to use instead. A raw value may repeat ours, or say "auto".
 OURS = {
@@ -102,6 +103,8 @@ def _own_config(placement: Placement) -> dict[str, Any]:
             "reduce_bucket_size": BUCKET,
             "allgather_bucket_size": BUCKET,
             "stage3_param_persistence_threshold": 0,
+            "stage3_max_live_parameters": KEPT_GATHERED,
+            "stage3_max_reuse_distance": KEPT_GATHERED,
             "offload_optimizer": {"device": placement.offload_optimizer, "pin_memory": pinned},
             "offload_param": {
                 "device": "none" if placement.rests_on_cpu else placement.offload_params,

@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -70,7 +70,9 @@ class DeepSpeedEngine:
         if self.placement.stage != 3:
             yield lambda work: work()
         elif self.placement.offload_params != "nvme" and self.may_gather(sum(w.ds_numel * w.itemsize for w in weights)):  # type: ignore[attr-defined]
-            with deepspeed.zero.GatheredParameters(weights), _without_hooks(self.network):
+            with ExitStack() as gathered, _without_hooks(self.network):
+                for weight in weights:  # all at once would pass through a second copy of the model
+                    gathered.enter_context(deepspeed.zero.GatheredParameters([weight]))
                 yield lambda work: work()
         else:
             yield self._run_in_step

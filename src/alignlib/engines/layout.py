@@ -92,8 +92,8 @@ class Layout:
     def _may_gather(self, size: float) -> bool:
         if self.settings.gather_for_sampling != "auto":
             return self.settings.gather_for_sampling
-        # Gathering briefly holds the weights twice, and the cache needs room too.
-        if self.ranks.any(memory.in_use(self.ranks.device) + 2 * size > 0.9 * self.capacity):
+        # A tenth is left for the key-value cache.
+        if self.ranks.any(memory.in_use(self.ranks.device) + size > 0.9 * self.capacity):
             logger.warning(
                 "The gathered weights would not fit, so sampling gathers them for each token: slower, same results."
             )
