@@ -21,6 +21,8 @@ EXPERIMENTS = {
     "ppo-saved-adapter": f"{PPO} model.path={{llama}} model.adapter={{adapter}} {CRITIC} critic.lora.rank=2",
 }
 SPLITTABLE = ["ppo-critic", "ppo-guarded", "ppo-unscored"]  # an untied Llama, an OPT and a tied Qwen2
+# With max_in_cpu at 0, even tiny weights really go to the disk.
+NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
 UNCOMPARED = {"seconds"}
 
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import tiny
-from experiments import EXPERIMENTS, SPLITTABLE, assert_same_run
+from experiments import EXPERIMENTS, NVME, SPLITTABLE, assert_same_run
 from safetensors.torch import load_file
 from together import run_together
 
@@ -32,7 +32,6 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "tp2-dp2": (4, f"parallel=tp2 {SMALL}", ["ppo-guarded"]),
     "tp2-dp2-zero3": (4, "parallel=tp2 parallel.zero_stage=3", ["ppo-unscored"]),
 }
-NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
 SLOW_LAYOUTS = {
     "zero3-nvme": (2, f"{NVME} {SMALL}", ["ppo-guarded", "ppo-lora"]),
     "compiled": (1, f"parallel=single parallel.compile=true {SMALL}", ["ppo-value-head"]),

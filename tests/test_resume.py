@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import tiny
-from experiments import EXPERIMENTS, assert_same_run
+from experiments import EXPERIMENTS, NVME, assert_same_run
 from together import crashed_copy, run_together
 
 SIX = ["train.max_steps=6", "checkpoint.every=3"]
@@ -73,3 +73,10 @@ def test_a_resumed_run_equals_an_unbroken_one(name, first, then, runs):
     # Steps 1 to 3 were not run again: their times are the unbroken run's.
     assert tiny.steps(resumed)[:3] == tiny.steps(unbroken)[:3]
     assert tiny.steps(resumed)[3] != tiny.steps(unbroken)[3]
+
+
+@pytest.mark.slow
+def test_a_run_on_nvme_resumes(experiment, tmp_path):
+    arguments = [*experiment("ppo-guarded"), *SIX, *NVME.split()]
+    finished = run_together(2, {"a": arguments, "b": [*arguments, f"crashed={tmp_path / 'a'}:3"]}, tmp_path)
+    assert_same_run(finished("b"), finished("a"), tolerance=0)

@@ -87,7 +87,8 @@ def build_config(given: Mapping[str, Any]) -> Config:
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}") from error
     paths.anchor(tree)
-    built, problems = {}, []
+    built: dict[str, Any] = {}
+    problems: list[str] = []
     for section, schema in schemas.items():
         values = {k: v for k, v in tree[section].items() if k != "name"} if section in COMPONENTS else tree[section]
         try:
