@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,8 @@ def on_two_nodes(kind, arguments, folder):
 
 @pytest.mark.parametrize("kind", ["torchrun", "deepspeed", "slurm"])
 def test_two_nodes_train_the_same_model(kind, ppo, tmp_path):
+    if kind == "deepspeed" and shutil.which("nvidia-smi"):
+        pytest.skip("this launcher would give both nodes the same GPU, which NCCL refuses")
     codes, output = on_two_nodes(kind, [*ppo, "parallel=zero3"], tmp_path)
     assert codes == [0, 0], output
     assert json.loads((tmp_path / "run" / "run.json").read_text())["ranks"] == 2
