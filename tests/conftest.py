@@ -1,11 +1,14 @@
 import json
 import os
+import tempfile
 
 # The tests make their own models and data. Set before any library reads them.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES_FOR_TESTS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+CACHE = tempfile.TemporaryDirectory(prefix="alignlib-test-cache-")
+os.environ["ALIGNLIB_CACHE"] = CACHE.name
 
 import pytest
 
@@ -25,7 +28,11 @@ def model(tmp_path_factory):
     def make(architecture="gpt2", **options):
         key = repr((architecture, options))
         if key not in made:
-            made[key] = tiny.save_model(tmp_path_factory.mktemp(architecture), architecture, **options)
+            folder = tmp_path_factory.mktemp(architecture)
+            if architecture in ("t5", "bytes"):
+                made[key] = (tiny.save_t5 if architecture == "t5" else tiny.save_byte_model)(folder, **options)
+            else:
+                made[key] = tiny.save_model(folder, architecture, **options)
         return made[key]
 
     return make
@@ -37,6 +44,36 @@ def prompts_file(tmp_path_factory):
     rows = ({"prompt": prompt, "stars": index} for index, prompt in enumerate(tiny.PROMPTS))
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "pairs.jsonl", tiny.PAIRS)
+
+
+@pytest.fixture(scope="session")
+def offline(pairs_file):
+    """The arguments of a run on pairs that takes a second, less its algorithm and model."""
+    return [
+        f"data.path={pairs_file}",
+        "train.batch_size=5",
+        "train.max_steps=3",
+        "optimizer.lr=1e-3",
+        "optimizer.eps=1e-6",
+    ]
+
+
+@pytest.fixture
+def read(model, tmp_path):
+    """Prepares some rows for an algorithm, under a tokenizer that can spell anything."""
+
+    def prepare(rows, algorithm, *arguments, **tokenizer):
+        path = tiny.write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
+        source = [f"data.path={path}"] if path else []
+        own = [f"algorithm={algorithm}", f"model.path={model('bytes', **tokenizer)}", "data.shuffle=false"]
+        return tiny.inputs(*own, *source, *arguments)
+
+    return prepare
 
 
 @pytest.fixture(scope="session")
@@ -73,6 +110,7 @@ def adapter(model, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def experiment(small, model, prompts_file, adapter):
+def experiment(small, offline, model, prompts_file, pairs_file, adapter, tmp_path_factory):
     """The arguments of an entry of EXPERIMENTS."""
-    return experiments.arguments_of(small, model, prompts_file, adapter)
+    sampled, given = [*small, f"data.eval_path={prompts_file}"], [*offline, f"data.eval_path={pairs_file}"]
+    return experiments.arguments_of(sampled, given, model, adapter, tmp_path_factory.mktemp("experiments"))

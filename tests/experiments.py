@@ -11,7 +11,10 @@ CRITIC = "critic_optimizer.lr=1e-3 critic_optimizer.eps=1e-6 reward=model reward
 FULL_KL = "algorithm.kl.estimator=full sampling.temperature=0.8"
 LORA = "model.lora.rank=2 model.lora.lr=3e-3 model.gradient_checkpointing=true"
 
-EXPERIMENTS = {
+CHATS = "data.path={chats} data.template=chatml"  # several turns, and two new tokens
+STREAM = "data.streaming=true data.window=3"
+
+SAMPLED = {
     "ppo-value-head": f"{PPO} model.path={{gpt2}} {{vowels}} {STATEFUL}",
     "ppo-critic": f"{PPO} model.path={{llama}} {CRITIC} {FULL_KL} critic.gradient_checkpointing=true",
     "ppo-guarded": f"{PPO} model.path={{opt}} {{vowels}} critic.path={{opt}} algorithm.target_kl=2e-3",
@@ -20,22 +23,39 @@ EXPERIMENTS = {
     "ppo-lora": f"{PPO} model.path={{gpt2}} {{vowels}} {LORA} model.lora.modules_to_save=[lm_head,ln_f] {FULL_KL}",
     "ppo-saved-adapter": f"{PPO} model.path={{llama}} model.adapter={{adapter}} {CRITIC} critic.lora.rank=2",
 }
-SPLITTABLE = ["ppo-critic", "ppo-guarded", "ppo-unscored"]  # an untied Llama, an OPT and a tied Qwen2
+OFFLINE = {
+    "sft-chats": f"algorithm=sft model.path={{llama}} {CHATS}",
+    "sft-t5": "algorithm=sft model.path={flan_t5} model.gradient_checkpointing=true",
+    "lm-stream": f"algorithm=lm model.path={{gpt2}} data.max_length=9 {STREAM}",
+    "reward-model": "algorithm=reward-model model.path={opt} loss.centring=0.01",
+    "reward-lora": f"algorithm=reward-model model.path={{gpt2}} loss=hinge {LORA}",
+    "dpo": "algorithm=dpo model.path={tied_qwen2} loss.sft_coef=0.1",
+    "dpo-t5": "algorithm=dpo model.path={t5} model.lora.rank=2",
+    "kto-stored": "algorithm=kto model.path={llama} algorithm.precompute=true",
+}
+EXPERIMENTS = SAMPLED | OFFLINE
+SPLITTABLE = ["ppo-critic", "ppo-guarded", "ppo-unscored", "sft-chats", "reward-model", "dpo"]  # Llama, OPT, tied Qwen2
 # With max_in_cpu at 0, even tiny weights really go to the disk.
 NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
 UNCOMPARED = {"seconds"}
 
 
-def arguments_of(small, model, prompts_file, adapter):
+def arguments_of(sampled, given, model, adapter, folder):
+    roles = ["user", "assistant"] * 2
+    texts = [[pair["prompt"], pair["chosen"], "and", pair["rejected"]] for pair in tiny.PAIRS]
+    chats = [{"messages": [{"role": r, "content": c} for r, c in zip(roles, row, strict=True)]} for row in texts]
     names = {name: model(name) for name in ("gpt2", "llama", "opt", "bloom")}
     names |= {name: " ".join(tiny.reward(name)) for name in ("vowels", "only_the_soup")}
     names |= {
         "adapter": adapter,
+        "chats": tiny.write_rows(folder / "chats.jsonl", chats),
+        "t5": model("t5"),
+        "flan_t5": model("t5", tied=False),
         "tied_qwen2": model("qwen2", tie_word_embeddings=True),
         "scorer": model("llama", labels=1, seed=1, initializer_range=0.05),
         "sentiment": model("bert", labels=2, id2label={0: "no", 1: "positive"}),
     }
-    return lambda name: [*small, f"data.eval_path={prompts_file}", *EXPERIMENTS[name].format(**names).split()]
+    return lambda name: [*(sampled if name in SAMPLED else given), *EXPERIMENTS[name].format(**names).split()]
 
 
 def assert_same_run(actual, expected, tolerance=1e-4):

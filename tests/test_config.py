@@ -13,6 +13,9 @@ from alignlib.cli.compose import SHIPPED
 
 PRESETS = [f"{file.parent.name}={file.stem}" for file in sorted(SHIPPED.glob("*/*.yaml"))]
 NEEDS = {"reward=model": ["reward_model=gpt2"], "reward=function": ["reward.target=module:name"]}
+NEEDS |= {f"loss={name}": ["algorithm=dpo"] for name in ("sigmoid", "hinge", "ipo", "simpo", "orpo")}
+NEEDS |= {f"loss={name}": ["algorithm=reward-model"] for name in ("bradley-terry", "log-exp")}
+NEEDS |= {"loss=kto": ["algorithm=kto"]}
 
 
 def write(path, text):
@@ -24,6 +27,12 @@ def write(path, text):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_shipped_preset_composes(preset):
     assert compose([preset, *NEEDS.get(preset, [])]).model.path
+
+
+def test_every_built_in_component_is_registered_in_a_fresh_process():
+    cases = [[preset, *NEEDS.get(preset, [])] for preset in PRESETS if not preset.startswith("model")]
+    result = tiny.command(f"import alignlib; list(map(alignlib.compose, {cases}))", launcher=[sys.executable, "-c"])
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_the_defaults():
@@ -88,6 +97,22 @@ def test_roles_share_the_model_presets_but_not_their_values():
         ("parallel=single parallel.devices=2", "use parallel=zero2"),
         ("data.path=missing.jsonl", "data.path: there is no file or folder missing.jsonl"),
         ("model.path=/no/such/folder", "model.path: there is no folder"),
+        ("algorithm=dpo loss=ppo-clip", "does not suit this algorithm. Choose from: hinge, ipo, orpo"),
+        ("algorithm=reward-model loss=hinge loss.beta=1", "loss.beta is not a key"),
+        ("algorithm=sft sampling.top_k=3", "sampling is not used with algorithm=sft"),
+        ("algorithm=dpo loss=simpo reference=gpt2", "reference is not used with algorithm=dpo and loss=simpo"),
+        ("algorithm=dpo loss=orpo algorithm.precompute=true", "needs no reference"),
+        ("algorithm=dpo loss.label_smoothing=0.5", "less than 0.5"),
+        ("algorithm=lm data.too_long=cut", "trained in blocks"),
+        ("data.template=alpacca", "Did you mean alpaca?"),
+        ("data.template=ours.jinja", "data.template: there is no file ours.jinja"),
+        ("data.columns.response=a", "Did you mean data.columns.completion?"),
+        ("data.streaming=true", "needs train.max_steps"),
+        ("data.share=rl", "Set data.shares"),
+        ("data=dolly data.sources=[a/b]", "takes the place of data.path"),
+        ("data.sources=[missing.jsonl]", "data.sources.0.path: there is no file or folder missing.jsonl"),
+        ("data.sources=[{path:a/b,wieght:1}]", "data.sources.0.wieght is not a key"),
+        ("data.sources=[{path:a/b,weight:1},a/c]", "every entry of data.sources a weight"),
         ("missing.yaml", "missing.yaml cannot be read"),
         ("ppo", "neither KEY=VALUE nor an experiment file"),
     ],
@@ -202,12 +227,27 @@ def test_a_registered_loss_is_chosen_by_name_with_its_fields_as_keys(ppo):
         compose(["loss=scaled-reinforce", "loss.epsilon=0.1"])
 
 
-def test_the_docs_list_every_key():
+@pytest.mark.parametrize(
+    "file", sorted((SHIPPED.parent / "examples").glob("*/[0-9]*.yaml")), ids=lambda file: file.stem
+)
+def test_every_example_composes(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for stage in ("sft", "reward-model"):
+        write(tmp_path / "runs/hh-rlhf" / stage / "model/config.json", "{}")
+    assert compose([str(file)]).algorithm.name == file.stem[2:]
+
+
+@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset.startswith(("algorithm", "loss"))])
+def test_the_docs_list_every_key(preset):
     reference = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
 
     def keys(tree, prefix=""):
         for key, value in tree.items():
             yield from keys(value, f"{prefix}{key}.") if hasattr(value, "items") and value else [f"{prefix}{key}"]
 
-    own = [key for key in keys(compose()) if not key.startswith(("critic", "reference")) and not key.endswith(".name")]
+    own = [
+        key
+        for key in keys(compose([preset, *NEEDS.get(preset, [])]))
+        if not key.startswith(("critic", "reference")) and not key.endswith(".name")
+    ]
     assert [key for key in own if f"`{key}`" not in reference] == []

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import tiny
-from experiments import EXPERIMENTS, NVME, SPLITTABLE, assert_same_run
+from experiments import EXPERIMENTS, NVME, SAMPLED, SPLITTABLE, assert_same_run
 from safetensors.torch import load_file
 from together import run_together
 
@@ -19,10 +19,10 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "zero1": (2, f"parallel=zero1 {SMALL}", EXPERIMENTS),
     "zero2": (2, f"parallel=zero2 {SMALL}", EXPERIMENTS),
     "zero3": (2, "parallel=zero3", EXPERIMENTS),
-    "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-value-head", "ppo-critic"]),
+    "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-value-head", "ppo-critic", "dpo"]),
     "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded", "ppo-lora"]),
     "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded", "ppo-lora"]),
-    "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-lora"]),
+    "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-lora", "sft-chats"]),
     "zero3-ungathered": (2, f"parallel=zero3 parallel.gather_for_sampling=false {SMALL}", ["ppo-lora", "ppo-padded"]),
     "per-role": (2, f"parallel=zero3 {MIXED}", ["ppo-critic"]),
     "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE),
@@ -63,7 +63,11 @@ def trained(experiment, tmp_path_factory, request):
     def launch(ranks):
         mine = [(name, layout) for name, layout in selected if layouts[layout][0] == ranks]
         jobs = {f"{name}-{layout}": experiment(name) + layouts[layout][1].split() for name, layout in mine}
-        return run_together(ranks, jobs, tmp_path_factory.mktemp("layouts"))
+        folder = tmp_path_factory.mktemp("layouts")
+        # A cache each, so that every layout tokenises and precomputes for itself.
+        return run_together(
+            ranks, {job: [*own, f"data.cache_dir={folder / 'cache' / job}"] for job, own in jobs.items()}, folder
+        )
 
     return lambda name, layout: launch(layouts[layout][0])(f"{name}-{layout}")
 
@@ -77,8 +81,12 @@ def test_layout_does_not_change_learning(name, layout, oracle, trained):
 def test_the_comparison_could_fail(name, oracle, experiment):
     start = next(word for word in experiment(name) if word.startswith("model.path=")).partition("=")[2]
     before, after = load_file(f"{start}/model.safetensors"), load_file(oracle(name) / "model/model.safetensors")
-    assert max((after[key] - before[key]).abs().max() for key in before) > 1e-3
-    assert len({len(sample["response"]) for sample in tiny.read_lines(oracle(name) / "samples.jsonl")}) > 1
+    alike = [key for key in before.keys() & after.keys() if after[key].shape == before[key].shape]
+    assert max((after[key] - before[key]).abs().max() for key in alike) > 1e-3
+    assert (
+        name not in SAMPLED
+        or len({len(sample["response"]) for sample in tiny.read_lines(oracle(name) / "samples.jsonl")}) > 1
+    )
 
 
 def test_the_guarded_experiment_skips_an_update_and_then_goes_on(oracle):

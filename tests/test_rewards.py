@@ -34,7 +34,7 @@ def test_a_reward_model_reads_the_text_through_its_own_tokenizer(architecture, s
 def test_a_reward_model_uses_its_own_chat_template_with_one_bos(small, model, tmp_path):
     folder = tiny.save_model(tmp_path, "llama", labels=1, tokenizer=tiny.make_tokenizer(chat_template=CHAT))
     scores, samples = scored(small, model, "reward=model", f"reward_model.path={folder}")
-    texts = [f"<s>user: {sample['prompt']}.assistant: {sample['response']}." for sample in samples]
+    texts = [f"<s>user: {sample['prompt']}.assistant: {sample['response']}.</s>" for sample in samples]
     assert scores == pytest.approx(logits_alone(folder, texts, special_tokens=False)[:, 0].tolist(), abs=1e-5)
 
 
@@ -42,7 +42,12 @@ def test_a_reward_model_uses_its_own_chat_template_with_one_bos(small, model, tm
 def test_the_score_is_read_at_the_last_token_whatever_the_padding_id(architecture, small, model):
     folder = model(architecture, labels=1)
     run = tiny.session(
-        *small, f"model.path={model()}", "reward=model", f"reward_model.path={folder}", "reward.append_eos=true"
+        *small,
+        f"model.path={model()}",
+        "reward=model",
+        f"reward_model.path={folder}",
+        "reward.append_eos=true",
+        "data.formatted=true",
     )
     scores = run.config.reward(run, [Record("a</s>"), Record("a much longer one")], ["b", "c"])
     plain = tiny.plain_model(folder, transformers.AutoModelForSequenceClassification)

@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, decoders, models, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import alignlib
 from alignlib.cli.compose import Request
 from alignlib.core.ranks import Ranks
 from alignlib.runs.config import build_config
+from alignlib.runs.inputs import read_inputs
 from alignlib.runs.session import Session
 
 TESTS = Path(__file__).parent
@@ -53,6 +54,16 @@ ARCHITECTURES = {
     "bert": {**SHAPE, "intermediate_size": 48, "max_position_embeddings": 40},
 }
 
+PAIRS = [
+    {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+    for prompt, chosen, rejected in zip(
+        PROMPTS,
+        [" was good", " fine day", " shone", " sings.", " is wise", "o", " a joy to hear"],
+        [" was far too cold", " bore", " stank of old fish", " leaks", " is long", " dull", " bad"],
+        strict=True,
+    )
+]
+
 
 def make_tokenizer(tokens=TOKENS, adds="<s> $A", chat_template=None):
     """One token per character. The padding token is EOS, as it so often is."""
@@ -69,6 +80,44 @@ def make_tokenizer(tokens=TOKENS, adds="<s> $A", chat_template=None):
         pad_token="</s>",
         chat_template=chat_template,
     )
+
+
+def byte_tokenizer(merges=(), chat_template=None, extra=()):
+    """It can spell anything, a byte at a time but for `merges`."""
+    tokens = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, list(merges)))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=chat_template
+    )
+    tokenizer.add_tokens(list(extra), special_tokens=True)
+    return tokenizer
+
+
+def save_byte_model(folder, architecture="llama", **options):
+    tokenizer = byte_tokenizer(**options)
+    return save_model(
+        folder, architecture, tokenizer=tokenizer, vocab_size=len(tokenizer), max_position_embeddings=2048
+    )
+
+
+def save_t5(folder, tied=True, seed=0):
+    """Tied, it scales the decoder's output as T5 does. Untied, it is shaped like flan-T5."""
+    shape = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "vocab_size": len(TOKENS)}
+    ids = {"pad_token_id": 0, "decoder_start_token_id": 0, "eos_token_id": EOS}
+    kind = "relu" if tied else "gated-gelu"
+    torch.manual_seed(seed)
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**shape, **ids, tie_word_embeddings=tied, feed_forward_proj=kind)
+    )
+    if not tied:
+        model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) * 0.2)
+    model.save_pretrained(folder)
+    tokenizer = make_tokenizer(adds="$A </s>")
+    tokenizer.pad_token = "<unk>"
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def save_model(folder, architecture, labels=0, seed=0, tokenizer=None, **overrides):
@@ -111,6 +160,16 @@ def session(*arguments):
     run = Session(build_config(Request.parse(arguments).compose()), Ranks(torch.device("cpu")))
     run.load()
     return run
+
+
+def inputs(*arguments):
+    """A run's template and data, with no weights."""
+    return read_inputs(build_config(Request.parse(list(map(str, arguments))).compose()))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def take_step(run, step):

@@ -4,6 +4,7 @@ Hydra composes only what differs from the defaults. The defaults themselves, and
 the dataclasses (runs/config.py), so a key is judged alike wherever it was written.
 """
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,11 @@ PRIMARY = "alignlib_primary"
 def compose(arguments: Sequence[str] = (), *, config_dir: str | Path | None = None) -> DictConfig:
     """The whole config for command-line arguments: `KEY=VALUE` overrides, and perhaps an experiment file."""
     return OmegaConf.create(escaped(build_config(Request.parse(arguments, config_dir).compose()).tree))
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("arguments", nargs="*", metavar="KEY=VALUE", help="overrides, and perhaps an experiment file")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder with your own presets and experiments")
 
 
 @dataclass(frozen=True)
@@ -132,7 +138,7 @@ def _suited_to_demo(tree: dict[str, Any]) -> dict[str, Any]:
     """The demo data is so small that it brings settings of its own. As part of its preset they would outlive it,
     since setting data.path leaves the preset in place."""
     data, algorithm = tree.get("data"), tree.get("algorithm")
-    if isinstance(data, dict) and isinstance(algorithm, dict) and data.get("path") == DEMO:
+    if isinstance(data, dict) and isinstance(algorithm, dict) and data.get("path") == DEMO and not data.get("sources"):
         file = SHIPPED / "experiment" / f"demo-{algorithm.get('name')}.yaml"
         if file.is_file():
             return read_experiment(file, GROUPS).overlaid(Experiment(values=tree)).values

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
-from alignlib.cli.compose import Request, compose, is_for_hydra
+from alignlib.cli.compose import Request, add_config_arguments, compose, is_for_hydra
 from alignlib.cli.export import export
+from alignlib.cli.inspect import inspect
+from alignlib.cli.precompute import precompute
 from alignlib.cli.resume import resume
 from alignlib.core.errors import Interrupted, RunError, UserError
 from alignlib.core.signals import die_with_parent
@@ -23,12 +25,14 @@ examples:
   alignlib algorithm=ppo parallel=zero3 model=distilgpt2
   alignlib team/experiment.yaml optimizer.lr=1e-5
   alignlib -m optimizer.lr=1e-6,1e-5
+  alignlib inspect algorithm=sft data.path=chats.jsonl
+  alignlib precompute algorithm=dpo data=hh-rlhf
   alignlib resume RUN [KEY=VALUE ...]
   alignlib export RUN_OR_CHECKPOINT FOLDER [--adapter]
 """
 
 
-COMMANDS = {"resume": resume, "export": export}
+COMMANDS = {"resume": resume, "export": export, "inspect": inspect, "precompute": precompute}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -84,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
             subsequent_indent=" " * 6,
             break_on_hyphens=False,
         )
-        for group in ("algorithm", "parallel", "data", "reward", "experiment", "model")
+        for group in ("algorithm", "loss", "parallel", "data", "reward", "experiment", "model")
     ]
     parser = argparse.ArgumentParser(
         prog="alignlib",
@@ -93,8 +97,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="\n".join([EXAMPLES, "groups:", *groups]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("arguments", nargs="*", help=argparse.SUPPRESS)
+    add_config_arguments(parser)
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values separated by commas")
-    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder with your own presets and experiments")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print every key with its value, and stop")
     return parser

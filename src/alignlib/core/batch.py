@@ -10,30 +10,51 @@ from typing import Any
 from alignlib.core.lazy import torch
 from alignlib.core.streams import Key
 
+Message = dict[str, Any]  # a turn of a chat: `role`, `content`, and perhaps `tool_calls`
+
 
 @dataclass(frozen=True)
 class Record:
-    """One row of a data source, as text."""
+    """The prompt of one row of a data source, as text."""
 
     prompt: str
     columns: Mapping[str, Any] = field(default_factory=dict)
     origin: str = ""  # the file and row, for messages
+    messages: Sequence[Message] = ()  # where the prompt is more than a text
+    tools: Sequence[Any] = ()
+
+    @property
+    def conversation(self) -> list[Message]:
+        return list(self.messages) or [{"role": "user", "content": self.prompt}]
 
 
 @dataclass(frozen=True)
 class Row:
     prompt: list[int]
-    response: list[int] = field(default_factory=list)  # the targets, with the stop token if there is one
+    response: list[int] = field(default_factory=list)  # with the stop token if there is one
     stopped: bool = False
     record: Record = Record("")
+    ignored: Sequence[Sequence[int]] = ()  # the start and end of each span of the response that is only read
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)
 
+    @cached_property
+    def trained(self) -> Sequence[int]:
+        """The places of the targets in the response."""
+        if not self.ignored:
+            return range(len(self.response))
+        edges = [0, *(edge for span in self.ignored for edge in span), len(self.response)]
+        return [place for start, end in zip(edges[::2], edges[1::2], strict=True) for place in range(start, end)]
+
+    @property
+    def targets(self) -> list[int]:
+        return [self.response[place] for place in self.trained]
+
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows with named tensors: `per_token` ones have an entry per response token, row after row."""
+    """Rows with named tensors: `per_token` ones have an entry per target, row after row."""
 
     rows: Sequence[Row]
     key: Key = ()  # names the random streams of whatever is drawn for this batch
@@ -41,6 +62,7 @@ class Batch:
     per_token: Mapping[str, torch.Tensor] = field(default_factory=dict)
     per_row: Mapping[str, torch.Tensor] = field(default_factory=dict)
     whole: Batch | None = None  # for a micro-batch, the batch of the optimizer step
+    group: int = 1  # so many rows in turn have one prompt, and stay in one micro-batch
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -50,11 +72,17 @@ class Batch:
 
     @cached_property
     def lengths(self) -> list[int]:
-        return [len(row.response) for row in self.rows]
+        """The targets of each row."""
+        return [len(row.trained) for row in self.rows]
 
     @cached_property
     def target_count(self) -> int:
         return sum(self.lengths)
+
+    @property
+    def token_count(self) -> int:
+        """A group's prompt counts once."""
+        return sum(len(row.response) for row in self.rows) + sum(len(row.prompt) for row in self.rows[:: self.group])
 
     @cached_property
     def _tokens_by_row(self) -> dict[str, tuple[torch.Tensor, ...]]:
@@ -79,6 +107,10 @@ class Batch:
             whole=None,
         )
 
+    def side(self, index: int) -> Batch:
+        """One row of each group, such as the chosen ones of pairs."""
+        return replace(self.select(range(index, len(self), self.group)), group=1)
+
     def part(self, indices: Sequence[int], device: torch.device) -> Batch:
         """A micro-batch, whose means are shares of this batch's means."""
         part = self.select(indices)
@@ -92,6 +124,13 @@ class Batch:
     def token_mean(self, values: torch.Tensor) -> torch.Tensor:
         """The sum over these tokens, divided by the count of the whole step. Micro-batches' results add up."""
         return values.float().sum() / max((self.whole or self).target_count, 1)
+
+    def row_mean(self, values: torch.Tensor) -> torch.Tensor:
+        """The same for one value per row, or per pair in a batch of pairs."""
+        return values.float().sum() / max(len(self.whole or self) // self.group, 1)
+
+    def row_sums(self, per_token: torch.Tensor) -> torch.Tensor:
+        return torch.stack([row.sum() for row in per_token.float().split(self.lengths)])
 
     def at_last_token(self, per_row: torch.Tensor) -> torch.Tensor:
         """A per-token tensor that holds each row's value at its last token, and zero elsewhere."""

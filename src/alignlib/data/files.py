@@ -8,107 +8,168 @@ import csv
 import gzip
 import itertools
 import json
+import re
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from alignlib.core.errors import UserError
 
-Rows = Iterator[tuple[str, Any]]  # where a row stands, and the row
+# Where a row stands, and the row. In place of one that cannot be read, but can be passed over, comes the reason.
+Rows = Iterator[tuple[str, Any]]
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 20  # lines; a title may stand above the header
+LARGEST_ROW = 4_000_000  # characters, or about a million tokens
+TOO_LARGE = f"a row may have {LARGEST_ROW:,} characters, and this one has more. Split it, or remove it."
+PASSAGE = 4096  # characters
+
+
+class Malformed(Exception):
+    """What is wrong with a row, and the fix. Whoever knows the row's place adds it."""
+
+
+class Passage(NamedTuple):
+    """A part of a text file that is read as one document."""
+
+    text: str
+    opens: bool
+    closes: bool
 
 
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_text_file(path: Path, prompt_columns: Collection[str]) -> Rows:
-    """`prompt_columns` are the names, in lower case, by which a table's header is recognised."""
+def read_text_file(path: Path, columns: Collection[str], as_document: bool) -> Rows:
+    """`columns` are the names, in lower case, by which a table's header is recognised."""
     opener: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
+    reader = _passages if as_document and suffix_of(path) == ".txt" else READERS[suffix_of(path)]
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
-            for place, row in READERS[suffix_of(path)](file, prompt_columns):
+            for place, row in reader(file, columns):
                 yield f"{path}, {place}", row
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it again as UTF-8.") from error
     except (OSError, EOFError) as error:
         raise UserError(f"{path} cannot be read: {error}") from error
-    except _Malformed as error:
+    except Malformed as error:
         raise UserError(f"{path}, {error}") from error
 
 
-class _Malformed(Exception):
-    pass
+def _bounded_lines(file: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, LARGEST_ROW + 1), ""), 1):
+        if len(line) > LARGEST_ROW:
+            raise Malformed(f"line {number}: {TOO_LARGE}")
+        yield line
 
 
-def _parse_json(text: str, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise _Malformed(
-            f"line {first_line + error.lineno - 1}: not valid JSON ({error.msg} at column {error.colno}). "
-            "The file must hold one object per line, or one array of objects."
-        ) from error
+def _not_json(error: Exception) -> str:
+    why = error.msg if isinstance(error, json.JSONDecodeError) else "it is nested too deeply, or has a huge number"
+    return f"not valid JSON ({why}). The file must hold one object per line, or one array of objects."
 
 
 def _json(file: IO[str], _: Collection[str]) -> Rows:
     """One array or one object per line: people save both under either suffix."""
-    for number, line in enumerate(file, 1):
-        if line.lstrip().startswith("["):
-            yield from ((f"row {index}", row) for index, row in enumerate(_parse_json(line + file.read(), number), 1))
-        elif line.strip():
-            yield f"line {number}", _parse_json(line.rstrip(), number)
+    while (first := file.read(1)).isspace():
+        pass
+    if first == "[":
+        yield from _json_array(file)
+        return
+    file.seek(0)
+    for number, line in enumerate(_bounded_lines(file), 1):
+        if line.strip():
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                row = Malformed(_not_json(error))
+            yield f"line {number}", row
+
+
+def _json_array(file: IO[str]) -> Rows:
+    """Row by row, since json.load would hold the whole file."""
+    decoder, text, at = json.JSONDecoder(), "", 0
+    for number in itertools.count(1):
+        if len(text) - at <= LARGEST_ROW:
+            text, at = text[at:] + file.read(2 * LARGEST_ROW), 0
+        between = _BETWEEN_ROWS.match(text, at)
+        assert between
+        if text.startswith("]", at := between.end()):
+            if text[at + 1 :].strip():
+                raise Malformed(f"row {number}: more follows the array's end. Keep one array, or one object per line.")
+            return
+        try:
+            row, end = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            ran_out = "Unterminated" in str(error) or getattr(error, "pos", 0) > at + LARGEST_ROW
+            large = ran_out and len(text) - at > LARGEST_ROW
+            raise Malformed(f"row {number}: {TOO_LARGE if large else _not_json(error)}") from error
+        if end - at > LARGEST_ROW:
+            raise Malformed(f"row {number}: {TOO_LARGE}")
+        at = end
+        yield f"row {number}", row
+
+
+_BETWEEN_ROWS = re.compile(r"\s*,?\s*")
 
 
 def _lines(file: IO[str], _: Collection[str]) -> Rows:
-    for number, line in enumerate(file, 1):
+    for number, line in enumerate(_bounded_lines(file), 1):
         if line.strip():
             yield f"line {number}", {"text": line.removesuffix("\n")}
 
 
-def _table(file: IO[str], prompt_columns: Collection[str]) -> Rows:
-    opening = list(itertools.islice(file, HEADER_WITHIN))
+def _passages(file: IO[str], _: Collection[str]) -> Rows:
+    """Cut before a space between two words, where tokenizers cut anyway."""
+    text, line = file.read(PASSAGE), 1
+    opens = True
+    while text:
+        following = file.read(PASSAGE)
+        words = re.match(r".*\w(?= \w)", text, re.DOTALL) if following else None
+        cut = words.end() if words else len(text)
+        yield f"line {line}", Passage(text[:cut], opens, closes=not following)
+        text, line, opens = text[cut:] + following, line + text.count("\n", 0, cut), False
+
+
+def _table(file: IO[str], columns: Collection[str]) -> Rows:
+    lines = _bounded_lines(file)
+    opening = list(itertools.islice(lines, HEADER_WITHIN))
     if not opening:
         return
-    above, separator = _find_header(opening, prompt_columns)
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(LARGEST_ROW)
+    above, separator = _find_header(opening, columns)
     spaced = f"{separator} " in opening[above]  # then such a space is layout, and not the start of a prompt
     reader = csv.reader(
-        itertools.chain(opening[above:], file), delimiter=separator, skipinitialspace=spaced, strict=True
+        itertools.chain(opening[above:], lines), delimiter=separator, skipinitialspace=spaced, strict=True
     )
     number = above + 1
     try:
         header = [name.strip() for name in next(reader)]
         if repeated := {name for name in header if name and header.count(name) > 1}:
-            raise _Malformed(f"line {number}: two columns are called {min(repeated)}. Rename one.")
+            raise Malformed(f"line {number}: two columns are called {min(repeated)}. Rename one.")
         number = above + reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
-                raise _Malformed(
-                    f"line {number}: {len(cells)} cells under {len(header)} column names. "
-                    f"Put text that holds {separator!r} in double quotes."
-                )
-            if any(cell.strip() for cell in cells):
+                fix = f"Put text that holds {separator!r} in double quotes."
+                yield f"line {number}", Malformed(f"{len(cells)} cells under {len(header)} column names. {fix}")
+            elif any(cell.strip() for cell in cells):
                 named = itertools.zip_longest(header, cells, fillvalue="")
                 yield f"line {number}", {name: cell for name, cell in named if name}
             number = above + reader.line_num + 1
     except csv.Error as error:
-        raise _Malformed(f"line {number}: {error}. Close each quoted cell, and double the quotes inside it.") from error
+        raise Malformed(f"line {number}: {error}. Close each quoted cell, and double the quotes inside it.") from error
 
 
-def _find_header(lines: list[str], prompt_columns: Collection[str]) -> tuple[int, str]:
-    """The index of the first line that names a prompt column, and the separator under which it does."""
+def _find_header(lines: list[str], columns: Collection[str]) -> tuple[int, str]:
+    """The index of the first line that names a known column, and the separator under which it does."""
     for index, line in enumerate(lines):
         for separator in sorted(SEPARATORS, key=line.count, reverse=True):
-            if any(
-                name.strip().lower() in prompt_columns for name in next(csv.reader([line], delimiter=separator), [])
-            ):
+            if any(name.strip().lower() in columns for name in next(csv.reader([line], delimiter=separator), [])):
                 return index, separator
     first = next((line.strip() for line in lines if line.strip()), "")
-    raise _Malformed(
-        f"lines 1 to {len(lines)}: no header names a column {' or '.join(prompt_columns)}; the file starts with "
+    raise Malformed(
+        f"lines 1 to {len(lines)}: no header names a column such as prompt or text; the file starts with "
         f"{first[:80]!r}. Set data.columns.prompt to the column that holds the prompts."
     )
 

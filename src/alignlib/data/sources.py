@@ -1,16 +1,19 @@
-"""From a file, a folder or a hub name to records."""
+"""From a file, a folder or a hub name to raw rows."""
 
+import hashlib
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from alignlib.core.batch import Record
 from alignlib.core.errors import UserError, first_line, suggest
-from alignlib.data.files import READERS, Rows, read_text_file, suffix_of
-from alignlib.data.settings import DEMO, DataSettings
+from alignlib.data.files import LARGEST_ROW, READERS, TOO_LARGE, Rows, read_text_file, suffix_of
+from alignlib.data.layouts import header_names
+from alignlib.data.settings import DEMO, Columns, Source
 
-PROMPT_COLUMNS = ("prompt", "question", "text")
 SUFFIXES = (*READERS, ".parquet")
 SPLIT_NAMES = {"train", "test", "valid", "validation", "dev", "eval"}
 
@@ -26,43 +29,74 @@ def check_exists(path: str, key: str) -> None:
         )
 
 
-def read_records(settings: DataSettings, path: str, split: str | None, key: str) -> Iterator[Record]:
-    """The records of one split of a source. `key` is the setting that named it."""
-    names = (settings.columns.prompt.lower(),) if settings.columns.prompt else PROMPT_COLUMNS
-    local = Path(__file__).with_name("demo") if path == DEMO else Path(path)
-    rows = _local_rows(local, split, names, key) if local.exists() else _hub_rows(path, settings.subset, split, key)
-    column = None
-    for origin, row in rows:
-        if not isinstance(row, Mapping):
-            raise UserError(f'{origin}: a row must be an object such as {{"prompt": "..."}}, not {row!r:.60}.')
-        by_name = {name.strip().lower(): value for name, value in row.items()}
-        column = column or next((name for name in names if name in by_name), None)
-        if column is None or column not in by_name:
-            raise UserError(
-                f"{origin}: there is no column {column or ' or '.join(names)}, only {', '.join(row)}. "
-                "Mend the row, or set data.columns.prompt to the column that holds the prompts."
-            )
-        yield Record(_prompt_text(by_name[column], column, origin), row, origin)
+@dataclass
+class Reader:
+    source: Source
+    key: str  # the setting that named it
+    as_document: bool = False  # a text file is one text, and not a row per line
+    streaming: bool = False
 
+    @property
+    def columns(self) -> Columns:
+        return self.source.columns or Columns()
 
-def _prompt_text(value: Any, column: str, origin: str) -> str:
-    if not isinstance(value, str | None):
-        raise UserError(
-            f"{origin}: {column} must be text, not {value!r:.60}. Mend the row, or set data.columns.prompt."
+    @cached_property
+    def files(self) -> list[Path]:
+        """A hub name has none."""
+        path = Path(__file__).with_name("demo") if self.source.path == DEMO else Path(self.source.path)
+        if path.is_file() and suffix_of(path) not in SUFFIXES:
+            raise UserError(f"{self.key}: {path} is of no known kind. Save it as one of {', '.join(SUFFIXES)}.")
+        return _files_of_split(path, self.source.split, self.key) if path.is_dir() else [path] * path.exists()
+
+    @property
+    def name(self) -> str:
+        whole = not self.source.split or Path(self.source.path).is_file()
+        return self.source.path if whole else f"{self.source.path} ({self.source.split})"
+
+    def rows(self) -> Rows:
+        rows = (
+            itertools.chain.from_iterable(map(self._read, self.files))
+            if self.files
+            else _numbered(self.name, self._hub)
         )
-    if value and re.search("[\ud800-\udfff]", value):
-        raise UserError(f"{origin}: {column} holds half of a surrogate pair, which is no character. Remove it.")
-    return value or ""
+        return itertools.islice(rows, self.source.limit)
 
+    def content(self) -> list[str]:
+        """Changes whenever the rows or their places do."""
+        if not self.files:
+            return [self.name, self._hub._fingerprint]
+        return [f"{file}:{self._sha256(file)}" for file in self.files]
 
-def _local_rows(path: Path, split: str | None, prompt_columns: tuple[str, ...], key: str) -> Rows:
-    for file in _files_of_split(path, split, key) if path.is_dir() else [path]:
+    def _sha256(self, path: Path) -> str:
+        try:
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise UserError(f"{path} cannot be read: {error}") from error
+
+    def _read(self, file: Path) -> Rows:
         if suffix_of(file) == ".parquet":
-            yield from _parquet_rows(file)
-        elif suffix_of(file) in READERS:
-            yield from read_text_file(file, prompt_columns)
-        else:
-            raise UserError(f"{key}: {file} is of no known kind. Save it as one of {', '.join(SUFFIXES)}.")
+            return _parquet_rows(file)
+        return read_text_file(file, header_names(self.columns), self.as_document)
+
+    @cached_property
+    def _hub(self) -> Any:
+        import datasets
+
+        name, key = self.source.path, self.key
+        try:
+            splits = datasets.load_dataset(name, self.source.subset, streaming=self.streaming)
+        except Exception as error:
+            raise UserError(
+                f"{key}: {name} is not on disk and could not be loaded from the hub ({first_line(error)}). Check the "
+                f"name and data.subset, run `hf auth login` if it is gated, or download it and set {key} to the file."
+            ) from error
+        split = self.source.split or (next(iter(splits)) if len(splits) == 1 else None)
+        if split not in splits:
+            raise UserError(
+                f"{key}: {name} has the splits {', '.join(splits)}. Choose with data.split and data.eval_split."
+            )
+        return splits[split]
 
 
 def _files_of_split(folder: Path, split: str | None, key: str) -> list[Path]:
@@ -77,7 +111,8 @@ def _files_of_split(folder: Path, split: str | None, key: str) -> list[Path]:
     splits = SPLIT_NAMES & set().union(*words.values())
     if split in (None, "train") and len(splits) <= (split is None):
         return list(words)
-    if chosen := [file for file in words if split in words[file]]:
+    wanted = set(re.split(r"[^a-z]+", (split or "").lower()))
+    if chosen := [file for file in words if split and wanted <= words[file]]:
         return chosen
     raise UserError(
         f"{key}: {folder} holds the splits {', '.join(sorted(splits)) or 'train'}. "
@@ -86,29 +121,23 @@ def _files_of_split(folder: Path, split: str | None, key: str) -> list[Path]:
 
 
 def _parquet_rows(path: Path) -> Rows:
-    import datasets
+    import pyarrow.parquet
 
     try:
-        for number, row in enumerate(datasets.Dataset.from_parquet(str(path)), 1):
-            yield f"{path}, row {number}", row
-    except (ValueError, OSError, datasets.exceptions.DatasetsError) as error:
-        raise UserError(f"{path} cannot be read as Parquet: {first_line(error.__cause__ or error)}") from error
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
+        yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} cannot be read as Parquet: {first_line(error)}") from error
 
 
-def _hub_rows(name: str, subset: str | None, split: str | None, key: str) -> Rows:
-    import datasets
+def _numbered(name: str, rows: Iterable[Any]) -> Rows:
+    for number, row in enumerate(rows, 1):
+        if _characters(row) > LARGEST_ROW:
+            raise UserError(f"{name}, row {number}: {TOO_LARGE}")
+        yield f"{name}, row {number}", row
 
-    try:
-        splits = datasets.load_dataset(name, subset)
-    except Exception as error:
-        raise UserError(
-            f"{key}: {name} is not on disk and could not be loaded from the hub ({first_line(error)}). Check the "
-            f"name and data.subset, run `hf auth login` if it is gated, or download it and set {key} to the file."
-        ) from error
-    split = split or (next(iter(splits)) if len(splits) == 1 else None)
-    if split not in splits:
-        raise UserError(
-            f"{key}: {name} has the splits {', '.join(splits)}. Choose with data.split and data.eval_split."
-        )
-    for number, row in enumerate(splits[split], 1):
-        yield f"{name} ({split}), row {number}", row
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 1

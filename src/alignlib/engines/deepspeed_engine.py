@@ -112,6 +112,10 @@ class DeepSpeedEngine:
         norm = clip_grad_norm_(self.network.parameters(), NO_CLIPPING, mpu=self.engine.mpu)
         self.engine.optimizer._global_grad_norm = norm
 
+    def close(self) -> None:
+        self.engine.destroy()
+        del self.engine, self.network
+
     def read(self, name: str, slot: str) -> Tensor:
         weight = self.weights[name]
         if self.placement.stage == 0:

@@ -37,6 +37,9 @@ class Engine(Protocol):
         Even if nothing moves, the weights are afterwards those of the fp32 masters.
         """
 
+    def close(self) -> None:
+        """Lets go of the weights."""
+
     def read(self, name: str, slot: str) -> Tensor:
         """A trained weight or one of its optimizer's slots: whole, in fp32 and on the CPU."""
 

@@ -75,7 +75,7 @@ class Role:
         """The exact KL(self || other) at each response token."""
 
         def compare(mine: NetworkOutputs) -> Tensor:
-            mine.head  # noqa: B018  (this fetches the weight, which must happen before the other's turn)
+            mine.hidden, mine.head  # noqa: B018  (these read the weights, which must happen before the other's turn)
 
             def work() -> Tensor:
                 return mine.compare(NetworkOutputs(other.engine.network, mine.batch), exact_kl)
@@ -101,12 +101,25 @@ class Role:
 
     def backward(self, batch: Batch, loss: Loss, scale: float = 1.0) -> dict[str, float]:
         """Accumulates the gradient of `scale` times a loss over the whole batch. Returns the loss's terms."""
-        sums: dict[str, Tensor | float] = defaultdict(float)
-        for indices, real in self._micro_batches([len(row) for row in batch.rows], self.engine.placement.stage == 2):
-            terms = self._run(batch, indices, lambda outputs: loss(outputs, outputs.batch))
-            if not terms["loss"].requires_grad:
+
+        def learn(value: Tensor, real: bool) -> None:
+            if not value.requires_grad:
                 raise RunError(f"The loss does not depend on any trained weight of {self.blueprint.source.key}.")
-            self.engine.backward(terms["loss"] * (scale * real))
+            self.engine.backward(value * (scale * real))
+
+        return self._terms(batch, loss, learn, in_step=self.engine.placement.stage == 2)
+
+    @torch.no_grad()
+    def measure(self, batch: Batch, loss: Loss) -> dict[str, float]:
+        """A loss's terms over the whole batch, with no gradient."""
+        with self._in_use():
+            return self._terms(batch, loss, lambda *_: None, in_step=False)
+
+    def _terms(self, batch: Batch, loss: Loss, use: Callable[[Tensor, bool], None], in_step: bool) -> dict[str, float]:
+        sums: dict[str, Tensor | float] = defaultdict(float)
+        for indices, real in self._parts(batch, in_step):
+            terms = self._run(batch, indices, lambda outputs: loss(outputs, outputs.batch))
+            use(terms["loss"], real)
             for name, value in terms.items():
                 sums[name] += value.detach() if real and self._speaks else 0.0
         totals: dict[str, float] = defaultdict(float)
@@ -119,7 +132,7 @@ class Role:
     def _per_token(self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], in_step: bool = False) -> Tensor:
         mine: dict[int, numpy.ndarray] = {}
         with self._in_use():
-            for indices, real in self._micro_batches([len(row) for row in batch.rows], in_step):
+            for indices, real in self._parts(batch, in_step):
                 values = self._run(batch, indices, read).cpu().split([batch.lengths[index] for index in indices])
                 if real:
                     mine.update(zip(indices, (row.numpy() for row in values), strict=True))
@@ -139,6 +152,17 @@ class Role:
     def _run(self, batch: Batch, indices: list[int], read: Callable[[NetworkOutputs], Result]) -> Result:
         part = batch.part(indices, self.ranks.device)
         return self.engine.run(lambda: read(NetworkOutputs(self.engine.network, part)))
+
+    def _parts(self, batch: Batch, in_step: bool) -> Iterator[tuple[list[int], bool]]:
+        """The same as `_micro_batches`, with no group of rows divided."""
+        size = batch.group
+        groups = [batch.rows[start : start + size] for start in range(0, len(batch), size)]
+        if self.blueprint.packs:
+            tokens = [len(rows[0].prompt) + sum(len(row.response) for row in rows) for rows in groups]
+        else:
+            tokens = [size * max(map(len, rows)) for rows in groups]
+        for chosen, real in self._micro_batches(tokens, in_step):
+            yield [group * size + member for group in chosen for member in range(size)], real
 
     def _micro_batches(self, tokens: Sequence[int], in_step: bool = False) -> Iterator[tuple[list[int], bool]]:
         """This rank's row indices, and whether they count.

@@ -58,6 +58,9 @@ class TorchEngine:
         for weight, master in self._copies:
             weight.data.copy_(master)
 
+    def close(self) -> None:
+        del self.network
+
     def read(self, name: str, slot: str) -> Tensor:
         return self._slot(name, slot).to("cpu", copy=True)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from alignlib.core.batch import Batch
 from alignlib.core.bounds import Positive
@@ -23,6 +24,8 @@ def clipped_value_loss(values: torch.Tensor, old: torch.Tensor, returns: torch.T
 @register("loss", "ppo-clip")
 @dataclass
 class ClippedPolicyLoss:
+    family: ClassVar = "policy"
+
     epsilon: Positive = 0.2  # how far the probability ratio may move from 1 and still earn anything
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:

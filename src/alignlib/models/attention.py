@@ -37,9 +37,10 @@ class Kernel:
         return (distance >= 0) & (distance < (self.window or key_count))
 
     def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        length = query.shape[2]
-        plain = not self.softcap and length <= (self.window or length)
-        mask = None if plain else self.visible(torch.arange(length, device=query.device), length)
+        """The queries are those of the last keys."""
+        start, length = key.shape[2] - query.shape[2], key.shape[2]
+        plain = not (start or self.softcap) and length <= (self.window or length)
+        mask = None if plain else self.visible(torch.arange(start, length, device=query.device), length)
         return self.masked(query, key, value, mask)
 
     def masked(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -63,10 +64,20 @@ class Packed:
     """Rows end to end. Each attends to itself alone, so the cost is the sum of their squares."""
 
     lengths: Sequence[int]
+    # A row may leave out so many opening tokens, and attend to those of the last row that left out none.
+    borrowed: Sequence[int] = ()
 
     def attend(self, layer: torch.nn.Module, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows = zip(*(states.split(list(self.lengths), dim=2) for states in (query, key, value)), strict=True)
-        return torch.cat([kernel.causal(*row).transpose(1, 2) for row in rows], dim=1)
+        results = []
+        for (queries, *own), borrowed in zip(rows, self.borrowed or [0] * len(self.lengths), strict=True):
+            if not borrowed:
+                lender = seen = own
+            else:
+                seen = [torch.cat([lent[:, :, :borrowed], mine], dim=2) for lent, mine in zip(lender, own, strict=True)]
+            if queries.shape[2]:
+                results.append(kernel.causal(queries, *seen).transpose(1, 2))
+        return torch.cat(results, dim=1)
 
 
 @torch.compiler.disable  # its loops follow the rows, so it would be compiled anew for each batch

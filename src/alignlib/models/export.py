@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from alignlib.models.loading import Blueprint, load_network, stop_tokens
 from alignlib.models.source import ModelSource
+from alignlib.models.vocabulary import separate_padding
 
 
 class Export:
@@ -19,6 +20,7 @@ class Export:
 
     def __init__(self, blueprint: Blueprint, trained: Iterable[tuple[str, torch.Tensor]]) -> None:
         source = ModelSource(blueprint.source.key, replace(blueprint.source.settings, quantization="none"))
+        source.adopt(blueprint.source.dialect)
         self.blueprint = replace(blueprint, source=source)
         self.network = load_network(self.blueprint, torch.float32, torch.device("cpu"))
         for name, weight in trained:
@@ -43,6 +45,9 @@ class Export:
             model.generation_config = _saveable(model.generation_config)
             stops = stop_tokens(self.blueprint.source, self.network)
             model.generation_config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+        elif self.blueprint.task == "reward":
+            tokenizer = self.blueprint.source.tokenizer
+            separate_padding(model, tokenizer, {tokenizer.eos_token, self.blueprint.source.dialect.stop_token})
         model.save_pretrained(folder)
         self.blueprint.source.tokenizer.save_pretrained(folder)
 

@@ -11,12 +11,15 @@ from torch import nn
 from alignlib.core.errors import UserError
 from alignlib.models.attention import IMPLEMENTATION, PACKABLE
 from alignlib.models.blocks import checkpoint_blocks
+from alignlib.models.encoder_decoder import EncoderDecoderNetwork
 from alignlib.models.network import Network, Writable
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
+from alignlib.models.vocabulary import add_embeddings, check_embeddings_learn
 
-# A critic scores every token, and may start from a model with no score head. A classifier must bring its own.
-Task = Literal["lm", "lm-with-values", "critic", "classifier"]
+# A critic scores every token and a reward model in training the last one. Either may start with no score head.
+# A classifier must bring its own.
+Task = Literal["lm", "lm-with-values", "critic", "reward", "classifier"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Blueprint:
 
     source: ModelSource
     task: Task
-    seed: int = 0  # of a fresh adapter
+    seed: int = 0  # of a fresh adapter or head
 
     @property
     def generates(self) -> bool:
@@ -50,6 +53,10 @@ def load_network(
     with writable(new):
         for weight in new:
             nn.init.zeros_(weight)
+            if blueprint.task == "reward" and weight.dim() == 2:  # at zero, no gradient would reach the rest
+                drawn = torch.randn(weight.shape, generator=torch.Generator().manual_seed(blueprint.seed))
+                weight.data.copy_(drawn / weight.shape[1])
+    add_embeddings(model, source.new_tokens, writable)
     value_head = None
     if blueprint.task == "lm-with-values":
         value_head = nn.Linear(model.get_output_embeddings().in_features, 1, dtype=dtype)
@@ -60,11 +67,14 @@ def load_network(
         from alignlib.models.lora import add_adapter  # peft is slow to import
 
         adapter = add_adapter(model, source, blueprint.generates, blueprint.seed, writable)
+        if trained and blueprint.generates:
+            check_embeddings_learn(model, source)
     if not trained:
         model.requires_grad_(False)
     elif trained.gradient_checkpointing:
         checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
-    return Network(model, source.tokenizer.pad_token_id or 0, value_head, adapter, device)
+    kind = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network
+    return kind(model, source.tokenizer.pad_token_id or 0, value_head, adapter, device)
 
 
 def _load_model(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[nn.Parameter]]:
@@ -79,7 +89,7 @@ def _load_model(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) 
             "device_map": {"": device},
         }
     if blueprint.generates:
-        model, report = source.load(transformers.AutoModelForCausalLM, "weights", **options)
+        model, report = source.load(source.generator, "weights", **options)
     else:
         options["num_labels"] = source.labels or 1
         model, report = source.load(transformers.AutoModelForSequenceClassification, "weights", **options)
@@ -90,9 +100,10 @@ def _load_model(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) 
     missing = set(report["missing_keys"])
     if getattr(model.config, "tie_word_embeddings", False):
         missing -= set(model.all_tied_weights_keys)
-    if blueprint.task == "critic" and not hasattr(model, "score"):
-        raise UserError(f"{source.key}.path: {source.path} has no head that scores each token. Choose another critic.")
-    may_be_new = blueprint.task == "critic" or source.adapter_labels
+    learns_to_score = blueprint.task in ("critic", "reward")
+    if learns_to_score and not hasattr(model, "score"):
+        raise UserError(f"{source.key}.path: {source.path} has no head that scores each token. Choose another model.")
+    may_be_new = learns_to_score or source.adapter_labels
     new = {name for name in missing if name.startswith("score.") and may_be_new}
     if missing - new:
         raise UserError(
@@ -112,7 +123,9 @@ def _quantization(kind: str, dtype: torch.dtype) -> Any:
 
 
 def stop_tokens(source: ModelSource, network: Network) -> list[int]:
-    """The tokenizer's EOS and the model's own end-of-turn tokens."""
+    """The tokenizer's EOS, the template's end of a reply, and the model's own end-of-turn tokens."""
     declared = network.model.generation_config.eos_token_id
     candidates = [source.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    if source.dialect.stop_token:
+        candidates.append(source.tokenizer.convert_tokens_to_ids(source.dialect.stop_token))
     return sorted({token for token in candidates if token is not None})

@@ -17,7 +17,8 @@ def add_adapter(model: Any, source: ModelSource, generates: bool, seed: int, wri
     key = f"{source.key}.adapter" if settings.adapter else f"{source.key}.lora"
     try:
         config = _saved_config(settings.adapter) if settings.adapter else _fresh_config(settings)
-        config.task_type = "CAUSAL_LM" if generates else "SEQ_CLS"  # which trains a critic's head too
+        language = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+        config.task_type = language if generates else "SEQ_CLS"  # which trains a score head too
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # the same start on every rank and layout
             wrapper = peft.get_peft_model(model, config, autocast_adapter_dtype=False)

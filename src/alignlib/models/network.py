@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from alignlib.core.batch import Batch
+from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
 from alignlib.models.attention import IMPLEMENTATION, Layout, Packed
 from alignlib.models.head import Head, LogitTransform
@@ -59,25 +59,36 @@ class Network(nn.Module):
 
     def idle_step(self) -> Tensor:
         """Touches the weights that a step of decoding does, in the same order."""
-        hidden = self.hidden([[self.pad_id]], [1])
+        hidden = self.at_targets([Row([self.pad_id], [self.pad_id])])
         return self.head(1.0).logits(hidden)
 
-    def hidden(self, rows: Tokens, last: Sequence[int]) -> Tensor:
-        """[sum(last), hidden]: the final hidden states of each row's `last` positions."""
-        lengths = [len(row) for row in rows]
-        if self.packs:
-            states, starts = self.packed(rows, Packed(lengths)), [0, *itertools.accumulate(lengths)]
-        else:
-            states = self.model.base_model(**self.padded(rows), use_cache=False).last_hidden_state.flatten(0, 1)
-            starts = [index * max(lengths) for index in range(len(rows))]
-        ends = [start + length for start, length in zip(starts, lengths, strict=False)]
-        return states[
-            self.tensor([at for end, count in zip(ends, last, strict=True) for at in range(end - count, end)])
-        ]
+    def at_targets(self, rows: Sequence[Row]) -> Tensor:
+        """[targets, hidden]: the final states that predict them. A last token predicts nothing, and is not run."""
+        places = [[len(row.prompt) - 1 + place for place in row.trained] for row in rows]
+        return self._states([(row.prompt + row.response)[:-1] for row in rows], places, _borrowed(rows))
 
-    def packed(self, rows: Tokens, layout: Layout) -> Tensor:
-        ids = self.tensor([token for row in rows for token in row])
-        return self.trunk(ids, self.tensor([position for row in rows for position in range(len(row))]), layout)
+    def at_ends(self, rows: Sequence[Row]) -> Tensor:
+        """[rows, hidden]: those of each row's last token, whatever its id."""
+        return self._states(
+            [row.prompt + row.response for row in rows], [[len(row) - 1] for row in rows], _borrowed(rows)
+        )
+
+    def _states(self, rows: Tokens, places: Tokens, borrowed: Sequence[int]) -> Tensor:
+        if not self.packs:
+            states = self.model.base_model(**self.padded(rows), use_cache=False).last_hidden_state
+            return states[tuple(self.tensor([(row, at) for row, own in enumerate(places) for at in own]).T)]
+        lengths = [len(row) - count for row, count in zip(rows, borrowed, strict=True)]
+        wanted = []
+        for start, count, own in zip(itertools.accumulate([0, *lengths]), borrowed, places, strict=False):
+            if not count:
+                lender = start
+            wanted += [lender + at if at < count else start + at - count for at in own]
+        return self.packed(rows, Packed(lengths, borrowed), borrowed)[self.tensor(wanted)]
+
+    def packed(self, rows: Tokens, layout: Layout, borrowed: Sequence[int] = ()) -> Tensor:
+        spans = [range(start, len(row)) for row, start in itertools.zip_longest(rows, borrowed, fillvalue=0)]  # type: ignore[arg-type]
+        ids = self.tensor([token for row, span in zip(rows, spans, strict=True) for token in row[span.start :]])
+        return self.trunk(ids, self.tensor([position for span in spans for position in span]), layout)
 
     def trunk(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         outputs = self.model.base_model(
@@ -100,7 +111,7 @@ class Network(nn.Module):
     def classify(self, rows: Tokens) -> Tensor:
         """[rows, labels]. A causal classifier is read at each row's last token, whatever its id."""
         if hasattr(self.model, "score"):
-            return self.model.score(self.hidden(rows, [1] * len(rows))).float()
+            return self.model.score(self.at_ends([Row(list(row)) for row in rows])).float()
         return self.model(**self.padded(rows)).logits.float()
 
     def measure_logit_transform(self) -> None:
@@ -111,31 +122,48 @@ class Network(nn.Module):
         """
         known = torch.cat([torch.tensor([2.0**-10, 2.0**40]), torch.linspace(-60, 60, 14)]).to(self.device)
         seen: dict[str, Tensor] = {}
+        token = 0 if self.pad_id else 1  # the embedding of padding may be zero, which would show nothing
 
         def substitute(_: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
             seen["hidden"] = inputs[0][0]
             return known.repeat(logits.shape[-1])[: logits.shape[-1]].view(logits.shape).clone()
 
         with self.model.get_output_embeddings().register_forward_hook(substitute):
-            layout = {"layout": Packed([1])} if self.packs else {}
-            result = self.model(input_ids=self.tensor([[self.pad_id]]), use_cache=False, **layout).logits[0, 0]
+            result = self._own_forward(token)[0, 0]
         result, known = result[: len(known)].float(), known[: len(result)]
         scale = (result[0] / known[0]).item()
         transform = LogitTransform(scale, cap=result[1].item() if result[1] < scale * known[1] / 2 else None)
-        same_input = "hidden" in seen and torch.allclose(seen["hidden"], self.hidden([[self.pad_id]], [1]), atol=1e-2)
+        hidden = self.at_targets([Row([token], [token])]) * self._head_input_scale
+        same_input = "hidden" in seen and torch.allclose(seen["hidden"], hidden, atol=1e-2)
         if not (same_input and torch.allclose(transform.apply_(known.clone()), result, rtol=1e-4, atol=1e-4)):
             raise UserError(f"{self.model.name_or_path} cannot be used: its output head is more than a linear layer.")
-        self.logit_transform = transform
+        self.logit_transform = LogitTransform(transform.scale * self._head_input_scale, transform.cap)
+
+    @property
+    def _head_input_scale(self) -> float:
+        return 1.0
+
+    def _own_forward(self, token: int) -> Tensor:
+        layout = {"layout": Packed([1])} if self.packs else {}
+        return self.model(input_ids=self.tensor([[token]]), use_cache=False, **layout).logits
+
+
+def _borrowed(rows: Sequence[Row]) -> list[int]:
+    """A prompt that repeats the one before it is not run again."""
+    pairs = itertools.pairwise(rows)
+    return [0, *(len(row.prompt) if row.prompt == before.prompt else 0 for before, row in pairs)]
 
 
 class NetworkOutputs:
-    """A network's outputs at the positions that predict a batch's response tokens."""
+    """A network's outputs at the positions that predict a batch's targets."""
 
     def __init__(self, network: Network, batch: Batch) -> None:
         self.network = network
         self.batch = batch
-        # A row's last token predicts nothing, so it is not run.
-        self.hidden = network.hidden([(row.prompt + row.response)[:-1] for row in batch.rows], batch.lengths)
+
+    @cached_property
+    def hidden(self) -> Tensor:
+        return self.network.at_targets(self.batch.rows)
 
     @cached_property
     def head(self) -> Head:
@@ -143,18 +171,25 @@ class NetworkOutputs:
 
     @cached_property
     def log_probs(self) -> Tensor:
-        targets = self.network.tensor([token for row in self.batch.rows for token in row.response])
-        return self.head.log_probs(self.hidden, targets)
+        hidden = self.hidden  # first, since ZeRO-3 takes a tied head's weight back once the embedding has run
+        return self.head.log_probs(
+            hidden, self.network.tensor([token for row in self.batch.rows for token in row.targets])
+        )
 
     @cached_property
     def values(self) -> Tensor:
         return (self.network.value_head or self.network.model.score)(self.hidden)[:, 0].float()
 
+    @cached_property
+    def scores(self) -> Tensor:
+        return self.network.model.score(self.network.at_ends(self.batch.rows))[:, 0].float()
+
     def compare(self, other: "NetworkOutputs", measure: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Applies `measure` to both networks' log-probabilities of the whole vocabulary, a chunk at a time."""
+        hidden, _ = self.hidden, other.hidden
         return torch.cat(
             [
                 measure(*(side.head.logits(side.hidden[chunk]).log_softmax(-1) for side in (self, other)))
-                for chunk in self.head.chunks(len(self.hidden))
+                for chunk in self.head.chunks(len(hidden))
             ]
         )

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from alignlib.core.errors import UserError, first_line
+from alignlib.data.dialect import Dialect
 from alignlib.models.settings import ADAPTER_FILE, ModelSettings
 
 
@@ -24,6 +25,13 @@ from alignlib.models.settings import ADAPTER_FILE, ModelSettings
 class ModelSource:
     key: str  # the config section that named it, for messages
     settings: ModelSettings
+    dialect: Dialect = field(default_factory=Dialect, init=False)
+    new_tokens: range = field(default=range(0), init=False)  # the ids of those that the dialect added
+
+    def adopt(self, dialect: Dialect) -> None:
+        first = self.new_tokens.start or len(self.tokenizer)
+        dialect.apply(self.tokenizer)
+        self.dialect, self.new_tokens = dialect, range(first, len(self.tokenizer))
 
     @property
     def path(self) -> str:
@@ -49,6 +57,13 @@ class ModelSource:
         return kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not encoder
 
     @property
+    def generator(self) -> Any:
+        """The class that loads it as a language model."""
+        return (
+            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        )
+
+    @property
     def labels(self) -> int:
         """The outputs of a sequence classifier, or 0 for any other model."""
         classifier = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
@@ -66,7 +81,8 @@ class ModelSource:
     @cached_property
     def weight_sizes(self) -> list[int]:
         """The elements of each weight, from the config alone."""
-        kind = transformers.AutoModelForCausalLM if self.is_causal else transformers.AutoModelForSequenceClassification
+        generates = self.is_causal or (self.config.is_encoder_decoder and not self.labels)
+        kind = self.generator if generates else transformers.AutoModelForSequenceClassification
         with torch.device("meta"):
             return [weight.numel() for weight in kind.from_config(copy.deepcopy(self.config)).parameters()]
 
@@ -75,7 +91,11 @@ class ModelSource:
         """The most tokens that a row may have."""
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or math.inf
         # Encoders such as RoBERTa reserve positions, which only their tokenizer's limit allows for.
-        return positions if self.is_causal else min(positions, self.tokenizer.model_max_length)
+        return (
+            positions
+            if self.is_causal or self.config.is_encoder_decoder
+            else min(positions, self.tokenizer.model_max_length)
+        )
 
     def shares_tokens_with(self, other: "ModelSource") -> bool:
         """A padding token may differ: reward models often add one, and it is never sampled from the other."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from alignlib.core.batch import Record
@@ -10,6 +10,7 @@ from alignlib.core.lazy import torch
 
 if TYPE_CHECKING:
     from alignlib.core.ranks import Ranks
+    from alignlib.data.template import Template
     from alignlib.models.source import ModelSource
 
 
@@ -18,6 +19,10 @@ class RewardContext(Protocol):
 
     @property
     def ranks(self) -> Ranks: ...
+
+    @property
+    def template(self) -> Template:
+        """The policy's."""
 
     def source(self, role: str) -> ModelSource: ...
 
@@ -30,7 +35,7 @@ class Reward:
 
     roles: ClassVar[tuple[str, ...]] = ()  # the model sections of the config that it needs
 
-    def prepare(self, run: RewardContext, records: Sequence[Record]) -> None:
+    def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
         """Asks for any model, and refuses a set-up that cannot work. No weights have loaded yet."""
 
     def fingerprint(self) -> str | None:

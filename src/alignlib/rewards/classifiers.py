@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from alignlib.core.batch import Record
 from alignlib.core.errors import UserError, suggest
 from alignlib.core.registry import register
+from alignlib.data.encoder import Encoder
+from alignlib.data.files import Malformed
+from alignlib.data.messages import said
 from alignlib.data.template import Template
 from alignlib.models.settings import FrozenModelSettings
 from alignlib.rewards.base import Reward, RewardContext
@@ -30,9 +33,13 @@ class ClassifierReward(Reward):
     def source(self, run: RewardContext) -> ModelSource:
         raise NotImplementedError
 
-    def prepare(self, run: RewardContext, records: Sequence[Record]) -> None:
+    def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
         source = self._source = self.source(run)
-        self._template = Template.named(self.template, source.tokenizer, "reward.template")
+        if self.template == "chat" and not source.tokenizer.chat_template:
+            raise UserError(f"reward.template=chat, but {source.path} has no chat template. Set reward.template=plain.")
+        chats = self.template != "plain" and source.tokenizer.chat_template
+        self._template = Template(source.tokenizer, run.template.formatted, key="reward.template") if chats else None
+        self._encoder = Encoder(source.tokenizer)
         if not source.labels:
             raise UserError(
                 f"{source.key}.path: {source.path} is not a sequence classifier, so it has no score to give."
@@ -50,9 +57,19 @@ class ClassifierReward(Reward):
         self._classify = run.classifier(source)
 
     def __call__(self, run: RewardContext, records: Sequence[Record], responses: Sequence[str]) -> list[float]:
-        rows = self._template.exchanges([record.prompt for record in records], responses)
+        rows = [self._tokens(run.template, *exchange) for exchange in zip(records, responses, strict=True)]
         logits = self._classify([self._fitted(ids) for ids in rows])
         return (logits[:, 0] if self._label_index is None else logits.softmax(-1)[:, self._label_index]).tolist()
+
+    def _tokens(self, policy: Template, record: Record, response: str) -> list[int]:
+        encoder = self._encoder
+        if not self._template:
+            text = encoder.quoted(record.prompt, policy.formatted) + encoder.quoted(response)
+            return encoder.opened(encoder.encode(text)) + encoder.closing
+        try:
+            return self._template.whole(record, [said("assistant", response.removeprefix(policy.lead))])
+        except Malformed as error:
+            raise UserError(f"reward.template, for {record.origin}: {error}") from error
 
     def _fitted(self, ids: list[int]) -> list[int]:
         tokenizer, context = self._source.tokenizer, self._source.context

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ class FunctionReward(Reward):
         if not (self._source and self._name):
             raise UserError(f"reward.target={self.target} must look like file.py:name or module:name.")
 
-    def prepare(self, run: RewardContext, records: Sequence[Record]) -> None:
+    def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
         module = import_source(self._source, "reward.target")
         functions = {name: value for name, value in vars(module).items() if callable(value)}
         if self._name not in functions:
@@ -39,7 +39,7 @@ class FunctionReward(Reward):
             )
         self._function = functions[self._name]
         parameters = inspect.signature(self._function).parameters.values()
-        offered = {"prompts", "responses"} | {name.strip().lower() for record in records for name in record.columns}
+        offered = {"prompts", "responses"} | {name.strip().lower() for name in columns}
         self._arguments = {"prompts", "responses"} if any(p.kind is p.VAR_KEYWORD for p in parameters) else set()
         for parameter in parameters:
             if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):

@@ -4,7 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 
 from alignlib.core.errors import UserError
-from alignlib.models.loading import Blueprint
+from alignlib.data.dialect import Dialect
+from alignlib.models.loading import Blueprint, Task
 from alignlib.models.source import ModelSource
 from alignlib.runs.config import ROLES, Config
 
@@ -22,6 +23,12 @@ class Cast:
     def blueprints(self) -> list[Blueprint]:
         return [blueprint for blueprint in (self.policy, self.reference, self.critic) if blueprint]
 
+    def adopt(self, dialect: Dialect) -> None:
+        """Every model that reads the policy's tokens gets the same new ones."""
+        for blueprint in self.blueprints:
+            blueprint.source.adopt(dialect)
+            _check_reads_tokens(blueprint.source, self.policy.source)
+
     @property
     def context(self) -> float:
         """The longest row that every model which reads the policy's tokens can take."""
@@ -34,7 +41,12 @@ def choose_cast(config: Config) -> Cast:
     policy = sources["model"]
     for role in ("model", "reference", "critic"):
         if role in sources:
-            _check_reads_policy_tokens(sources[role], policy)
+            _check_architecture(sources[role], config)
+    task: Task = "reward" if config.algorithm.takes == "whole pairs" else "lm"
+    if task == "reward" and policy.labels > 1:
+        raise UserError(
+            f"model.path: {policy.path} has {policy.labels} outputs. A reward model has one, or no head yet."
+        )
     critic = _separate_critic(config, sources)
     value_head = config.critic is not None and critic is None
     for section in ("critic", "critic_optimizer") if value_head else ():
@@ -48,17 +60,23 @@ def choose_cast(config: Config) -> Cast:
     reference = _separate_reference(config, sources)
     return Cast(
         sources,
-        Blueprint(policy, "lm-with-values" if value_head else "lm", config.seed),
+        Blueprint(policy, "lm-with-values" if value_head else task, config.seed),
         Blueprint(reference, "lm") if reference else None,
         Blueprint(critic, "critic", config.seed) if critic else None,
     )
 
 
-def _check_reads_policy_tokens(source: ModelSource, policy: ModelSource) -> None:
-    if not source.is_causal:
+def _check_architecture(source: ModelSource, config: Config) -> None:
+    if not (source.is_causal or (source.config.is_encoder_decoder and config.algorithm.encoder_decoders)):
         kind = "an encoder-decoder" if source.config.is_encoder_decoder else f"a {source.config.model_type}"
-        raise UserError(f"{source.key}.path: {source.path} is {kind} model. Choose a decoder-only one, such as gpt2.")
-    if source is not policy and not source.shares_tokens_with(policy):
+        raise UserError(
+            f"{source.key}.path: {source.path} is {kind} model, which algorithm={config.tree['algorithm']['name']} "
+            "cannot use. Choose a decoder-only one, such as gpt2."
+        )
+
+
+def _check_reads_tokens(source: ModelSource, policy: ModelSource) -> None:
+    if source is not policy and not (source.is_causal == policy.is_causal and source.shares_tokens_with(policy)):
         raise UserError(
             f"{source.key}.path: {source.path} has another tokenizer than {policy.path}, and would misread its "
             "tokens. Choose a model of the same family."
@@ -70,7 +88,7 @@ def _separate_reference(config: Config, sources: dict[str, ModelSource]) -> Mode
     own, policy = config.reference, config.model
     if own is None or own.path:
         return sources.get("reference")
-    if policy.lora.rank and config.is_default("reference"):
+    if policy.lora.rank and config.is_default("reference") and not config.stores_reference:
         logger.info("Reference: the policy with its adapter off")
         return None
     quantization = policy.quantization if own.quantization == "none" else own.quantization

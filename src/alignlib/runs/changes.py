@@ -14,10 +14,11 @@ logger = logging.getLogger(__name__)
 _ROLE = "|".join(ROLES)
 FREE = re.compile(
     r"(parallel|eval|checkpoint|log)\..*|output_dir|train\.(micro_batch_tokens|max_steps|epochs)"
-    r"|sampling\.cache_tokens|reward\.timeout|data\.eval_(path|split)"
+    r"|sampling\.cache_tokens|reward\.timeout|data\.(eval_(path|split)|cache_dir|workers)"
+    r"|algorithm\.(precompute|reference_file)"
     rf"|({_ROLE})\.(zero_stage|offload_\w+|precision|tensor_parallel|gradient_checkpointing)"
     # These are compared by their content, so that files may move.
-    rf"|({_ROLE})\.(path|revision|adapter)|data\.path|reward\.(path|target)"
+    rf"|({_ROLE})\.(path|revision|adapter)|data\.(path|sources|template)|reward\.(path|target)"
 )
 
 

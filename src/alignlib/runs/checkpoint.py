@@ -14,9 +14,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from alignlib.core import disk
 from alignlib.core.errors import UserError
 from alignlib.core.lazy import torch
-from alignlib.runs import disk
 
 logger = logging.getLogger(__name__)
 

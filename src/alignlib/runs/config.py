@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,6 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
-from alignlib.buffers import on_policy  # noqa: F401  (importing a built-in component registers it)
 from alignlib.buffers.base import Buffer
 from alignlib.core.bounds import Natural
 from alignlib.core.errors import UserError, first_line, suggest
@@ -21,13 +21,11 @@ from alignlib.data.settings import DataSettings
 from alignlib.engines.settings import OptimizerSettings, ParallelSettings
 from alignlib.losses.base import Loss
 from alignlib.models.settings import FrozenModelSettings, LoraSettings, SamplingSettings, TrainedModelSettings
-from alignlib.rewards import classifiers, function  # noqa: F401
 from alignlib.rewards.base import Reward
-from alignlib.runs import paths
+from alignlib.runs import components, paths  # noqa: F401
 from alignlib.runs.mistakes import unknown_keys, wrong_values
 from alignlib.runs.settings import CheckpointSettings, EvalSettings, LogSettings, TrainSettings
-from alignlib.trainers import ppo  # noqa: F401
-from alignlib.trainers.base import Trainer
+from alignlib.trainers.base import OfflineTrainer, Trainer
 
 COMPONENTS = {"algorithm": "trainer", "loss": "loss", "buffer": "buffer", "reward": "reward"}  # section: kind
 ROLES = ("model", "reference", "critic", "reward_model")
@@ -47,7 +45,7 @@ SETTINGS: dict[str, type] = {
     "log": LogSettings,
 }
 SCALARS: dict[str, tuple[Any, Any]] = {"seed": (Natural, 0), "output_dir": (str | None, None)}  # type and default
-ALWAYS = ("algorithm", "model", "data", "parallel", "train", "optimizer", "sampling", "eval", "checkpoint", "log")
+ALWAYS = ("algorithm", "model", "data", "parallel", "train", "optimizer", "eval", "checkpoint", "log")
 
 
 @dataclass
@@ -59,7 +57,6 @@ class Config:
     parallel: ParallelSettings
     train: TrainSettings
     optimizer: OptimizerSettings
-    sampling: SamplingSettings
     eval: EvalSettings
     checkpoint: CheckpointSettings
     log: LogSettings
@@ -69,10 +66,16 @@ class Config:
     loss: Loss | None = None
     buffer: Buffer | None = None
     reward: Reward | None = None
+    sampling: SamplingSettings | None = None
     reference: FrozenModelSettings | None = None
     critic: TrainedModelSettings | None = None
     reward_model: FrozenModelSettings | None = None
     critic_optimizer: OptimizerSettings | None = None
+
+    @property
+    def stores_reference(self) -> bool:
+        algorithm = self.algorithm
+        return isinstance(algorithm, OfflineTrainer) and bool(algorithm.precompute or algorithm.reference_file)
 
     def is_default(self, section: str) -> bool:
         return self.tree[section] == _defaults(SETTINGS[section]) | dict(self.algorithm.sections.get(section, {}))
@@ -120,11 +123,15 @@ def _shape(given: Mapping[str, Any]) -> tuple[dict[str, Any], Tree]:
     if "reward" in wanted:
         reward: Any = _component("reward", given, wanted["reward"]["name"])[1]
         wanted |= {role: {} for role in reward.roles}
+    if "loss" in wanted:
+        loss = _component("loss", given, wanted["loss"]["name"], trainer.loss_family)[1]
+        if not getattr(loss, "uses_reference", True):
+            wanted.pop("reference", None)
     schemas: dict[str, Any] = {}
     defaults: Tree = {}
     for section in filter(wanted.__contains__, [*COMPONENTS, *SETTINGS]):
         if section in COMPONENTS:
-            name, schemas[section] = _component(section, given, wanted[section]["name"])
+            name, schemas[section] = _component(section, given, wanted[section]["name"], trainer.loss_family)
             preferred = wanted[section] if name == wanted[section]["name"] else {}
             defaults[section] = {"name": name} | _defaults(schemas[section]) | dict(preferred)
         else:
@@ -135,10 +142,15 @@ def _shape(given: Mapping[str, Any]) -> tuple[dict[str, Any], Tree]:
     return schemas, defaults
 
 
-def _component(section: str, given: Mapping[str, Any], default: str) -> tuple[str, type]:
+def _component(section: str, given: Mapping[str, Any], default: str, loss_family: str = "") -> tuple[str, type]:
     values = given.get(section)
     name = str(values.get("name", default)) if isinstance(values, Mapping) else default
-    choices = registered(COMPONENTS[section])
+    choices = known = registered(COMPONENTS[section])
+    if section == "loss":  # two families may each have a loss of one name, as `hinge` and `ranking/hinge`
+        suited = {key: loss for key, loss in known.items() if getattr(loss, "family", loss_family) == loss_family}
+        choices = {key.removeprefix(f"{loss_family}/"): loss for key, loss in suited.items()}
+    if name in known and name not in choices:
+        raise UserError(f"loss={name} does not suit this algorithm. Choose from: {', '.join(sorted(choices))}.")
     if name not in choices:
         raise UserError(f"{section}={name} is not registered. {suggest(name, choices)}")
     return name, choices[name]
@@ -171,8 +183,19 @@ def _contradictions(config: Config) -> Iterator[str]:
             yield f"{role}.path needs a value: a hub name or a folder."
         if isinstance(settings, TrainedModelSettings):
             yield from _lora_contradictions(role, settings)
-    if config.data.max_length and config.data.max_length <= config.sampling.max_new_tokens:
+    data, takes = config.data, config.algorithm.takes
+    if config.sampling and takes == "prompts" and (data.max_length or math.inf) <= config.sampling.max_new_tokens:
         yield "data.max_length leaves no room for a prompt. Raise it, or lower sampling.max_new_tokens."
+    elif data.max_length == 1:
+        yield "data.max_length must leave room for two tokens. Raise it."
+    if takes == "text" and (data.max_prompt_length or data.too_long != "drop"):
+        yield "Text is trained in blocks of data.max_length, so remove data.max_prompt_length and data.too_long."
+    if data.streaming and not config.train.max_steps:
+        yield "A stream has no known end, so data.streaming needs train.max_steps. Set it."
+    if config.stores_reference and not config.reference:
+        yield f"loss={config.tree['loss']['name']} needs no reference. Remove algorithm.precompute and .reference_file."
+    if config.stores_reference and data.streaming:
+        yield "A stream's rows are not known beforehand. Remove algorithm.precompute and .reference_file."
 
 
 def _lora_contradictions(role: str, settings: TrainedModelSettings) -> Iterator[str]:

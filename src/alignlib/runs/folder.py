@@ -20,10 +20,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from alignlib.core import disk
 from alignlib.core.errors import UserError
 from alignlib.core.signals import not_inherited
 from alignlib.core.trees import Tree, escaped
-from alignlib.runs import disk
 from alignlib.runs.checkpoint import Checkpoints
 
 FORMAT_VERSION = 1
@@ -35,9 +35,9 @@ VISIBLE_WITHIN_SECONDS = 60
 RESERVE_BYTES = 2**18  # given up on a failure, so that a full disk can still be reported
 
 
-def default_path(tree: Mapping[str, Any]) -> Path:
+def default_path(name: str, tree: Mapping[str, Any]) -> Path:
     model = re.sub(r"[^\w.-]", "_", Path(tree["model"]["path"]).name)
-    stem = f"runs/{tree['algorithm']['name']}-{model}-{datetime.now():%Y%m%d-%H%M%S}"
+    stem = f"runs/{name}-{model}-{datetime.now():%Y%m%d-%H%M%S}"
     for number in range(1, 10_000):
         path = Path(stem if number == 1 else f"{stem}-{number}")
         try:
@@ -201,6 +201,8 @@ class RunFolder:
         disk.replace_text(self.path / "run.json", json.dumps(self.facts() | facts, indent=2) + "\n")
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        if not (lines := list(lines)):
+            return
         with (self.path / name).open("a", encoding="utf-8") as file:
             for line in lines:
                 # JSON has no NaN or infinity.

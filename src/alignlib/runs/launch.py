@@ -34,14 +34,19 @@ def count_devices(settings: ParallelSettings) -> int:
     return settings.devices or gpus or settings.tensor_parallel
 
 
-def launch(tree: Tree, folder: RunFolder, devices: int, lock: int) -> None:
-    """Trains, or raises the first cause of failure. The workers hold `lock` too, for as long as any lives."""
+def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: str) -> None:
+    """Does the job, or raises the first cause of failure. The workers hold `lock` too, for as long as any lives."""
     stop = StopRequest(patient=True)
     workers: list[Worker] = []
     with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch, handling(STOP_SIGNALS, stop):
         config = Path(scratch) / "config.json"
         config.write_text(json.dumps(escaped(tree)))
-        command = [sys.executable, "-m", "alignlib.runs.worker", *map(str, (config, folder.path, os.getpid(), lock))]
+        command = [
+            sys.executable,
+            "-m",
+            "alignlib.runs.worker",
+            *map(str, (config, folder.path, os.getpid(), lock, job)),
+        ]
         try:
             for rank in range(devices):
                 environment = _environment(rank, devices, Path(scratch))

@@ -12,7 +12,6 @@ import transformers
 from alignlib.core.errors import Interrupted, UserError, suggest
 from alignlib.core.signals import StopRequest
 from alignlib.core.streams import stream
-from alignlib.data.prompts import fingerprint
 from alignlib.engines.memory import peak_gb
 from alignlib.evaluation.rollouts import CollapseWatch
 from alignlib.runs import changes, state
@@ -113,10 +112,17 @@ class Loop:
     def _take_step(self) -> dict[str, float]:
         run, step, started = self.run, self.step, time.perf_counter()
         self._fresh_sheet("train")
-        run.config.algorithm.step(run, run.data.batch(step, run.config.train.batch_size))
+        batch = run.data.batch(step, run.config.train.batch_size)
+        run.config.algorithm.step(run, batch)
         metrics = run.sheet.metrics()
         # A step that found nothing to learn from still has every common key.
-        line = {"step": step, "loss": None, "grad_norm": None, "lr": run.learners["policy"].lr, "tokens": 0}
+        line = {
+            "step": step,
+            "loss": None,
+            "grad_norm": None,
+            "lr": run.learners["policy"].lr,
+            "tokens": batch.token_count,
+        }
         line |= {**metrics, "seconds": time.perf_counter() - started}
         if run.ranks.is_main:
             samples = run.sheet.samples[: run.config.log.samples]
@@ -160,7 +166,7 @@ class Loop:
     def _contest(self) -> dict[str, Any]:
         """A best value stands only against the same metric on the same rows."""
         saving = self.run.config.checkpoint
-        return {"metric": f"{saving.best_is} {saving.best}", "rows": fingerprint(self.run.data.held_out)}
+        return {"metric": f"{saving.best_is} {saving.best}", "rows": self.run.data.held_out_fingerprint}
 
     def _is_best(self, metrics: dict[str, float]) -> bool:
         saving = self.run.config.checkpoint
@@ -186,6 +192,7 @@ class Loop:
 
     def _finish(self) -> None:
         run, folder, terminal = self.run, self.folder, self.terminal
+        run.data.report_streams()
         export_run(run, folder)
         peaks = run.ranks.gather(round(peak_gb(run.ranks.device), 2))
         run.ranks.on_main(

@@ -16,9 +16,12 @@ def unknown_keys(
         dotted = f"{prefix}{key}"
         if key not in known and dotted in sections:
             users = " and ".join(
-                f"{section}={root[section]['name']}" for section in ("algorithm", "reward") if section in root
+                f"{section}={root[section]['name']}"
+                for section in ("algorithm", "loss" if dotted == "reference" else "reward")
+                if section in root
             )
-            yield f"{dotted} is not used with {users}. Remove it{', or add reward=model' * (dotted == 'reward_model')}."
+            instead = ", or add reward=model" * (dotted == "reward_model" and "reward" in root)
+            yield f"{dotted} is not used with {users}. Remove it{instead}."
         elif key not in known:
             leaf = next(iter(flatten(value, f"{dotted}.")), dotted) if isinstance(value, Mapping) else dotted
             yield f"{leaf} is not a key. {_nearest_key(leaf, root, known, prefix)}"
@@ -37,6 +40,9 @@ SYNONYMS = {
     "ppo_epochs": "buffer.epochs",
     "gradient_accumulation_steps": "train.micro_batch_tokens",
     "model_name_or_path": "model.path",
+    "response": "data.columns.completion",
+    "answer": "data.columns.completion",
+    "output": "data.columns.completion",
 }
 
 
@@ -68,7 +74,9 @@ def wrong_values(section: str, problems: Iterable[Any]) -> Iterator[str]:
         )
         choices = re.findall(r"'(.+?)'", rules)
         nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
-        if value is None or alternatives[0]["type"] == "missing":
+        if alternatives[0]["type"] == "unexpected_keyword_argument":
+            yield f"{key} is not a key."
+        elif value is None or alternatives[0]["type"] == "missing":
             yield f"{key} needs a value."
         else:
             message = f"{key}={value}: {'it must ' * rules.startswith('be ')}{rules}."

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from alignlib.core import disk
 from alignlib.core.errors import UserError
+from alignlib.data.dialect import Dialect
 from alignlib.models.export import Export
 from alignlib.models.loading import Blueprint
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
-from alignlib.runs import disk
 from alignlib.runs.checkpoint import Checkpoint
 from alignlib.runs.folder import RunFolder
 from alignlib.runs.session import Session
@@ -63,6 +64,7 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, role: str, adapter: 
                 f"{source.path} is not the model that the adapter was trained on. Give that one with --base."
             )
         logger.warning(f"A hub model and a folder cannot be compared: make sure that {source.path} is {settings.path}.")
+    source.adopt(Dialect(**saved["dialect"]))
     weights = ((name, weight) for name, _, weight in checkpoint.tensors(role, only="weight"))
     export = Export(Blueprint(source, saved["task"]), weights)
     unfinished = disk.unused(target.with_name(f".{target.name}"))

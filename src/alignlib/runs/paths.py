@@ -6,32 +6,47 @@ from pathlib import Path
 from typing import Any
 
 from alignlib.core.errors import UserError
+from alignlib.data.settings import TEMPLATE_SUFFIXES
 from alignlib.data.sources import check_exists
 from alignlib.models.settings import ADAPTER_FILE
 
+KEYS = ("path", "eval_path", "target", "adapter", "deepspeed", "nvme_path", "template", "cache_dir", "reference_file")
+WRITTEN = ("cache_dir", "reference_file")  # these need not exist yet
 
-def _places(tree: dict[str, Any]) -> Iterator[tuple[str, str, str, str]]:
-    """The section, the key, the path in its value, and the rest of the value."""
+
+def _sections(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     for section, values in tree.items():
-        for key in ("path", "eval_path", "target", "adapter", "deepspeed", "nvme_path"):
-            if isinstance(values, dict) and isinstance(value := values.get(key), str) and value:
+        if isinstance(values, dict):
+            yield section, values
+            if section == "data" and isinstance(sources := values.get("sources"), list):
+                sources[:] = [{"path": each} if isinstance(each, str) else each for each in sources]
+                yield from ((f"data.sources.{at}", each) for at, each in enumerate(sources) if isinstance(each, dict))
+
+
+def _places(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, str]]:
+    """The section's name and values, the key, and the path with which its value starts."""
+    for section, values in _sections(tree):
+        for key in KEYS:
+            if isinstance(value := values.get(key), str) and value:
                 path = value.rpartition(":")[0] if key == "target" else value
-                if key != "target" or path.endswith(".py"):
-                    yield section, key, path, value.removeprefix(path)
+                if path.endswith({"target": ".py", "template": TEMPLATE_SUFFIXES}.get(key, "")):  # type: ignore[arg-type]
+                    yield section, values, key, path
 
 
 def anchor(tree: dict[str, Any], folder: Path = Path()) -> None:
     """Makes absolute each path that exists in `folder`, so that the config means the same from any other."""
-    for section, key, path, rest in _places(tree):
-        if os.path.exists(local := folder / os.path.expanduser(path)):
-            tree[section][key] = os.path.abspath(local) + rest
+    for _, values, key, path in _places(tree):
+        if os.path.exists(local := folder / os.path.expanduser(path)) or (key in WRITTEN and "${" not in path):
+            values[key] = os.path.abspath(local) + values[key].removeprefix(path)
 
 
 def check(tree: dict[str, Any]) -> None:
-    for section, key, path, _ in _places(tree):
-        if section == "data":
+    for section, _, key, path in _places(tree):
+        if key in WRITTEN:
+            continue
+        if section.startswith("data") and key != "template":
             check_exists(path, f"{section}.{key}")
-        elif key in ("target", "deepspeed") and not os.path.isfile(path):
+        elif key in ("target", "deepspeed", "template") and not os.path.isfile(path):
             raise UserError(f"{section}.{key}: there is no file {path}.")
         elif key == "nvme_path" and not os.path.isdir(path):
             raise UserError(f"{section}.{key}: there is no folder {path}.")

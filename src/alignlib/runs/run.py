@@ -12,11 +12,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from alignlib.core.errors import UserError
 from alignlib.core.ranks import Ranks, is_launched
+from alignlib.core.trees import escaped
 from alignlib.runs import changes
 from alignlib.runs.config import build_config
 from alignlib.runs.folder import RunFolder, default_path
 from alignlib.runs.launch import count_devices, launch
 from alignlib.runs.terminal import printable
+from alignlib.trainers.base import OfflineTrainer
 
 
 class Run:
@@ -32,6 +34,20 @@ class Run:
         On one device this happens in the calling process, unless `isolated` asks for a worker. On several, it starts
         a worker for each. Under a launcher such as torchrun, every rank calls it and no worker is started.
         """
+        return self._do("train", isolated)
+
+    def precompute(self, *, isolated: bool = False) -> None:
+        """Stores the reference's log-probabilities for DPO or KTO, and trains nothing. `output_dir` is not touched."""
+        tree = self._config.tree
+        if not (isinstance(self._config.algorithm, OfflineTrainer) and self._config.reference):
+            raise UserError(
+                "There is nothing to precompute. Use algorithm=dpo or kto, with a loss that has a reference."
+            )
+        Run(escaped(tree | {"algorithm": tree["algorithm"] | {"precompute": True}, "output_dir": None}))._do(
+            "precompute", isolated
+        )
+
+    def _do(self, job: str, isolated: bool) -> Path:
         from alignlib.runs.worker import work
 
         config, launched = self._config, is_launched()
@@ -41,14 +57,14 @@ class Run:
             self._check_launched()
         with ExitStack() as held:
             # The main rank chooses, since ranks that start seconds apart would each name a folder of their own.
-            folder, lock = ranks.on_main(lambda: self._claim(held)) if ranks else self._claim(held)
+            folder, lock = ranks.on_main(lambda: self._claim(held, job)) if ranks else self._claim(held, job)
             if ranks and ranks.any(not folder.is_visible()):
                 raise UserError(f"Not every node can see {folder.path}. Put output_dir on a shared file system.")
             try:
                 if ranks:
-                    work(config, folder, ranks, own_process=isolated)
+                    work(config, folder, ranks, own_process=isolated, job=job)
                 else:
-                    launch(config.tree, folder, devices, lock)
+                    launch(config.tree, folder, devices, lock, job)
             except KeyboardInterrupt:
                 if not ranks or ranks.is_main:
                     folder.end("interrupted")
@@ -58,9 +74,12 @@ class Run:
                 raise
         return folder.path
 
-    def _claim(self, held: ExitStack) -> tuple[RunFolder, int]:
+    def _claim(self, held: ExitStack, job: str) -> tuple[RunFolder, int]:
         config = self._config
-        folder = RunFolder(Path(config.output_dir).expanduser() if config.output_dir else default_path(config.tree))
+        name = config.tree["algorithm"]["name"] if job == "train" else job
+        folder = RunFolder(
+            Path(config.output_dir).expanduser() if config.output_dir else default_path(name, config.tree)
+        )
         lock = held.enter_context(folder.claimed())
         if not folder.has_trained():
             folder.begin(config.tree, step=0)

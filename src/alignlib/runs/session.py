@@ -1,21 +1,22 @@
 """A run on one rank, with its models loaded: the object that trainers and rewards are handed."""
 
+import gc
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 
 from alignlib.core.batch import Batch
-from alignlib.core.errors import RunError, UserError
+from alignlib.core.errors import RunError
 from alignlib.core.ranks import Ranks
-from alignlib.data.prompts import fingerprint, load_prompts
-from alignlib.data.template import Template
 from alignlib.engines.layout import Layout
 from alignlib.engines.learner import Learner, step_together
 from alignlib.engines.optimizer import schedule
@@ -24,10 +25,12 @@ from alignlib.engines.settings import OptimizerSettings
 from alignlib.evaluation.rollouts import describe
 from alignlib.losses.base import Loss, Outputs
 from alignlib.models.loading import Blueprint
+from alignlib.models.settings import SamplingSettings
 from alignlib.models.source import ModelSource
-from alignlib.runs.cast import choose_cast
+from alignlib.runs import stored_reference
 from alignlib.runs.config import Config
-from alignlib.trainers.base import Statistics
+from alignlib.runs.inputs import read_inputs
+from alignlib.trainers.base import OfflineTrainer, Statistics
 
 logger = logging.getLogger(__name__)
 
@@ -54,17 +57,19 @@ class Session:
         self.loss: Any = config.loss
         self.buffer: Any = config.buffer
         self.sheet = Sheet()
-        self.cast = choose_cast(config)
-        self.template = Template.named(config.data.template, self.cast.policy.source.tokenizer, "data.template")
-        self.data = load_prompts(config.data, self.template, self._longest_prompt(), config.seed)
-        per_epoch = self.data.steps_per_epoch(config.train.batch_size)
-        self.total_steps = config.train.max_steps or config.train.epochs * per_epoch
+        inputs = read_inputs(config)
+        self.cast, self.template, self.data = inputs.cast, inputs.template, inputs.data
+        train = config.train
+        self.total_steps = train.max_steps or train.epochs * self.data.steps_per_epoch(train.batch_size)
         self._classifiers: dict[str, Role] = {}
-        self.blueprints = self.cast.blueprints
+        self._stored: stored_reference.StoredReference | None = None
+        self.blueprints = [
+            each for each in self.cast.blueprints if not (config.stores_reference and each is self.cast.reference)
+        ]
         if config.reward:
-            config.reward.prepare(self, [row.record for row in self.data.train + self.data.held_out])
+            config.reward.prepare(self, self.data.columns)
         self.layout = Layout(config.parallel, self.blueprints, ranks, config.optimizer.clip_norm)
-        if config.sampling.top_k or config.sampling.top_p < 1:
+        if config.reward and config.sampling and (config.sampling.top_k or config.sampling.top_p < 1):
             logger.warning(
                 "With sampling.top_k or sampling.top_p the samples do not follow the policy, so the KL penalty is "
                 "biased and may turn negative. Leave them at 0 and 1 for training."
@@ -73,16 +78,40 @@ class Session:
 
     def load(self) -> None:
         config, cast = self.config, self.cast
+        if config.stores_reference:  # first, so that the reference has gone when the policy comes
+            self.store_reference()
         self.policy = self.critic = self._load_learner("policy", cast.policy, config.optimizer)
-        if cast.reference:
+        if cast.reference in self.blueprints and cast.reference:
             self.reference = self._load_role("reference", cast.reference, None)
-        elif config.reference:
+        elif config.reference and not cast.reference:
             self.reference = replace(self.policy, adapter_off=True)
         if cast.critic and config.critic_optimizer:
             self.critic = self._load_learner("critic", cast.critic, config.critic_optimizer)
         for blueprint in self.blueprints:
             if blueprint.task == "classifier":
                 self._classifiers[blueprint.source.key] = self._load_role("reward model", blueprint, None)
+
+    def store_reference(self) -> None:
+        algorithm, blueprint = self.config.algorithm, self.cast.reference
+        assert isinstance(algorithm, OfflineTrainer) and blueprint
+
+        @contextmanager
+        def loaded() -> Iterator[Role]:
+            role = self._load_role("reference", blueprint, None)
+            yield role
+            role.engine.close()
+            gc.collect()
+
+        precision = self.layout.place(blueprint).precision
+        facts = self.ranks.on_main(lambda: stored_reference.identity(blueprint.source, precision, self.data))
+        path = Path(algorithm.reference_file or stored_reference.usual_path(self.config.data, facts))
+        self._stored = stored_reference.store_reference(path, facts, self.data, self.ranks, loaded)
+
+    def with_reference(self, batch: Batch) -> Batch:
+        if not self.config.reference:
+            return batch
+        sums = self._stored(batch) if self._stored else batch.row_sums(self.reference.log_probs(batch))
+        return batch.with_rows(reference_log_probs=sums)
 
     def fingerprints(self) -> dict[str, str]:
         """What the run starts from, by content, so that a file may move but not change."""
@@ -91,7 +120,7 @@ class Session:
         }
         if self.cast.reference and self.config.reference and self.config.reference.adapter:
             sources["reference"] = self.cast.reference.source
-        found = {"data": fingerprint(self.data.train)} | {key: source.fingerprint for key, source in sources.items()}
+        found = {"data": self.data.train.fingerprint} | {key: source.fingerprint for key, source in sources.items()}
         code = self.config.reward.fingerprint() if self.config.reward else None
         return found | ({"reward": code} if code else {})
 
@@ -152,19 +181,9 @@ class Session:
         if not all(learner.loss_scale for learner in overflowed) or not (finite or overflowed):
             raise RunError(
                 f"The loss ({statistics['loss']:.4g}) or its gradient is not finite, so training stopped before the "
-                "update. Lower optimizer.lr, and check the scale of the reward."
+                "update. Lower optimizer.lr" + ", and check the scale of the reward" * bool(self.config.reward) + "."
             )
         return statistics
-
-    def _longest_prompt(self) -> float:
-        data, new_tokens, context = self.config.data, self.config.sampling.max_new_tokens, self.cast.context
-        needed = max(data.max_length or 0, (data.max_prompt_length or 1) + new_tokens)
-        if needed > context:
-            raise UserError(
-                f"Rows could reach {needed} tokens, but the models read at most {context}. "
-                "Lower sampling.max_new_tokens, data.max_prompt_length or data.max_length."
-            )
-        return min(data.max_prompt_length or math.inf, (data.max_length or context) - new_tokens)
 
     def _load_learner(self, name: str, blueprint: Blueprint, settings: OptimizerSettings) -> Role:
         role = self._load_role(name, blueprint, settings)
@@ -175,8 +194,10 @@ class Session:
         if not self.buffer:
             return self.total_steps
         size = self.config.train.batch_size
+        if not self.data.train.size:
+            return self.total_steps * self.buffer.updates(size)
         epochs, steps = divmod(self.total_steps, self.data.steps_per_epoch(size))
-        full, rest = divmod(len(self.data.train), size)
+        full, rest = divmod(self.data.train.size, size)
         return (epochs * full + steps) * self.buffer.updates(size) + (epochs * self.buffer.updates(rest) if rest else 0)
 
     def _load_role(self, name: str, blueprint: Blueprint, optimizer: OptimizerSettings | None) -> Role:
@@ -187,7 +208,13 @@ class Session:
                 f"{source.config.model_type} models cannot run packed, so their rows are padded: slower, same results."
             )
         tokens = self.config.train.micro_batch_tokens or (1024 if self.ranks.device.type == "cpu" else 4096)
-        return Role(blueprint, self.layout.start(blueprint, optimizer), self.ranks, tokens, self.config.sampling)
+        return Role(
+            blueprint,
+            self.layout.start(blueprint, optimizer),
+            self.ranks,
+            tokens,
+            self.config.sampling or SamplingSettings(),
+        )
 
 
 def _joint_loss(losses: list[Loss], outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:

@@ -7,15 +7,15 @@ from typing import Any
 from alignlib.core.errors import UserError
 from alignlib.engines.learner import Learner, LossScale
 from alignlib.runs.checkpoint import Checkpoint
-from alignlib.runs.config import COMPONENTS, Config
+from alignlib.runs.config import COMPONENTS
 from alignlib.runs.session import Session
 
 
 def capture(run: Session) -> dict[str, Any]:
-    """All but the tensors. The data's position and the random streams follow from the step."""
+    """All but the tensors. Random streams, and the position in stored data, follow from the step."""
     return {
         "config": run.config.tree,
-        "components": {key: component.state_dict() for key, component in _stateful(run.config)},
+        "components": {key: component.state_dict() for key, component in _stateful(run)},
         "learners": {name: _describe(learner) for name, learner in run.learners.items()},
     }
 
@@ -33,7 +33,7 @@ def restore(run: Session, checkpoint: Checkpoint) -> None:
         learner.restore(checkpoint.tensors(name), saved["updates"])
         if learner.loss_scale and saved["loss_scale"]:
             learner.loss_scale = LossScale(**saved["loss_scale"])
-    for key, component in _stateful(run.config):
+    for key, component in _stateful(run):
         if key in state["components"]:
             component.load_state_dict(state["components"][key])
 
@@ -51,11 +51,12 @@ def _describe(learner: Learner) -> dict[str, Any]:
         # Enough to build the network again, which is all that an export needs.
         "task": blueprint.task,
         "model": dataclasses.asdict(blueprint.source.settings),
+        "dialect": dataclasses.asdict(blueprint.source.dialect),
         "fingerprint": blueprint.source.fingerprint,
     }
 
 
-def _stateful(config: Config) -> Iterator[tuple[str, Any]]:
+def _stateful(run: Session) -> Iterator[tuple[str, Any]]:
     """Every component that offers `state_dict`, and every field of one that does, by config key."""
 
     def search(key: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -66,4 +67,6 @@ def _stateful(config: Config) -> Iterator[tuple[str, Any]]:
                 yield from search(f"{key}.{field.name}", getattr(value, field.name, None))
 
     for section in COMPONENTS:
-        yield from search(section, getattr(config, section))
+        yield from search(section, getattr(run.config, section))
+    if hasattr(run.data.train, "state_dict"):
+        yield "data", run.data.train

@@ -11,8 +11,17 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-SHOWN_IN_PROGRESS = ("reward", "kl", "loss")
-SHOWN_IN_SUMMARY = ("reward", "kl", "length", "entropy", "stop_rate", "repeat_rate")
+SHOWN_IN_PROGRESS = ("reward", "kl", "loss", "accuracy", "margin", "perplexity")
+SHOWN_IN_SUMMARY = (
+    *SHOWN_IN_PROGRESS,
+    "chosen_nll",
+    "good_reward",
+    "bad_reward",
+    "length",
+    "entropy",
+    "stop_rate",
+    "repeat_rate",
+)
 SAMPLES_SHOWN = 3
 
 

@@ -31,8 +31,8 @@ def keep_private() -> None:
         os.environ.setdefault(name, value)
 
 
-def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool) -> None:
-    """Trains. In a process of our own, all that other libraries print goes to this rank's log."""
+def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job: str = "train") -> None:
+    """Trains or precomputes. In a process of our own, all that other libraries print goes to this rank's log."""
     keep_private()
     stop = StopRequest()
     with ExitStack() as stack:
@@ -44,7 +44,7 @@ def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool) -> 
             stack.enter_context(_leaving_when_another_fails(folder))
         try:
             terminal.say(f"Run folder: {folder.path}")
-            _train(config, folder, ranks, terminal, stop)
+            _do(job, config, folder, ranks, terminal, stop)
         except Exception as error:
             if not (explained := failure.record(error, folder, ranks.rank)):
                 if own_process:
@@ -53,7 +53,7 @@ def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool) -> 
             raise explained from error
 
 
-def _train(config: Config, folder: RunFolder, ranks: Ranks, terminal: Terminal, stop: StopRequest) -> None:
+def _do(job: str, config: Config, folder: RunFolder, ranks: Ranks, terminal: Terminal, stop: StopRequest) -> None:
     from alignlib.engines.memory import capped
     from alignlib.runs.loop import Loop
     from alignlib.runs.session import Session
@@ -61,7 +61,11 @@ def _train(config: Config, folder: RunFolder, ranks: Ranks, terminal: Terminal, 
     session = Session(config, ranks)
     try:
         with capped(ranks.device, config.parallel.max_memory_gb):
-            Loop(session, folder, terminal, stop).train()
+            if job == "train":
+                Loop(session, folder, terminal, stop).train()
+            else:
+                session.store_reference()
+                ranks.on_main(lambda: folder.end("finished"))
     finally:
         session.layout.close()
 
@@ -109,7 +113,7 @@ def leave(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _main(config: str, path: str, launcher: str, lock: str) -> int:
+def _main(config: str, path: str, launcher: str, lock: str, job: str) -> int:
     die_with_parent()
     os.set_inheritable(int(lock), False)
     if os.getppid() != int(launcher):  # it died while we were starting
@@ -117,7 +121,7 @@ def _main(config: str, path: str, launcher: str, lock: str) -> int:
     folder = RunFolder(Path(path))
     try:
         with not_inherited(int(lock)):
-            work(build_config(json.loads(Path(config).read_text())), folder, Ranks.join(), own_process=True)
+            work(build_config(json.loads(Path(config).read_text())), folder, Ranks.join(), own_process=True, job=job)
     except Interrupted as interruption:
         return interruption.status
     except Exception as error:

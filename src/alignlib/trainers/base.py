@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alignlib.buffers.base import Buffer
 from alignlib.core.batch import Batch
+from alignlib.data.settings import Kind, Stage
 from alignlib.losses.base import Loss
 
 if TYPE_CHECKING:
@@ -27,6 +29,9 @@ class Run(Protocol):
     def score(self, rollout: Batch) -> Batch:
         """The rows that the reward could score, with `scores`."""
 
+    def with_reference(self, batch: Batch) -> Batch:
+        """With `reference_log_probs`, each row's sum, unless the loss needs no reference."""
+
     def update(self, batch: Batch, *, unless: Callable[[Statistics], bool] | None = None, **losses: Loss) -> Statistics:
         """One optimizer step of each named role on its loss, or of none if `unless` holds of the losses' statistics."""
 
@@ -37,6 +42,10 @@ class Run(Protocol):
 class Trainer:
     # The config sections that it uses beyond those of every run, with any values that differ from their defaults.
     sections: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    takes: ClassVar[Kind] = "prompts"
+    stage: ClassVar[Stage] = "rl"  # whose part of `data.shares` it gets
+    loss_family: ClassVar[str] = "policy"  # the `family` of the losses that it can use
+    encoder_decoders: ClassVar[bool] = False
 
     def step(self, run: Run, batch: Batch, /) -> None:
         raise NotImplementedError
@@ -44,3 +53,14 @@ class Trainer:
     def evaluate(self, run: Run, batch: Batch, /) -> None:
         """Logs metrics of the held-out rows, and changes nothing."""
         raise NotImplementedError
+
+
+@dataclass
+class OfflineTrainer(Trainer):
+    """Its rows are known beforehand, and so the reference's log-probabilities can be."""
+
+    stage: ClassVar = "reward"
+    encoder_decoders: ClassVar = True
+
+    precompute: bool = False  # store them in the cache before training, which then holds no reference
+    reference_file: str | None = None  # store them here instead

@@ -26,6 +26,7 @@ class PPO(Trainer):
         "reward": {"name": "sentiment"},
         "reference": {},
         "critic": {},
+        "sampling": {},
         "optimizer": {"lr": 9.65e-6},
         "critic_optimizer": {"lr": 5e-6},
     }

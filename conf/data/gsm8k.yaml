@@ -1,0 +1,3 @@
+# Evaluate with data.eval_split=test.
+path: openai/gsm8k
+subset: main

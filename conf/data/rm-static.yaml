@@ -1,0 +1,2 @@
+# Evaluate with data.eval_split=test.
+path: Dahoas/rm-static

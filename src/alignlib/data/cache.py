@@ -1,0 +1,204 @@
+"""Tokenised sources on disk, mapped into memory. docs/data.md describes the format."""
+
+import collections
+import fcntl
+import hashlib
+import itertools
+import json
+import logging
+import mmap
+import multiprocessing
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from alignlib.core import disk
+from alignlib.core.batch import Record, Row
+from alignlib.core.errors import UserError
+from alignlib.core.signals import die_with_parent, not_inherited
+from alignlib.data.account import Account
+from alignlib.data.examples import Example, Recipe
+from alignlib.data.files import Rows
+from alignlib.data.settings import DataSettings
+from alignlib.data.sources import Reader
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+RECIPE_VERSION = 1  # raise it when the same rows and settings come to give other tokens
+CHUNK = 1000  # rows
+MOST_WORKERS = 16
+INDEX = numpy.dtype([("bytes", "<u4"), ("length", "<u4"), ("key", "<u8")])
+
+Chunk = Sequence[tuple[str, Any]]
+Packed = tuple[bytes, bytes, bytes, Account]  # a chunk's lines, its part of the index, and a hash of its content
+
+
+class Table:
+    def __init__(self, folder: Path) -> None:
+        facts = json.loads((folder / "table.json").read_bytes())
+        self.account, self.fingerprint = Account(**facts["account"]), facts["fingerprint"]
+        self.entries = numpy.fromfile(folder / "index.bin", INDEX)
+        self._ends = self.entries["bytes"].cumsum(dtype=numpy.int64)
+        with (folder / "examples.jsonl").open("rb") as file:
+            self._lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if (len(self), len(self._lines)) != (self.account.examples, self._ends[-1]):
+            raise ValueError("its files disagree")
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, at: int) -> Example:
+        end, entry = int(self._ends[at]), self.entries[at]
+        origin, (rows, values, prompt, columns, messages, tools) = json.loads(
+            self._lines[end - int(entry["bytes"]) : end]
+        )
+        record = Record(prompt, columns, origin, messages, tools)
+        return Example(
+            [Row(ids, response, stopped, record, ignored) for ids, response, stopped, ignored in rows],
+            int(entry["key"]),
+            values,
+        )
+
+
+def content_of(example: Example) -> str:
+    """All of an example but its place, so that a file may move."""
+    record = example.rows[0].record
+    rows = [[row.prompt, row.response, row.stopped, row.ignored] for row in example.rows]
+    parts = [rows, example.values, record.prompt, record.columns, record.messages, record.tools]
+    return json.dumps(parts, separators=(",", ":"), default=str)
+
+
+def cache_folder(settings: DataSettings) -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "alignlib"
+    return Path(settings.cache_dir or os.environ.get("ALIGNLIB_CACHE") or usual).expanduser()
+
+
+@contextmanager
+def one_at_a_time(path: Path, key: str) -> Iterator[None]:
+    """Ranks and jobs wait here while the first makes `path`. The kernel frees the lock however that one ends."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = path.with_name(f".{path.name}.lock").open("a")
+    except OSError as error:
+        raise UserError(f"{path.parent} cannot be written to ({error.strerror}). Set {key}.") from error
+    with lock, not_inherited(lock.fileno()):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def load_table(reader: Reader, recipe: Recipe) -> Table:
+    folder = cache_folder(recipe.settings) / f"tokens-v{FORMAT_VERSION}" / _name(reader, recipe)
+    if table := _open(folder):
+        return table
+    with one_at_a_time(folder, "data.cache_dir"):
+        if table := _open(folder):
+            return table
+        unfinished = folder.with_name(f".{folder.name}")
+        for left_over in (folder, unfinished):
+            shutil.rmtree(left_over, ignore_errors=True)
+        try:
+            _write(unfinished, reader, recipe)
+            disk.publish(unfinished, folder)
+        except OSError as error:
+            raise UserError(f"{folder.parent} cannot be written to ({error.strerror}). Set data.cache_dir.") from error
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
+    return Table(folder)
+
+
+def _open(folder: Path) -> Table | None:
+    try:
+        return Table(folder)
+    except (OSError, ValueError, LookupError, TypeError):  # absent or damaged, and made again either way
+        return None
+
+
+def _name(reader: Reader, recipe: Recipe) -> str:
+    settings, template = recipe.settings, recipe.template
+    parts = [
+        *(RECIPE_VERSION, reader.content(), reader.source.limit, recipe.columns, recipe.kind, recipe.limits),
+        *(template.encoder.fingerprint, template.source, template.encoder_decoder, settings.reads_as_written),
+        *(
+            settings.formatted,
+            settings.too_long,
+            settings.skip_malformed,
+            recipe.stage and (recipe.stage, settings.shares),
+        ),
+    ]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _write(folder: Path, reader: Reader, recipe: Recipe) -> None:
+    folder.mkdir()
+    account, digest = Account(), hashlib.sha256()
+    with (folder / "examples.jsonl").open("wb") as lines, (folder / "index.bin").open("wb") as index:
+        for text, entries, content, part in _in_parallel(recipe, chunks(reader.rows(), CHUNK)):
+            lines.write(text)
+            index.write(entries)
+            digest.update(content)
+            account.add(part)
+            if account.read % (100 * CHUNK) == 0:
+                logger.info(f"Tokenised {account.read:,} rows of {reader.name}")
+    if not account.examples:
+        raise UserError(f"{reader.key} has no usable row: {account.losses()}.")
+    facts = {"format_version": FORMAT_VERSION, "fingerprint": digest.hexdigest(), "account": asdict(account)}
+    (folder / "table.json").write_text(json.dumps(facts, indent=1))
+
+
+def chunks(rows: Rows, size: int) -> Iterator[Chunk]:
+    """A short tail joins the chunk before it, so that no row is left without a neighbour."""
+    chunk = list(itertools.islice(rows, size))
+    while chunk:
+        following = list(itertools.islice(rows, size))
+        if len(following) <= size // 2:
+            chunk, following = chunk + following, []
+        yield chunk
+        chunk = following
+
+
+def _pack(recipe: Recipe, chunk: Chunk) -> Packed:
+    examples, account = recipe(chunk)
+    contents = [content_of(example) for example in examples]
+    lines = [
+        f"[{json.dumps(each.rows[0].record.origin)},{text}]\n" for each, text in zip(examples, contents, strict=True)
+    ]
+    counted = slice(1 if recipe.kind == "labelled replies" else None)  # not the mismatched row
+    index = [
+        (len(line), max(map(len, each.rows[counted])), each.key) for line, each in zip(lines, examples, strict=True)
+    ]
+    digest = hashlib.sha256("".join(contents).encode()).digest()
+    return "".join(lines).encode(), numpy.array(index, INDEX).tobytes(), digest, account
+
+
+def _in_parallel(recipe: Recipe, work: Iterator[Chunk]) -> Iterator[Packed]:
+    """In order, with only a few chunks in memory. The first needs no pool, and shows most mistakes."""
+    workers = recipe.settings.workers or min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    yield from (_pack(recipe, chunk) for chunk in itertools.islice(work, 1 if workers > 1 else None))
+    # Forked, since a new interpreter would take seconds to import transformers. None starts before the first task.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (recipe,)) as pool:
+        waiting: collections.deque[Future[Packed]] = collections.deque()
+        for chunk in work:
+            waiting.append(pool.submit(_pack_in_worker, chunk))
+            if len(waiting) > 2 * workers:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
+
+_worker_recipe: list[Recipe] = []
+
+
+def _start_worker(recipe: Recipe) -> None:
+    die_with_parent()
+    _worker_recipe.append(recipe)
+
+
+def _pack_in_worker(chunk: Chunk) -> Packed:
+    return _pack(_worker_recipe[0], chunk)

@@ -1,0 +1,248 @@
+"""Recognising a row's layout from its fields, and reading it as a prompt with its replies."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from alignlib.core.batch import Message, Record
+from alignlib.data import messages
+from alignlib.data.files import Malformed
+from alignlib.data.messages import ASSISTANT, is_transcript, read_messages, read_transcript, said
+from alignlib.data.settings import Columns
+
+Reply = list[Message]
+
+USUAL_NAMES = {  # the first that a row has is taken
+    "prompt": ("prompt", "instruction", "question", "input"),
+    "context": ("input", "context"),
+    "system": ("system",),
+    "completion": ("completion", "response", "output", "answer"),
+    "messages": ("messages", "conversations", "conversation"),
+    "tools": ("tools",),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "label": ("label",),
+    "margin": ("margin",),
+    "text": ("text",),
+}
+LABELS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
+    **dict.fromkeys(("false", "0", "0.0", "no", "bad"), False),
+}
+
+
+def header_names(columns: Columns) -> set[str]:
+    """The names that tell a table's header from a title above it."""
+    mapped = {name.lower() for name in asdict(columns).values() if name}
+    return mapped | {name for role in ("prompt", "messages", "chosen", "text") for name in USUAL_NAMES[role]}
+
+
+class Item:
+    """One raw row. Only the parts that an algorithm reads are checked."""
+
+    def __init__(self, origin: str, row: Any, columns: Columns, as_written: bool) -> None:
+        """With `as_written`, a prompt that looks like a transcript stays one text."""
+        if isinstance(row, Malformed):
+            raise row
+        if not isinstance(row, Mapping):
+            raise Malformed(f'a row must be an object such as {{"prompt": "..."}}, not {row!r:.60}.')
+        self.origin, self.row, self.mapped, self.as_written = origin, row, columns, as_written
+        self._values = _by_name(row)
+        self.names = self._find_names()
+
+    def _find_names(self) -> dict[str, str]:
+        """The column of each role that the row has."""
+        mapped, present = self.mapped, self._values
+        names = {role: name for role, usual in USUAL_NAMES.items() for name in reversed(usual) if name in present}
+        if "instruction" in present and names.get("completion") in ("response", "output"):
+            names["prompt"] = "instruction"  # a `prompt` beside it is the same, already in some template
+        if mapped.prompt or names.get("prompt") not in ("instruction", "question"):
+            names.pop("context", None)
+        # What the user has named wins over another layout that the row also has.
+        hidden: tuple[str, ...] = ("messages",) if mapped.prompt else ()
+        hidden += ("messages", "chosen", "rejected") if mapped.completion else ()
+        hidden += ("prompt", "messages", "chosen", "rejected") if mapped.text else ()
+        names = {role: name for role, name in names.items() if role not in hidden}
+        return names | {role: name for role, name in vars(mapped).items() if name}
+
+    def missing(self, what: str, role: str) -> Malformed:
+        return Malformed(
+            f"there is no column of {what}, such as {USUAL_NAMES[role][0]}, only {', '.join(map(str, self.row))}. "
+            f"Mend the row, or name the column with data.columns.{role}."
+        )
+
+    def value(self, role: str) -> Any:
+        if (name := self.names.get(role)) is None:
+            return None
+        if name.lower() in self._values:
+            return self._values[name.lower()]
+        value: Any = self.row
+        for step in name.lower().split("."):
+            inner = {str(at): each for at, each in enumerate(value)} if isinstance(value, list) else value
+            if not isinstance(inner, Mapping) or step not in (inner := _by_name(inner)):
+                found = f"only {', '.join(inner)}" if isinstance(inner, Mapping) and inner else f"only {inner!r:.40}"
+                raise Malformed(f"there is no column {name}, {found}. Mend the row, or data.columns.{role}.")
+            value = inner[step]
+        return value
+
+    def text(self, role: str) -> str:
+        """A list of texts is a prompt's sentences, or several right answers, of which the first is trained."""
+        value = self.value(role)
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            return "".join(value[:1]) if role == "completion" else " ".join(value)
+        if role == "completion" and type(value) is int:
+            return str(value)
+        if not isinstance(value, str | None):
+            raise Malformed(
+                f"{self.names[role]} must be text, not {value!r:.60}. Mend the row, or set data.columns.{role}."
+            )
+        return value or ""
+
+    @property
+    def is_pair(self) -> bool:
+        return "chosen" in self.names
+
+    @property
+    def is_text(self) -> bool:
+        return "text" in self.names and not self.names.keys() & {"prompt", "messages", "chosen"}
+
+    @cached_property
+    def layout(self) -> str:
+        if self.is_text:
+            return "plain text"
+        if self._is_transcript_pair or self._prompt_is_transcript:
+            return "transcripts"
+        if "messages" in self.names or any(map(self._holds_messages, ("prompt", "chosen"))):
+            return "chats"
+        return "instructions" if self.names.get("prompt") == "instruction" else "prompts"
+
+    def _holds_messages(self, role: str) -> bool:
+        value = self.value(role)
+        return isinstance(value, Mapping) or (isinstance(value, list) and any(isinstance(m, Mapping) for m in value))
+
+    @cached_property
+    def _is_transcript_pair(self) -> bool:
+        return is_transcript(self.value("chosen"))
+
+    @cached_property
+    def _prompt_is_transcript(self) -> bool:
+        prompt = self.value("prompt")
+        return not self.as_written and is_transcript(prompt) and prompt.rstrip(" ").endswith(ASSISTANT)
+
+    @cached_property
+    def record(self) -> Record:
+        turns = self._split[0]
+        if self.layout == "transcripts":
+            text = messages.as_text([said("system", ""), *turns])
+        else:
+            text = messages.as_text(turns)
+        if (system := self.text("system")) and not any(turn["role"] == "system" for turn in turns):
+            turns = [said("system", system), *turns]
+        tools = messages.read_tools(self.value("tools"), self.names.get("tools", ""))
+        is_text = self.layout in ("prompts", "plain text") and len(turns) == 1
+        return Record(text, self.row, self.origin, () if is_text else turns, tools)
+
+    @cached_property
+    def replies(self) -> list[Reply]:
+        """The chosen and the rejected one, the only one, or none."""
+        if self._split[1] is not None:
+            return self._split[1]
+        return [self._reply(role) for role in self._sides or ["completion"] if role in self.names]
+
+    @property
+    def _sides(self) -> list[str]:
+        return [role for role in ("chosen", "rejected") if self.is_pair and role in self.names]
+
+    def _reply(self, role: str) -> Reply:
+        if self._holds_messages(role):
+            return read_messages(self.value(role), self.names[role])
+        text = self.text(role)
+        return [said("assistant", text.removeprefix(" ") if self._prompt_is_transcript else text)]
+
+    @cached_property
+    def _split(self) -> tuple[list[Message], list[Reply] | None]:
+        """The prompt's turns, and the replies if they stand in the same column."""
+        if self._is_transcript_pair:
+            sides = [self.text(role) for role in self._sides]
+            # A reply may itself spell the marker, so the prompt ends at the last one that both sides share.
+            if (end := sides[0].rfind(ASSISTANT, 0, shared_start(sides))) < 0:
+                raise Malformed("chosen and rejected differ before the first reply, so they share no prompt.")
+            replies = [side[end + len(ASSISTANT) :].removeprefix(" ") for side in sides]
+            return read_transcript(sides[0][:end]), [[said("assistant", reply)] for reply in replies]
+        if self._holds_messages("chosen"):
+            chats = [self._reply(role) for role in self._sides]
+            if any(chat and chat[0]["role"] != "assistant" for chat in chats):
+                return _split_chats(chats)
+        if "messages" in self.names:
+            chat = read_messages(self.value("messages"), self.names["messages"])
+            if self.is_pair or not chat or chat[-1]["role"] != "assistant":
+                return chat, None if self.is_pair or "completion" in self.names else [[]]
+            return chat[:-1], [chat[-1:]]
+        return self._prompt_turns(), None
+
+    def _prompt_turns(self) -> list[Message]:
+        if self.is_text:
+            return [said("user", self.text("text"))]
+        if "prompt" not in self.names:
+            raise self.missing("prompts", "prompt")
+        if self._holds_messages("prompt"):
+            return read_messages(self.value("prompt"), self.names["prompt"])
+        prompt, context = self.text("prompt"), self.text("context")
+        if self._prompt_is_transcript:
+            return read_transcript(prompt)[:-1]
+        turn = said("user", prompt)
+        if context.strip():  # Alpaca's template keeps the two apart
+            turn = said("user", f"{prompt}\n\n{context}") | {"instruction": prompt, "input": context}
+        return [*self._history(), turn]
+
+    def _history(self) -> list[Message]:
+        """Alpaca's earlier turns."""
+        history = (
+            messages.from_json(self._values.get("history") or [], "history") if self.layout == "instructions" else []
+        )
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise Malformed(f"history must list pairs of an instruction and its answer, not {history!r:.60}.")
+        turns = [said(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]
+        return read_messages(turns, "history")
+
+    @property
+    def label(self) -> bool:
+        if (label := LABELS.get(str(self.value("label")).strip().lower())) is None:
+            raise Malformed(f"{self.names['label']} must be true or false, or 1 or 0, not {self.value('label')!r:.40}.")
+        return label
+
+    @property
+    def is_labelled_bad(self) -> bool:
+        """A number under `label` may be a class, so it says this only where the user has named the column."""
+        return not self.label if self.mapped.label else str(self.value("label")).strip().lower() == "false"
+
+    @property
+    def margin(self) -> float | None:
+        value = self.value("margin")
+        try:
+            if value in (None, "") or math.isfinite(float(value)):
+                return None if value in (None, "") else float(value)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise Malformed(f"{self.names['margin']} must be a number such as 0.5, not {value!r:.40}.")
+
+
+def _by_name(row: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(name).strip().lower(): value for name, value in row.items()}
+
+
+def shared_start(sides: Sequence[Sequence[Any]]) -> int:
+    """The length of what they all open with."""
+    differences = (at for at, column in enumerate(zip(*sides, strict=False)) if column[0] != column[-1])
+    return next(differences, min(map(len, sides)))
+
+
+def _split_chats(chats: list[list[Message]]) -> tuple[list[Message], list[Reply]]:
+    """The prompt ends before the last assistant's turn up to which the chats agree."""
+    alike = min(shared_start(chats), min(map(len, chats)) - 1)
+    starts = [at for at in range(1, alike + 1) if all(chat[at]["role"] == "assistant" for chat in chats)]
+    if not starts:
+        raise Malformed("chosen and rejected do not both reply to one prompt. Give them the same opening turns.")
+    return chats[0][: starts[-1]], [chat[starts[-1] :] for chat in chats]

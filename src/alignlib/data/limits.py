@@ -1,0 +1,47 @@
+"""How long a row may be, and how a longer one is cut."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from alignlib.core.batch import Row
+from alignlib.data.template import Template
+
+
+@dataclass(frozen=True)
+class Limits:
+    row: float = math.inf
+    prompt: float = math.inf
+
+    def exceeded(self, rows: Sequence[Row]) -> str | None:
+        if any(len(row.prompt) > self.prompt for row in rows):
+            return f"with a prompt of more than {self.prompt} tokens (data.max_prompt_length, data.max_length)"
+        return f"of more than {self.row} tokens (data.max_length)" if max(map(len, rows)) > self.row else None
+
+    def cut(self, rows: Sequence[Row], template: Template) -> list[Row]:
+        """Rows of one prompt keep one prompt. It gives way to the replies until it has half of the room."""
+        prompt = rows[0].prompt
+        room = (
+            self.row if math.isinf(self.row) else max(self.row - max(len(row.response) for row in rows), self.row // 2)
+        )
+        if len(prompt) > (size := min(self.prompt, room)):
+            prompt = _cut_prompt(prompt, int(size), template)
+        return [self.cut_response(replace(row, prompt=prompt)) for row in rows]
+
+    def cut_response(self, row: Row) -> Row:
+        """It gets no stop token, since it has not ended."""
+        if len(row) <= self.row:
+            return row
+        end = int(self.row) - len(row.prompt)
+        end = next((start for start, stop in row.ignored if start < end <= stop), end)
+        ignored = [span for span in row.ignored if span[1] < end]
+        return replace(row, response=row.response[:end], stopped=False, ignored=ignored)
+
+
+def _cut_prompt(ids: list[int], size: int, template: Template) -> list[int]:
+    """A causal model needs the end, which asks for the reply. An encoder's task is named at the start."""
+    if template.encoder_decoder:
+        closing = template.encoder.closing[: size - 1]
+        return ids[: size - len(closing)] + closing
+    opening = ids[:1] if size > 1 and ids[0] == template.tokenizer.bos_token_id else []
+    return opening + ids[len(ids) - size + len(opening) :]

@@ -1,0 +1,70 @@
+"""Training rows in tables. Which of them a step takes is a function of the seed and the step."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy
+
+from alignlib.core.streams import stream
+from alignlib.data.cache import Table
+from alignlib.data.examples import Example
+
+
+@dataclass
+class StoredRows:
+    tables: Sequence[Table]
+    kept: Sequence[numpy.ndarray]  # of each table, the examples that are not held out
+    weights: Sequence[float] | None  # each table's share of an epoch; by default its size
+    seed: int
+    shuffle: bool
+    _epoch: tuple[int, numpy.ndarray, numpy.ndarray] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        sizes = [len(each) for each in self.kept]
+        self.size = sum(sizes)
+        shares = numpy.cumsum(self.weights or sizes)
+        self._edges = [0.0, *(shares / shares[-1] * self.size)]
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(ascii([[table.fingerprint for table in self.tables], self.weights]).encode())
+        for indices in self.kept:
+            digest.update(indices.astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def lengths(self) -> numpy.ndarray:
+        return numpy.concatenate(
+            [table.entries["length"][kept] for table, kept in zip(self.tables, self.kept, strict=True)]
+        )
+
+    def take(self, step: int, batch_size: int) -> list[Example]:
+        """Steps count from 1. An epoch's last step takes the rows that remain."""
+        epoch, position = divmod(step - 1, math.ceil(self.size / batch_size))
+        if not self._epoch or self._epoch[0] != epoch:
+            self._epoch = epoch, *self._order(epoch)
+        tables, indices = (each[position * batch_size : (position + 1) * batch_size] for each in self._epoch[1:])
+        return [self.tables[table][index] for table, index in zip(tables, indices, strict=True)]
+
+    def _order(self, epoch: int) -> tuple[numpy.ndarray, numpy.ndarray]:
+        """The table and the index of each example of an epoch."""
+        quotas = numpy.diff(numpy.rint(self._edges)).astype(int)
+        indices = [self._drawn(table, epoch * quota, quota) for table, quota in enumerate(quotas)]
+        tables = numpy.repeat(numpy.arange(len(quotas), dtype=numpy.int16), quotas)
+        if len(quotas) == 1 or not (self.shuffle or self.weights):
+            return tables, numpy.concatenate(indices)
+        # Spread evenly, so that every step has about the asked mix.
+        order = numpy.concatenate([(numpy.arange(quota) + 0.5) / quota for quota in quotas]).argsort(kind="stable")
+        return tables[order], numpy.concatenate(indices)[order]
+
+    def _drawn(self, table: int, start: int, count: int) -> numpy.ndarray:
+        """A stretch of a table's endless passes, so that a row comes again only after all the others."""
+        kept = self.kept[table]
+        if not count:
+            return kept[:0]
+        passes = range(start // len(kept), (start + count - 1) // len(kept) + 1)
+        orders = [
+            stream(self.seed, "order", table, each).permutation(kept) if self.shuffle else kept for each in passes
+        ]
+        return numpy.concatenate(orders)[start % len(kept) :][:count]

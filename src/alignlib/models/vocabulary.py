@@ -1,0 +1,50 @@
+"""Tokens that a run adds to a model's vocabulary."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from alignlib.core.errors import UserError
+from alignlib.models.network import Writable
+from alignlib.models.source import ModelSource
+
+PAD = "<|pad|>"
+
+
+def add_embeddings(model: Any, new_tokens: range, writable: Writable) -> None:
+    """Each starts as the mean of the others, which needs no random numbers and is never a likely prediction."""
+    if not new_tokens:
+        return
+    if new_tokens.stop > model.config.get_text_config().vocab_size:
+        model.resize_token_embeddings(new_tokens.stop, mean_resizing=False)
+    weights = _vocabulary_weights(model)
+    with writable(weights):
+        for weight in weights:
+            weight.data[new_tokens.start : new_tokens.stop] = weight.data[: new_tokens.start].float().mean(0)
+
+
+def check_embeddings_learn(model: Any, source: ModelSource) -> None:
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    if source.new_tokens and not all(any(weight.requires_grad for weight in each.parameters()) for each in layers):
+        names = [
+            name.rpartition(".")[2] for name, module in model.named_modules() if any(module is each for each in layers)
+        ]
+        tokens = " and ".join(source.tokenizer.convert_ids_to_tokens(list(source.new_tokens)))
+        raise UserError(
+            f"LoRA leaves the embeddings frozen, so the model could not learn the new {tokens}. "
+            f"Set {source.key}.lora.modules_to_save=[{','.join(names)}]."
+        )
+
+
+def separate_padding(model: Any, tokenizer: Any, stops: set[str | None]) -> None:
+    """transformers scores a row at its last token that is not padding, so padding must not be how a row ends."""
+    if tokenizer.pad_token is None or tokenizer.pad_token in stops:
+        first = len(tokenizer)
+        tokenizer.add_special_tokens({"pad_token": PAD})
+        add_embeddings(model, range(first, len(tokenizer)), nullcontext)
+    model.config.pad_token_id = tokenizer.pad_token_id
+    tokenizer.padding_side = "right"  # on the left it would move the positions of GPT-2 and its like
+
+
+def _vocabulary_weights(model: Any) -> list[Any]:
+    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    return list(dict.fromkeys(weight for layer in layers for weight in layer.parameters()))

@@ -1,0 +1,22 @@
+"""Direct preference optimisation, with any loss of `losses/preference.py`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from alignlib.core.batch import Batch
+from alignlib.core.registry import register
+from alignlib.trainers.base import OfflineTrainer, Run
+
+
+@register("trainer", "dpo")
+@dataclass
+class DPO(OfflineTrainer):
+    sections: ClassVar = {"loss": {"name": "sigmoid"}, "reference": {}, "optimizer": {"lr": 1e-6}}
+    takes: ClassVar = "pairs"
+    loss_family: ClassVar = "preference"
+
+    def step(self, run: Run, pairs: Batch) -> None:
+        run.update(run.with_reference(pairs), policy=run.loss)
+
+    def evaluate(self, run: Run, pairs: Batch) -> None:
+        run.log(**run.policy.measure(run.with_reference(pairs), run.loss))

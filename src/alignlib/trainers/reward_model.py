@@ -1,0 +1,23 @@
+"""A reward model: a linear head on a text's last token, trained to rank pairs (Stiennon et al., 2020)."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from alignlib.core.batch import Batch
+from alignlib.core.registry import register
+from alignlib.trainers.base import Run, Trainer
+
+
+@register("trainer", "reward-model")
+@dataclass
+class RewardModelling(Trainer):
+    sections: ClassVar = {"loss": {"name": "bradley-terry"}, "optimizer": {"lr": 5e-5}}
+    takes: ClassVar = "whole pairs"
+    stage: ClassVar = "reward"
+    loss_family: ClassVar = "ranking"
+
+    def step(self, run: Run, pairs: Batch) -> None:
+        run.update(pairs, policy=run.loss)
+
+    def evaluate(self, run: Run, pairs: Batch) -> None:
+        run.log(**run.policy.measure(pairs, run.loss))

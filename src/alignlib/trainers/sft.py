@@ -1,0 +1,33 @@
+"""Supervised fine-tuning on replies, and language modelling on plain text."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from alignlib.core.batch import Batch
+from alignlib.core.registry import register
+from alignlib.data.settings import Kind
+from alignlib.losses.language import cross_entropy, perplexity
+from alignlib.trainers.base import Run, Trainer
+
+
+@register("trainer", "sft")
+@dataclass
+class SFT(Trainer):
+    sections: ClassVar = {"optimizer": {"lr": 2e-5}}
+    takes: ClassVar[Kind] = "replies"
+    stage: ClassVar = "sft"
+    encoder_decoders: ClassVar = True
+
+    def step(self, run: Run, batch: Batch) -> None:
+        run.log(perplexity=perplexity(run.update(batch, policy=cross_entropy)["loss"]))
+
+    def evaluate(self, run: Run, batch: Batch) -> None:
+        loss = run.policy.measure(batch, cross_entropy)["loss"]
+        run.log(loss=loss, perplexity=perplexity(loss))
+
+
+@register("trainer", "lm")
+@dataclass
+class LanguageModelling(SFT):
+    takes: ClassVar = "text"
+    encoder_decoders: ClassVar = False
