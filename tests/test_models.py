@@ -98,7 +98,7 @@ def test_finished_rows_and_padding_cost_no_work(ppo):
     needed = sum(len(row) - 1 for row in rollout.rows)
     assert sum(seen) == needed
     policy.log_probs(rollout)
-    assert sum(seen) == 2 * needed
+    assert sum(seen) == 2 * needed - 4 * sum(len(row.prompt) for row in random_rows())  # a prompt's five rows share it
 
 
 def test_no_tensor_of_tokens_by_vocabulary_is_made(model, ppo, monkeypatch):

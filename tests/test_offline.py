@@ -259,6 +259,15 @@ def test_an_export_overfitted_on_one_chat_stops_by_itself(architecture, argument
         assert tokenizer.decode(tokens).strip() == f"yo{end}"
 
 
+def test_a_saved_adapter_brings_its_template_and_its_new_tokens(offline, model, pairs_file, tmp_path):
+    own = [*offline, "algorithm=sft", f"model.path={model('llama')}", f"data.eval_path={pairs_file}"]
+    lora = ["model.lora.rank=2", "model.lora.modules_to_save=[embed_tokens,lm_head]", "data.template=chatml"]
+    first = tiny.train(*own, *lora, f"output_dir={tmp_path / 'a'}")
+    second = tiny.train(*own, f"model.adapter={first / 'adapter'}", f"output_dir={tmp_path / 'b'}")
+    ended, started = tiny.read_lines(first / "metrics.jsonl")[-1], tiny.read_lines(second / "metrics.jsonl")[0]
+    assert started["eval/loss"] == pytest.approx(ended["eval/loss"], abs=1e-5)
+
+
 def test_lora_cannot_learn_a_new_token_unless_it_trains_the_embeddings(offline, model):
     with pytest.raises(UserError, match=r"modules_to_save=\[embed_tokens,lm_head\]"):
         tiny.session(

@@ -34,7 +34,7 @@ def test_a_reward_model_reads_the_text_through_its_own_tokenizer(architecture, s
 def test_a_reward_model_uses_its_own_chat_template_with_one_bos(small, model, tmp_path):
     folder = tiny.save_model(tmp_path, "llama", labels=1, tokenizer=tiny.make_tokenizer(chat_template=CHAT))
     scores, samples = scored(small, model, "reward=model", f"reward_model.path={folder}")
-    texts = [f"<s>user: {sample['prompt']}.assistant: {sample['response']}.</s>" for sample in samples]
+    texts = [f"<s>user: {sample['prompt']}.assistant: {sample['response']}." for sample in samples]
     assert scores == pytest.approx(logits_alone(folder, texts, special_tokens=False)[:, 0].tolist(), abs=1e-5)
 
 

@@ -143,12 +143,12 @@ class Recipe:
         if self.kind in ("replies", "text"):
             if item.is_labelled_bad:
                 raise _Dropped("labelled bad")
-            if self.kind == "text":
-                return [Example([Row(template.whole(record, item.replies[0]), record=record)], key)]
             # A chat may end with the user's turn, and still have replies to learn.
             rows = template.rows(record, self._filled(item.replies[0]) if item.replies[0] else [], every_turn=True)
             if not rows:
                 raise _Dropped("with no reply")
+            if self.kind == "text":
+                rows = [Row(rows[-1].prompt + rows[-1].response, record=record)]
             return [Example([row], key) for row in rows]
         replies = [self._filled(reply) for reply in item.replies]
         if self.kind == "whole pairs":

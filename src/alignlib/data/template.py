@@ -44,7 +44,6 @@ class Template:
         self.lead = " " if before == f"{prompt} " else ""  # a space that the model writes before its reply
         written = self.encoder.special.search(after)
         self.end: str = written[0] if written else self.tokenizer.eos_token
-        self._writes_end = bool(written)
         if not self.end:
             raise UserError(f"{self.tokenizer.name_or_path} has no token that ends a reply. Set data.end_of_turn.")
         self._knows_system = self._writes(["@system@"], [said("system", "@system@"), _ASKED])
@@ -76,11 +75,10 @@ class Template:
         return [self._row(pieces, record, bare=False) for pieces in self._pieces(messages, tools, turns)]
 
     def whole(self, record: Record, reply: Sequence[Message]) -> list[int]:
-        """What a reward model reads: one text, tokenised as transformers would."""
+        """What a reward model reads: the template's whole text, tokenised as transformers would."""
         if text := self._bare_reply(record, reply):
             return self._opening(self._quoted(record.prompt) + text, bare=True)
-        text = self._render(*self._adapted(record, reply))
-        return self._opening(text if self._writes_end else text + self.end, bare=False)
+        return self._opening(self._render(*self._adapted(record, reply)), bare=False)
 
     def response_text(self, row: Row) -> str:
         """Decoded after the prompt's end, because SentencePiece drops the space that starts a text."""

@@ -56,6 +56,7 @@ def load_network(
             if blueprint.task == "reward" and weight.dim() == 2:  # at zero, no gradient would reach the rest
                 drawn = torch.randn(weight.shape, generator=torch.Generator().manual_seed(blueprint.seed))
                 weight.data.copy_(drawn / weight.shape[1])
+    pad_id = source.tokenizer.pad_token_id or 0  # reading the tokenizer also tells which of its tokens are new
     add_embeddings(model, source.new_tokens, writable)
     value_head = None
     if blueprint.task == "lm-with-values":
@@ -74,7 +75,7 @@ def load_network(
     elif trained.gradient_checkpointing:
         checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
     kind = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network
-    return kind(model, source.tokenizer.pad_token_id or 0, value_head, adapter, device)
+    return kind(model, pad_id, value_head, adapter, device)
 
 
 def _load_model(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[nn.Parameter]]:

@@ -29,7 +29,8 @@ class ModelSource:
     new_tokens: range = field(default=range(0), init=False)  # the ids of those that the dialect added
 
     def adopt(self, dialect: Dialect) -> None:
-        first = self.new_tokens.start or len(self.tokenizer)
+        size = len(self.tokenizer)
+        first = self.new_tokens.start or size
         dialect.apply(self.tokenizer)
         self.dialect, self.new_tokens = dialect, range(first, len(self.tokenizer))
 
@@ -48,6 +49,12 @@ class ModelSource:
         # Given a folder without tokenizer files, transformers builds an empty tokenizer.
         if len(tokenizer) <= len(tokenizer.all_special_tokens):
             raise UserError(f"{self.key}.path: {self.path} has no tokenizer. Save one there with save_pretrained.")
+        if self.settings.adapter and Path(self.settings.adapter, "tokenizer_config.json").exists():
+            # It holds the template that the adapter was trained with, and any tokens that were added for it.
+            with self._explained("adapter's tokenizer"):
+                own = transformers.AutoTokenizer.from_pretrained(self.settings.adapter, trust_remote_code=False)
+            self.new_tokens = range(len(tokenizer), len(own))
+            return own
         return tokenizer
 
     @property
