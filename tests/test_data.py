@@ -222,6 +222,19 @@ def test_sources_are_joined_or_mixed_by_weight(read, tmp_path):
     assert {count for prompt, count in times.items() if prompt[0] == "l"} == {1}
 
 
+def test_the_lightest_source_is_still_drawn(read, tmp_path):
+    heavy, light = numbered(tmp_path / "a.jsonl", 30), numbered(tmp_path / "b.jsonl", 1, "b")
+    mix = f"[{{path:{heavy},weight:999}},{{path:{light},weight:1}}]"
+    assert "b0" in everything(read(None, "sft", f"data.sources={mix}"))
+
+
+def test_a_subset_of_a_folder_is_its_subfolder(read, tmp_path):
+    for name in ("main", "socratic"):
+        (tmp_path / name).mkdir()
+        numbered(tmp_path / name / "train.jsonl", 1, name)
+    assert everything(read(tmp_path, "sft", "data=gsm8k")) == ["main0"]
+
+
 def test_each_source_may_have_its_own_columns_and_limit(read, tmp_path):
     odd = tiny.write_rows(tmp_path / "odd.jsonl", [{"q": "a", "a": "b"}, {"q": "c", "a": "d"}])
     sources = f"[{{path:{odd},limit:1,columns:{{prompt:q,completion:a}}}},{numbered(tmp_path / 'n.jsonl', 2)}]"
@@ -254,6 +267,9 @@ def test_a_stream_takes_every_row_once_a_pass_and_resumes_exactly(stop, read, tm
     assert [prompts(resumed.take(step, 3)) for step in range(stop + 1, 17)] == taken[stop:]
     assert resumed.cursors[0].account.read == 24
     assert not (tmp_path / "c").exists()
+    numbered(path, 2)
+    with pytest.raises(UserError, match="has changed where the run stopped"):
+        resumed.load_state_dict(broken.state_dict())
 
 
 def test_streams_are_mixed_by_weight(read, tmp_path):

@@ -58,6 +58,9 @@ def shown(inputs):
         ),
         ({"conversations": [{"from": "human", "value": "q"}, {"from": "GPT", "value": "r"}]}, "u:q</s>a:[[r</s>]]"),
         ({"prompt": chat("q"), "completion": chat("", "r")[1:]}, "u:q</s>a:[[r</s>]]"),
+        ({"prompt": "q", "completion": "r", "messages": None, "chosen": None, "rejected": None}, "u:q</s>a:[[r</s>]]"),
+        ({"input": "q", "context": "c", "output": 2.5, "system_prompt": "s"}, "s:s</s>u:q\n\nc</s>a:[[2.5</s>]]"),
+        ({"chosen": "q is good", "rejected": "q is grim"}, "u:q is</s>a:[[ good</s>]]"),
         ({"prompt": "q", "completion": "r", "label": 0}, "u:q</s>a:[[r</s>]]"),
     ],
 )
@@ -73,6 +76,11 @@ def test_layouts_with_one_reply(row, expected, read):
         {"prompt": HH, "chosen": " good", "rejected": " bad"},
         {"chosen": chat("hi", "yo", "and?", "good"), "rejected": chat("hi", "yo", "and?", "bad")},
         {"prompt": chat("hi", "yo", "and?"), "chosen": chat("", "good")[1:], "rejected": chat("", "bad")[1:]},
+        {
+            "chosen": json.dumps(chat("hi", "yo", "and?", "good")),
+            "rejected": json.dumps(chat("hi", "yo", "and?", "bad")),
+        },
+        {"messages": chat("hi", "yo", "and?", "good"), "chosen": "good", "rejected": "bad"},
         {"messages": chat("hi", "yo", "and?"), "chosen": "good", "rejected": "bad"},
         {
             "conversations": [{"from": turn["role"], "value": turn["content"]} for turn in chat("hi", "yo", "and?")],
@@ -151,6 +159,7 @@ def test_columns_may_be_nested_or_lists(read):
         ("sft", {"messages": [{"role": "usr", "content": "a"}]}, "message 1 of messages .*Did you mean user"),
         ("sft", {"messages": [{"role": "user", "text": "a"}]}, "neither content nor tool_calls"),
         ("sft", {"messages": chat([{"type": "image_url"}], "b")}, "must hold text alone"),
+        ("sft", {"messages": [*chat("a"), {"role": "assistant", "content": "b", "thinking": "c"}]}, "would lose"),
         ("sft", {"messages": chat(*"ab" * 501)}, "a chat may have 1,000 messages"),
     ],
 )
@@ -266,6 +275,28 @@ def test_tools_go_through_a_template_that_knows_them_and_are_text_in_another(row
         f's:<tools>\n{{"name": "f"}}\n</tools></s>u:q</s>a:[[<tool_call>\n{json.dumps(CALL)}\n</tool_call></s>]]'
         "u:<tool_response>\n2\n</tool_response></s>a:[[r</s>]]"
     ]
+
+
+def test_a_reply_continues_a_prompt_that_opens_it_in_its_own_way(read):
+    thinking = SHORT.replace("'a:' *", "'a:<think>' *").replace("m.content", "m.content.split('</think>')[-1]")
+    rows = [{"messages": chat("q", "<think>hm</think>r")}]
+    assert shown(read(rows, "sft", chat_template=thinking)) == ["u:q</s>a:<think>[[hm</think>r</s>]]"]
+
+
+def test_a_system_text_that_only_a_prompt_shows_reaches_a_reward_model(read):
+    fickle = SHORT.replace("in messages", "in messages if m.role != 'system' or add_generation_prompt")
+    rows = [{"system": "s", "prompt": "q", "chosen": "r", "rejected": "t"}]
+    assert shown(read(rows, "reward-model", chat_template=fickle))[0] == "u:s\n\nq</s>a:[[r</s>]]"
+
+
+def test_a_named_column_wins_and_an_unread_context_is_reported(read, caplog):
+    rows = [{"chat": chat("q", "old"), "better": "new"}]
+    mapping = ["data.columns.messages=chat", "data.columns.completion=better"]
+    assert shown(read(rows, "sft", *mapping, chat_template=SHORT)) == ["u:q</s>a:[[new</s>]]"]
+    rows = [{"prompt": "q", "context": "c", "response": "r"}]
+    assert shown(read(rows, "sft")) == ["<s>q[[r</s>]]"]
+    assert "whose context is not read" in caplog.text
+    assert shown(read(rows, "sft", "data.columns.context=context")) == ["<s>q\n\nc[[r</s>]]"]
 
 
 def test_a_system_text_survives_a_template_that_refuses_it(read):

@@ -66,6 +66,8 @@ def choose_dialect(settings: DataSettings, tokenizer: Any, layout: Callable[[], 
     name, ends = settings.template, [settings.end_of_turn] if settings.end_of_turn else []
     if name == "chat" and not tokenizer.chat_template:
         raise UserError(f"data.template=chat, but {tokenizer.name_or_path} has no chat template. Try chatml or plain.")
+    if name == "auto" and str(tokenizer.chat_template).endswith(PLAIN):
+        name = "plain"
     if name in ("auto", "chat") and tokenizer.chat_template:
         return Dialect(None, ends, settings.end_of_turn)
     if name == "auto":

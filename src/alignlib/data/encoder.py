@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +17,8 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        spellings = sorted({*added, *tokenizer.all_special_tokens}, key=len, reverse=True)
-        self.special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._reserved = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self.reserve(tokenizer.all_special_tokens)
         wrapped = tokenizer.encode("a")  # which also clears any truncation that the tokenizer was saved with
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         bare = self._ids("a")
@@ -28,6 +28,11 @@ class Encoder:
         self.closing: list[int] = wrapped[start + len(bare) :]
         # SentencePiece puts a space before every text. Behind a line feed, which is then taken off, it cannot.
         self._guard = self._ids("\n") if tokenizer.convert_ids_to_tokens(bare)[0] != "a" else []
+
+    def reserve(self, tokens: Iterable[str]) -> None:
+        """Counts these among the special tokens."""
+        self._reserved.update(tokens)
+        self.special = re.compile("|".join(map(re.escape, sorted(self._reserved, key=len, reverse=True))) or "(?!)")
 
     @cached_property
     def fingerprint(self) -> str:

@@ -96,18 +96,19 @@ class Recipe:
 
     def _convert(self, origin: str, row: Any) -> tuple[list[Example], list[str], str]:
         """A row's examples, what the user should know of it, and its layout."""
+        notes: list[str] = []
         if isinstance(row, Passage):
             record, layout, texts = Record(row.text, origin=origin), "plain text", [row.text]
             made = [self._document(record, row.opens, row.closes)]
         else:
             item = Item(origin, row, self.columns, self.settings.reads_as_written)
             record, layout = item.record, item.layout
-            made = self._examples(item)
+            made, notes = self._examples(item), self._doubts(item)
             replies = [] if self.kind == "prompts" else [message for reply in item.replies for message in reply]
             texts = [self.template.unended(message["content"]) for message in (*record.conversation, *replies)]
-        notes: list[str] = []
         if self.kind != "text":
-            made, notes = self._fitted(made)
+            made, cut = self._fitted(made)
+            notes += cut
         if not self.settings.formatted and any(map(self.template.encoder.special.search, texts)):
             notes.append(SPELLS_SPECIALS)
         unknown = self.template.tokenizer.unk_token_id
@@ -116,6 +117,20 @@ class Recipe:
         ):
             notes.append("with characters that the tokenizer lacks, and reads as unknown")
         return made, notes, layout
+
+    def _doubts(self, item: Item) -> list[str]:
+        doubts, prompt = item.doubts, item.record.prompt
+        if self.template.name == "plain" and self.settings.template == "auto" and len(item.record.messages) == 1:
+            doubts.append("with nothing between prompt and reply, as the template is plain (see data.template)")
+        if self.kind == "replies" and str(item.value("label")).strip().lower() in ("0", "no"):
+            doubts.append("whose label is 0 or no (data.columns.label=label drops them)")
+        if (
+            self.kind != "prompts"
+            and len(prompt) > 8
+            and any(reply and reply[0]["content"].startswith(prompt) for reply in item.replies)
+        ):
+            doubts.append("whose reply repeats the prompt")
+        return doubts
 
     def _key(self, record: Record) -> int:
         key = hash_of(record.prompt)
@@ -169,6 +184,8 @@ class Recipe:
         if self.kind in ("pairs", "whole pairs") and len(item.replies) < 2:
             role = "rejected" if item.is_pair else "chosen"
             raise item.missing(f"{role} replies", role)
+        if not item.replies and self.kind == "text":
+            raise Malformed("it has a prompt and no reply. Name the column to train on with data.columns.text.")
         if not item.replies:
             raise item.missing("replies", "completion")
         if self.kind == "labelled replies" and len(item.replies) < 2 and "label" not in item.names:
@@ -200,7 +217,7 @@ class Recipe:
 
     def _document(self, record: Record, opens: bool, closes: bool) -> Example:
         key, template, encoder = self._key(record), self.template, self.template.encoder
-        text = template.unended(record.prompt) if closes else record.prompt
+        text = record.prompt.removesuffix(template.tokenizer.eos_token) if closes else record.prompt
         ids = encoder.encode(encoder.quoted(text, self.settings.formatted), continues=not opens)
         ids = (encoder.opened(ids) if opens else ids) + [template.tokenizer.eos_token_id] * closes
         return Example([Row(ids, record=record)], key)

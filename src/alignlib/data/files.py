@@ -9,6 +9,7 @@ import gzip
 import itertools
 import json
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
@@ -52,7 +53,7 @@ def read_text_file(path: Path, columns: Collection[str], as_document: bool) -> R
                 yield f"{path}, {place}", row
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it again as UTF-8.") from error
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"{path} cannot be read: {error}") from error
     except Malformed as error:
         raise UserError(f"{path}, {error}") from error

@@ -16,8 +16,8 @@ Reply = list[Message]
 
 USUAL_NAMES = {  # the first that a row has is taken
     "prompt": ("prompt", "instruction", "question", "input"),
-    "context": ("input", "context"),
-    "system": ("system",),
+    "context": ("context", "input"),
+    "system": ("system", "system_prompt"),
     "completion": ("completion", "response", "output", "answer"),
     "messages": ("messages", "conversations", "conversation"),
     "tools": ("tools",),
@@ -51,21 +51,46 @@ class Item:
         self.origin, self.row, self.mapped, self.as_written = origin, row, columns, as_written
         self._values = _by_name(row)
         self.names = self._find_names()
+        for role, name in vars(columns).items():
+            if name:
+                self.value(role)  # even one that this algorithm does not read must exist
 
     def _find_names(self) -> dict[str, str]:
         """The column of each role that the row has."""
         mapped, present = self.mapped, self._values
-        names = {role: name for role, usual in USUAL_NAMES.items() for name in reversed(usual) if name in present}
-        if "instruction" in present and names.get("completion") in ("response", "output"):
+        # A table that joins several layouts has nulls in the columns of the others.
+        filled = {name for name, value in present.items() if value is not None}
+        names = {
+            role: name
+            for role, usual in USUAL_NAMES.items()
+            for among in (present if role in ("prompt", "completion", "rejected") else filled, filled)
+            for name in reversed(usual)
+            if name in among
+        }
+        if "instruction" in filled and names.get("completion") in ("response", "output"):
             names["prompt"] = "instruction"  # a `prompt` beside it is the same, already in some template
-        if mapped.prompt or names.get("prompt") not in ("instruction", "question"):
-            names.pop("context", None)
+        prompt = (mapped.prompt or names.get("prompt", "")).lower()
+        self._unread_context = None
+        if names.get("context") == prompt or prompt not in ("instruction", "question", "input"):
+            context = names.pop("context", None)
+            self._unread_context = context if prompt == "prompt" and not (mapped.prompt or mapped.context) else None
         # What the user has named wins over another layout that the row also has.
         hidden: tuple[str, ...] = ("messages",) if mapped.prompt else ()
         hidden += ("messages", "chosen", "rejected") if mapped.completion else ()
+        whole_pair = isinstance(chosen := present.get("chosen"), list) and len(chosen) > 1
+        hidden += ("chosen", "rejected") if mapped.messages and whole_pair else ()
         hidden += ("prompt", "messages", "chosen", "rejected") if mapped.text else ()
         names = {role: name for role, name in names.items() if role not in hidden}
         return names | {role: name for role, name in vars(mapped).items() if name}
+
+    @property
+    def doubts(self) -> list[str]:
+        """What the row may have meant otherwise."""
+        doubts = []
+        context = self._values.get(self._unread_context or "")
+        if isinstance(context, str) and context.strip() and context not in self.record.prompt:
+            doubts.append(f"whose {self._unread_context} is not read (data.columns.context adds it to the prompt)")
+        return doubts
 
     def missing(self, what: str, role: str) -> Malformed:
         return Malformed(
@@ -92,7 +117,7 @@ class Item:
         value = self.value(role)
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
             return "".join(value[:1]) if role == "completion" else " ".join(value)
-        if role == "completion" and type(value) is int:
+        if role == "completion" and type(value) in (int, float):
             return str(value)
         if not isinstance(value, str | None):
             raise Malformed(
@@ -119,8 +144,7 @@ class Item:
         return "instructions" if self.names.get("prompt") == "instruction" else "prompts"
 
     def _holds_messages(self, role: str) -> bool:
-        value = self.value(role)
-        return isinstance(value, Mapping) or (isinstance(value, list) and any(isinstance(m, Mapping) for m in value))
+        return messages.holds_messages(self.value(role))
 
     @cached_property
     def _is_transcript_pair(self) -> bool:
@@ -177,9 +201,15 @@ class Item:
                 return _split_chats(chats)
         if "messages" in self.names:
             chat = read_messages(self.value("messages"), self.names["messages"])
-            if self.is_pair or not chat or chat[-1]["role"] != "assistant":
-                return chat, None if self.is_pair or "completion" in self.names else [[]]
-            return chat[:-1], [chat[-1:]]
+            if self.mapped.context:
+                raise Malformed("a chat has no place for data.columns.context. Put the context into its messages.")
+            prompt, reply = (chat[:-1], chat[-1:]) if chat and chat[-1]["role"] == "assistant" else (chat, [])
+            elsewhere = self.is_pair or self.mapped.completion or (not reply and "completion" in self.names)
+            return prompt, None if elsewhere else [reply]
+        if len(self._sides) == 2 and "prompt" not in self.names and not self._holds_messages("chosen"):
+            sides = [self.text(role) for role in self._sides]  # whole texts, whose prompt is the words they share
+            if (end := sides[0].rfind(" ", 0, shared_start(sides))) > 0:
+                return [said("user", sides[0][:end])], [[said("assistant", side[end:])] for side in sides]
         return self._prompt_turns(), None
 
     def _prompt_turns(self) -> list[Message]:
@@ -215,8 +245,8 @@ class Item:
 
     @property
     def is_labelled_bad(self) -> bool:
-        """A number under `label` may be a class, so it says this only where the user has named the column."""
-        return not self.label if self.mapped.label else str(self.value("label")).strip().lower() == "false"
+        """A number or a `no` under `label` may be a class, so it says this only where the user has named the column."""
+        return not self.label if self.mapped.label else str(self.value("label")).strip().lower() in ("false", "bad")
 
     @property
     def margin(self) -> float | None:

@@ -16,6 +16,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+REASONING = ("reasoning_content", "reasoning", "thinking")
 ASSISTANT = "\n\nAssistant:"
 
 
@@ -63,7 +64,7 @@ def _message(given: Mapping[str, Any], name: str) -> Message:
     message = said(ROLES[role], _text(content, name))
     if calls := from_json(calls, name):
         message["tool_calls"] = [_call(call, name) for call in (calls if isinstance(calls, list) else [calls])]
-    others = ("name", "tool_call_id", "reasoning_content", "weight")
+    others = ("name", "tool_call_id", "weight", *REASONING)
     return message | {key: fields[key] for key in others if fields.get(key) is not None}
 
 
@@ -90,6 +91,12 @@ def read_tools(value: Any, column: str) -> list[Any]:
     if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
         raise Malformed(f"{column} must be a list of tools, not {value!r:.60}. Mend the row.")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def holds_messages(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:', value))
+    return isinstance(value, Mapping) or (isinstance(value, list) and any(isinstance(each, Mapping) for each in value))
 
 
 def is_transcript(text: Any) -> bool:

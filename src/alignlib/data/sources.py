@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from alignlib.core.errors import UserError, first_line, suggest
 from alignlib.data.files import LARGEST_ROW, READERS, TOO_LARGE, Rows, read_text_file, suffix_of
 from alignlib.data.layouts import header_names
 from alignlib.data.settings import DEMO, Columns, Source
+
+logger = logging.getLogger(__name__)
 
 SUFFIXES = (*READERS, ".parquet")
 SPLIT_NAMES = {"train", "test", "valid", "validation", "dev", "eval"}
@@ -46,6 +49,14 @@ class Reader:
         path = Path(__file__).with_name("demo") if self.source.path == DEMO else Path(self.source.path)
         if path.is_file() and suffix_of(path) not in SUFFIXES:
             raise UserError(f"{self.key}: {path} is of no known kind. Save it as one of {', '.join(SUFFIXES)}.")
+        if ((path / "dataset_info.json").exists() and any(path.glob("*.arrow"))) or (
+            path / "dataset_dict.json"
+        ).exists():
+            raise UserError(f"{self.key}: {path} was written by save_to_disk. Write it with to_parquet instead.")
+        if self.source.subset and (path / self.source.subset).is_dir():
+            path /= self.source.subset
+        elif path.exists() and (self.source.subset or (path.is_file() and self.source.split not in (None, "train"))):
+            logger.warning(f"{path} has no part that data.subset or data.split could name, and is read whole.")
         return _files_of_split(path, self.source.split, self.key) if path.is_dir() else [path] * path.exists()
 
     @property
@@ -113,6 +124,8 @@ def _files_of_split(folder: Path, split: str | None, key: str) -> list[Path]:
         return list(words)
     wanted = set(re.split(r"[^a-z]+", (split or "").lower()))
     if chosen := [file for file in words if split and wanted <= words[file]]:
+        if unnamed := [file.name for file in words if not words[file] & (SPLIT_NAMES | wanted)]:
+            logger.warning(f"{len(unnamed)} files of {folder} name no split, and are not read. First: {unnamed[0]}")
         return chosen
     raise UserError(
         f"{key}: {folder} holds the splits {', '.join(sorted(splits)) or 'train'}. "
@@ -134,7 +147,14 @@ def _numbered(name: str, rows: Iterable[Any]) -> Rows:
     for number, row in enumerate(rows, 1):
         if _characters(row) > LARGEST_ROW:
             raise UserError(f"{name}, row {number}: {TOO_LARGE}")
-        yield f"{name}, row {number}", row
+        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every nested object the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _characters(value: Any) -> int:

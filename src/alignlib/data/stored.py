@@ -25,7 +25,9 @@ class StoredRows:
         sizes = [len(each) for each in self.kept]
         self.size = sum(sizes)
         shares = numpy.cumsum(self.weights or sizes)
-        self._edges = [0.0, *(shares / shares[-1] * self.size)]
+        # Even the lightest source is drawn from in every epoch.
+        self._quotas = numpy.diff(numpy.rint([0, *(shares / shares[-1] * self.size)])).astype(int).clip(min=1)
+        self.size = int(self._quotas.sum())
 
     @property
     def fingerprint(self) -> str:
@@ -49,7 +51,7 @@ class StoredRows:
 
     def _order(self, epoch: int) -> tuple[numpy.ndarray, numpy.ndarray]:
         """The table and the index of each example of an epoch."""
-        quotas = numpy.diff(numpy.rint(self._edges)).astype(int)
+        quotas = self._quotas
         indices = [self._drawn(table, epoch * quota, quota) for table, quota in enumerate(quotas)]
         tables = numpy.repeat(numpy.arange(len(quotas), dtype=numpy.int16), quotas)
         if len(quotas) == 1 or not (self.shuffle or self.weights):
@@ -61,8 +63,6 @@ class StoredRows:
     def _drawn(self, table: int, start: int, count: int) -> numpy.ndarray:
         """A stretch of a table's endless passes, so that a row comes again only after all the others."""
         kept = self.kept[table]
-        if not count:
-            return kept[:0]
         passes = range(start // len(kept), (start + count - 1) // len(kept) + 1)
         orders = [
             stream(self.seed, "order", table, each).permutation(kept) if self.shuffle else kept for each in passes

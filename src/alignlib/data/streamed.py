@@ -28,7 +28,10 @@ class Cursor:
     def __post_init__(self) -> None:
         self._seek(passes=0, windows=0)
         self._fill()
-        self.opening = hashlib.sha256("".join(map(content_of, self.window)).encode()).hexdigest()
+        self.opening = self._window_hash()
+
+    def _window_hash(self) -> str:
+        return hashlib.sha256("".join(map(content_of, self.window)).encode()).hexdigest()
 
     def next(self) -> Example:
         self._fill()
@@ -36,11 +39,16 @@ class Cursor:
         return self.window[self.taken - 1]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"passes": self.passes, "windows": self.windows, "taken": self.taken, "account": asdict(self.account)}
+        place = {"passes": self.passes, "windows": self.windows, "taken": self.taken}
+        return place | {"window": self._window_hash(), "account": asdict(self.account)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seek(state["passes"], state["windows"] - 1)
         self._read_window()
+        if self._window_hash() != state["window"]:
+            raise UserError(
+                f"{self.reader.name} has changed where the run stopped. Restore it, or choose a new output_dir."
+            )
         self.taken, self.account = state["taken"], Account(**state["account"])
 
     def _seek(self, passes: int, windows: int) -> None:

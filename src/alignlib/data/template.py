@@ -12,7 +12,7 @@ from alignlib.core.errors import UserError, first_line
 from alignlib.data.dialect import NAMED, PLAIN
 from alignlib.data.encoder import Encoder
 from alignlib.data.files import Malformed
-from alignlib.data.messages import is_blank, said, without_system, without_tools
+from alignlib.data.messages import REASONING, is_blank, said, without_system, without_tools
 
 # Some templates write today's date, which would make a run differ from its resume.
 TODAY = datetime.date(2025, 1, 1)
@@ -42,11 +42,19 @@ class Template:
             raise UserError(f"{self.key}: the template must write the `content` of each of its `messages`.")
         before, _, after = whole.rpartition("@answered@")
         self.lead = " " if before == f"{prompt} " else ""  # a space that the model writes before its reply
+        # Some tokenizers do not mark their role markers as special. Tags for reasoning are the user's to write.
+        self.encoder.reserve(
+            token
+            for token in self.tokenizer.get_added_vocab()
+            if token in prompt and token.strip() and "think" not in token
+        )
         written = self.encoder.special.search(after)
         self.end: str = written[0] if written else self.tokenizer.eos_token
         if not self.end:
             raise UserError(f"{self.tokenizer.name_or_path} has no token that ends a reply. Set data.end_of_turn.")
-        self._knows_system = self._writes(["@system@"], [said("system", "@system@"), _ASKED])
+        system = said("system", "@system@")
+        self._knows_system = self._writes(["@system@"], [system, _ASKED])
+        self._knows_later_system = self._writes(["@system@"], [_ASKED, _ANSWERED, system, _ASKED])
         result = said("tool", "@result@") | {"tool_call_id": _CALL["id"]}
         chat = [_ASKED, said("assistant", "") | {"tool_calls": [_CALL]}, result]
         tools = [{"type": "function", "function": _TOOL}]
@@ -117,8 +125,11 @@ class Template:
         tools = record.tools
         if not self._knows_tools:
             messages, tools = without_tools(messages, tools), []
-        if "reasoning_content" not in self.source and any(each.get("reasoning_content") for each in messages):
-            raise Malformed("the template would lose reasoning_content. Put the reasoning into content.")
+        for name in REASONING:
+            if name not in self.source and any(message.get(name) for message in messages):
+                raise Malformed(f"the template would lose a message's {name}. Put the reasoning into its content.")
+        if not self._knows_later_system and any(message["role"] == "system" for message in messages[1:]):
+            raise Malformed("the template would lose a system turn that does not come first. Move it.")
         return self._quoted(messages if self._knows_system else without_system(messages)), self._quoted(tools)
 
     def _pieces(self, messages: list[Message], tools: list[Any], turns: list[int]) -> Iterator[list[str]]:
@@ -141,9 +152,11 @@ class Template:
         """The prompt that sampling would see before the last message, and that message up to its stop token."""
         prompt, whole = self._render(messages[:-1], tools, generating=True), self._render(messages, tools)
         if not whole.startswith(prompt):  # the template opens a new reply in another way than a past one
-            if messages[-1].get("tool_calls") or messages[-1].get("reasoning_content"):
+            if any(map(messages[-1].get, ("tool_calls", *REASONING))):
                 raise Malformed("the template's reply does not continue its prompt. Use data.template=chatml.")
-            whole = prompt + messages[-1]["content"]
+            content = messages[-1]["content"]
+            opened = next((size for size in range(32, 3, -1) if prompt.endswith(content[:size])), 0)  # such as <think>
+            whole = prompt + self.lead + content[opened * content.startswith("<") :]
         answer = whole[len(prompt) :]
         return prompt, (answer.rpartition(self.end)[0] if self.end in answer else answer) + self.end
 
@@ -154,7 +167,10 @@ class Template:
             start = len(response)
             # A decoder starts a text of its own.
             text = piece.removeprefix(self.lead) if self.encoder_decoder else piece
-            response += self.encoder.encode(text, continues=not self.encoder_decoder)
+            if number % 2 and pieces[number].endswith(self.end):  # a token may swallow the white space after it
+                response += self.encoder.encode(self.end + text)[1:]
+            else:
+                response += self.encoder.encode(text, continues=not self.encoder_decoder)
             if number % 2:
                 ignored.append((start, len(response)))
         return Row(self._opening(pieces[0], bare), response, stopped=True, record=record, ignored=ignored)
@@ -185,7 +201,7 @@ class Template:
 
     def _writes(self, texts: list[str], messages: list[Message], tools: Sequence[Any] = ()) -> bool:
         try:
-            rendered = self._render(messages, tools, generating=True)
+            both = self._render(messages, tools, generating=True), self._render([*messages, _ANSWERED], tools)
         except Malformed:
             return False
-        return all(text in rendered for text in texts)
+        return all(text in rendered for text in texts for rendered in both)

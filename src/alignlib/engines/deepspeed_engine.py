@@ -44,7 +44,9 @@ class DeepSpeedEngine:
         self.ways, self._linked = placement.tensor_parallel, False
         _connect(ranks, self.ways)
         # AutoTP splits whole layers, and ZeRO-3 shards what it leaves.
-        with _loading_into_shards(config if self.ways == 1 else {}):
+        # transformers tells flan-T5's own head from a tied one by comparing weights, and empty shards are all equal.
+        loads_whole = self.ways > 1 or blueprint.source.config.is_encoder_decoder
+        with _loading_into_shards({} if loads_whole else config):
             writable = partial(deepspeed.zero.GatheredParameters, modifier_rank=0)
             self.network = load_network(blueprint, placement.dtype, ranks.device, writable)
         self.weights = self.network.trained_weights()

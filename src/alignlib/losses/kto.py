@@ -10,7 +10,7 @@ from alignlib.core.bounds import NonNegative, Positive
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.base import Outputs
-from alignlib.losses.preference import TIE
+from alignlib.losses.preference import ROUNDING
 
 
 @register("loss", "kto")
@@ -28,7 +28,7 @@ class KTOLoss:
         gain = self.beta * torch.where(good, log_ratio - batch["baseline"], batch["baseline"] - log_ratio)
         terms = {
             "loss": batch.row_mean(torch.where(good, self.good_weight, self.bad_weight) * (1 - gain.sigmoid())),
-            "accuracy": batch.row_mean(gain > TIE),
+            "accuracy": batch.row_mean(gain > self.beta * ROUNDING),
         }
         all_good = (batch.whole or batch)["label"]
         for name, rows, count in (("good", good, all_good.sum()), ("bad", ~good, (~all_good).sum())):

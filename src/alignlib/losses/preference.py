@@ -11,6 +11,9 @@ from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.base import Outputs
 
+# In nats. A policy that equals its reference has log-ratios of pure rounding, whose signs would depend on the layout.
+ROUNDING = 1e-3
+
 
 class Side(NamedTuple):
     """The chosen or the rejected responses, with one entry per pair."""
@@ -46,18 +49,15 @@ class PreferenceLoss:
         chosen, rejected = (Side(*(column[first::2] for column in columns)) for first in (0, 1))
         nll = -chosen.log_prob.sum() / sum((batch.whole or batch).lengths[::2])
         margin = self.reward(chosen) - self.reward(rejected)
+        moved = chosen.log_ratio.abs() + rejected.log_ratio.abs() > ROUNDING
         return {
             "loss": batch.row_mean(self.per_pair(chosen, rejected)) + self.sft_coef * nll,
-            "accuracy": batch.row_mean(margin > TIE),
+            "accuracy": batch.row_mean((margin > 0) & moved),
             "margin": batch.row_mean(margin),
             "chosen_reward": batch.row_mean(self.reward(chosen)),
             "rejected_reward": batch.row_mean(self.reward(rejected)),
             "chosen_nll": nll,
         }
-
-
-# A policy that equals its reference has margins of pure rounding, whose signs would depend on the layout.
-TIE = 1e-4
 
 
 @dataclass

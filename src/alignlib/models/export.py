@@ -1,5 +1,6 @@
 """Writing trained weights as folders that plain transformers and peft load."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from alignlib.models.loading import Blueprint, load_network, stop_tokens
 from alignlib.models.source import ModelSource
 from alignlib.models.vocabulary import separate_padding
 
+logger = logging.getLogger(__name__)
+
 
 class Export:
     """The starting model, loaded afresh on the CPU with the trained weights put in, so the layout leaves no trace."""
@@ -27,6 +30,8 @@ class Export:
             self.network.get_parameter(name).data = weight
 
     def save_adapter(self, folder: Path) -> None:
+        if self.blueprint.task == "reward":
+            logger.warning("In plain peft, score with the adapter a row at a time, with config.pad_token_id=None.")
         self.network.adapter.save_pretrained(folder, save_embedding_layers=False)
         self.blueprint.source.tokenizer.save_pretrained(folder)
 
