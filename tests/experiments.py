@@ -33,8 +33,27 @@ OFFLINE = {
     "dpo-t5": "algorithm=dpo model.path={t5} model.lora.rank=2",
     "kto-stored": "algorithm=kto model.path={llama} algorithm.precompute=true",
 }
-EXPERIMENTS = SAMPLED | OFFLINE
-SPLITTABLE = ["ppo-critic", "ppo-guarded", "ppo-unscored", "sft-chats", "reward-model", "dpo"]  # Llama, OPT, tied Qwen2
+TAUGHT = "teacher.path={wide_llama} sampling.max_new_tokens=8"
+SCHEDULE = "algorithm.threshold=0.8 algorithm.validate_every=2 algorithm.loss_eps=0 buffer.capacity=6"
+CORPUS = "pretrain.path={corpus} pretrain.max_length=9"
+DISTILLED = {
+    "kd": f"algorithm=kd model.path={{gpt2}} teacher.path={{wide_llama}} loss=jsd {CORPUS}",
+    "seqkd": f"algorithm=seqkd model.path={{gpt2}} {TAUGHT}",
+    "gkd-t5": "algorithm=gkd model.path={flan_t5} teacher.path={t5} sampling.max_new_tokens=8 sampling.cache_tokens=40",
+    "minillm": f"algorithm=minillm-kd model.path={{tied_qwen2}} {TAUGHT} buffer.epochs=2",
+    "distillm": f"algorithm=distillm model.path={{gpt2}} {TAUGHT} {SCHEDULE} {LORA}",
+    "distillm2": f"algorithm=distillm2 model.path={{opt}} {TAUGHT} algorithm.adaptive_skew=true algorithm.gap_steps=2",
+}
+EXPERIMENTS = SAMPLED | OFFLINE | DISTILLED
+SPLITTABLE = [
+    "ppo-critic",
+    "ppo-guarded",
+    "ppo-unscored",
+    "sft-chats",
+    "reward-model",
+    "dpo",
+    "minillm",
+]  # Llama, OPT, tied Qwen2
 # With max_in_cpu at 0, even tiny weights really go to the disk.
 NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
 UNCOMPARED = {"seconds"}
@@ -49,6 +68,8 @@ def arguments_of(sampled, given, model, adapter, folder):
     names |= {
         "adapter": adapter,
         "chats": tiny.write_rows(folder / "chats.jsonl", chats),
+        "corpus": tiny.write_rows(folder / "corpus.jsonl", [{"text": " ".join(row)} for row in texts]),
+        "wide_llama": model("llama", seed=1, vocab_size=40),
         "t5": model("t5"),
         "flan_t5": model("t5", tied=False),
         "tied_qwen2": model("qwen2", tie_word_embeddings=True),

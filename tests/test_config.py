@@ -15,7 +15,8 @@ PRESETS = [f"{file.parent.name}={file.stem}" for file in sorted(SHIPPED.glob("*/
 NEEDS = {"reward=model": ["reward_model=gpt2"], "reward=function": ["reward.target=module:name"]}
 NEEDS |= {f"loss={name}": ["algorithm=dpo"] for name in ("sigmoid", "hinge", "ipo", "simpo", "orpo")}
 NEEDS |= {f"loss={name}": ["algorithm=reward-model"] for name in ("bradley-terry", "log-exp")}
-NEEDS |= {"loss=kto": ["algorithm=kto"]}
+NEEDS |= {preset: ["algorithm=kd"] for preset in PRESETS if re.fullmatch("loss=(.*-kl|jsd|tvd)", preset)}
+NEEDS |= {"loss=kto": ["algorithm=kto"], "buffer=replay": ["algorithm=distillm"]}
 
 
 def write(path, text):
@@ -237,7 +238,7 @@ def test_every_example_composes(file, tmp_path, monkeypatch):
     assert compose([str(file)]).algorithm.name == file.stem[2:]
 
 
-@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset.startswith(("algorithm", "loss"))])
+@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset.startswith(("algorithm", "loss", "buffer"))])
 def test_the_docs_list_every_key(preset):
     reference = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
 
@@ -248,6 +249,6 @@ def test_the_docs_list_every_key(preset):
     own = [
         key
         for key in keys(compose([preset, *NEEDS.get(preset, [])]))
-        if not key.startswith(("critic", "reference")) and not key.endswith(".name")
+        if not key.startswith(("critic", "reference", "teacher")) and not key.endswith(".name")
     ]
     assert [key for key in own if f"`{key}`" not in reference] == []

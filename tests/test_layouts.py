@@ -23,7 +23,16 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded", "ppo-lora"]),
     "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded", "ppo-lora"]),
     "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-lora", "sft-chats"]),
-    "zero3-ungathered": (2, f"parallel=zero3 parallel.gather_for_sampling=false {SMALL}", ["ppo-lora", "ppo-padded"]),
+    "zero3-ungathered": (
+        2,
+        f"parallel=zero3 parallel.gather_for_sampling=false {SMALL}",
+        ["ppo-lora", "ppo-padded", "minillm", "gkd-t5"],
+    ),
+    "sharded-teacher": (
+        2,
+        f"parallel=zero1 teacher.zero_stage=3 parallel.gather_for_sampling=false {SMALL}",
+        ["minillm"],
+    ),
     "per-role": (2, f"parallel=zero3 {MIXED}", ["ppo-critic"]),
     "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE),
     "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded"]),

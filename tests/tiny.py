@@ -173,7 +173,7 @@ def write_rows(path, rows):
 
 
 def take_step(run, step):
-    run.sheet = type(run.sheet)()
+    run.sheet, run.steps_done = type(run.sheet)(), step - 1
     run.config.algorithm.step(run, run.data.batch(step, run.config.train.batch_size))
     return run.sheet.metrics()
 

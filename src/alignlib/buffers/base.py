@@ -1,4 +1,4 @@
-"""What a buffer is."""
+"""What an on-policy buffer is."""
 
 from collections.abc import Iterator
 from typing import Protocol

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from alignlib.core.batch import Batch
 from alignlib.core.bounds import Count
@@ -13,6 +14,8 @@ from alignlib.core.streams import stream
 @register("buffer", "on-policy")
 @dataclass
 class OnPolicyBuffer:
+    family: ClassVar = "on-policy"
+
     epochs: Count = 1  # shuffled passes over a rollout
     mini_batch_size: Count | None = None  # rows per update; by default the whole rollout
 

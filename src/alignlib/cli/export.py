@@ -25,7 +25,7 @@ def export(arguments: list[str]) -> None:
     with chatter_to(Path(os.devnull)) as stream:
         terminal = Terminal(stream, silent=False)
         with terminal.listening():
-            checkpoint = _find(options.source)
+            checkpoint = find_checkpoint(options.source)
             from alignlib.runs.outputs import export_checkpoint
 
             try:
@@ -35,7 +35,7 @@ def export(arguments: list[str]) -> None:
         terminal.say(f"Wrote the {options.role} of {checkpoint.path} to {target}")
 
 
-def _find(source: Path) -> Checkpoint:
+def find_checkpoint(source: Path) -> Checkpoint:
     if (source / "manifest.json").exists() or (source / "state.json").exists():
         if damage := Checkpoint(source).damage():
             raise UserError(f"{source} is damaged ({damage}). Export an earlier checkpoint.")

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from omegaconf import OmegaConf
 
 from alignlib.cli.compose import Request, add_config_arguments, compose, is_for_hydra
+from alignlib.cli.evaluate import evaluate
 from alignlib.cli.export import export
+from alignlib.cli.generate import generate
 from alignlib.cli.inspect import inspect
 from alignlib.cli.precompute import precompute
 from alignlib.cli.resume import resume
@@ -27,12 +29,21 @@ examples:
   alignlib -m optimizer.lr=1e-6,1e-5
   alignlib inspect algorithm=sft data.path=chats.jsonl
   alignlib precompute algorithm=dpo data=hh-rlhf
+  alignlib eval RUN_OR_MODEL [data.path=FILE]
+  alignlib generate RUN_OR_MODEL --prompt TEXT
   alignlib resume RUN [KEY=VALUE ...]
   alignlib export RUN_OR_CHECKPOINT FOLDER [--adapter]
 """
 
 
-COMMANDS = {"resume": resume, "export": export, "inspect": inspect, "precompute": precompute}
+COMMANDS = {
+    "resume": resume,
+    "export": export,
+    "inspect": inspect,
+    "precompute": precompute,
+    "eval": evaluate,
+    "generate": generate,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,7 +17,7 @@ from alignlib.core.errors import UserError, suggest
 
 Component = TypeVar("Component", bound=type)
 
-_components: dict[str, dict[str, type]] = {"trainer": {}, "loss": {}, "buffer": {}, "reward": {}}
+_components: dict[str, dict[str, type]] = {kind: {} for kind in ("trainer", "loss", "buffer", "reward", "metric")}
 
 
 def register(kind: str, name: str) -> Callable[[Component], Component]:

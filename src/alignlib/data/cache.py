@@ -32,7 +32,7 @@ from alignlib.data.sources import Reader
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-RECIPE_VERSION = 2  # raise it when the same rows and settings come to give other tokens
+RECIPE_VERSION = 3  # raise it when the same rows and settings come to give other tokens
 CHUNK = 1000  # rows
 MOST_WORKERS = 16
 INDEX = numpy.dtype([("bytes", "<u4"), ("length", "<u4"), ("key", "<u8")])

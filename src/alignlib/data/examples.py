@@ -150,7 +150,6 @@ class Recipe:
         key = self._key(record)
         if self.kind != "prompts":
             self._check_layout(item)
-            record = replace(record, columns={})  # only rewards read them
         if all(is_blank(turn) for turn in record.conversation if turn["role"] != "system"):
             raise _Dropped("with an empty prompt")
         if self.kind == "prompts":
@@ -243,7 +242,12 @@ class Recipe:
         origins = [row.record.origin for row in rows for _ in row.prompt]
         size = int(self.limits.row)
         blocks = [(tokens[start : start + size], origins[start]) for start in range(0, len(tokens) - 1, size)]
-        return [Example([Row(ids[:1], ids[1:], record=Record("", origin=at))], hash_of(ids)) for ids, at in blocks]
+        return [Example([self._continuing(ids, Record("", origin=at))], hash_of(ids)) for ids, at in blocks]
+
+    def _continuing(self, ids: list[int], record: Record) -> Row:
+        if self.template.encoder_decoder:  # the decoder goes on from the half that the encoder has read
+            return Row(ids[: len(ids) // 2] + self.template.encoder.closing, ids[len(ids) // 2 :], record=record)
+        return Row(ids[:1], ids[1:], record=record)
 
     def _with_mismatches(self, examples: list[Example]) -> list[Example]:
         """Gives each prompt the next other prompt's response too. Being fixed, the pairing can be stored."""

@@ -176,6 +176,15 @@ class Item:
         return [self._reply(role) for role in self._sides or ["completion"] if role in self.names]
 
     @property
+    def references(self) -> list[str]:
+        """The right answers."""
+        listed = self.value("completion")
+        if not self.is_pair and isinstance(listed, list) and all(isinstance(each, str) for each in listed):
+            return [each for each in listed if each.strip()]
+        texts = [] if self.is_labelled_bad else [reply[-1]["content"] for reply in self.replies[:1] if reply]
+        return [each for each in texts if each.strip()]
+
+    @property
     def _sides(self) -> list[str]:
         return [role for role in ("chosen", "rejected") if self.is_pair and role in self.names]
 

@@ -17,21 +17,28 @@ from alignlib.data.cache import CHUNK, Table, content_of, load_table
 from alignlib.data.examples import Example, Recipe, as_batch
 from alignlib.data.files import Malformed
 from alignlib.data.layouts import Item
-from alignlib.data.settings import DataSettings, Kind
+from alignlib.data.settings import Columns, DataSettings, Kind
 from alignlib.data.sources import Reader
 from alignlib.data.stored import StoredRows
 from alignlib.data.streamed import Cursor, StreamedRows
+from alignlib.data.views import Views
 
 logger = logging.getLogger(__name__)
+
+HeldOut = list[tuple[Example, Columns]]
 
 
 @dataclass
 class Data:
     train: StoredRows | StreamedRows
-    held_out: list[Example]
+    views: Views  # of the held-out rows
     tables: list[Table]  # all that both come from, but for streams
     columns: set[str]
     seed: int
+
+    @property
+    def held_out(self) -> list[Example]:
+        return self.views.of_kind(self.views.recipe.kind)
 
     def steps_per_epoch(self, batch_size: int) -> int:
         assert self.train.size, "a stream has no epochs"
@@ -69,7 +76,8 @@ def first_layout(reader: Reader, settings: DataSettings) -> str:
     return "plain text"
 
 
-def load_data(readers: Sequence[Reader], recipe: Recipe, seed: int) -> Data:
+def load_data(readers: Sequence[Reader], recipe: Recipe, seed: int, all_by_default: bool = False) -> Data:
+    """With `all_by_default`, every row is held out too unless the settings name some."""
     settings = recipe.settings
     held_tables, held_out = _read_held_out(readers, recipe)
     recipes = [replace(recipe, columns=reader.columns) for reader in readers]
@@ -84,7 +92,7 @@ def load_data(readers: Sequence[Reader], recipe: Recipe, seed: int) -> Data:
         tables = list(map(load_table, readers, recipes))
         kept = [numpy.arange(len(table)) for table in tables]
         if settings.eval_fraction:
-            kept, held_out = _hold_out(tables, settings, seed)
+            kept, held_out = _hold_out(tables, readers, settings, seed)
         train = StoredRows(tables, kept, weights or None, seed, settings.shuffle)
         accounts = [table.account for table in tables]
         keys = numpy.concatenate([table.entries["key"][indices] for table, indices in zip(tables, kept, strict=True)])
@@ -94,13 +102,18 @@ def load_data(readers: Sequence[Reader], recipe: Recipe, seed: int) -> Data:
         table.account.report(f"Held out, {name}")
     if recipe.kind == "labelled replies" and keys.min() == keys.max():
         raise UserError("KTO compares each prompt with another's response, so the data needs at least two prompts.")
-    _report_totals(train.size, keys, held_out)
+    if not all_by_default:
+        _report_totals(train.size, keys, [example for example, _ in held_out])
+    elif not held_out:
+        held_out = [
+            (table[at], each.columns) for table, each in zip(tables, readers, strict=False) for at in range(len(table))
+        ]
     tables = [*tables, *(table for _, table in held_tables)]
     columns = {name for account in (*accounts, *(table.account for table in tables)) for name in account.columns}
-    return Data(train, held_out, tables, columns, seed)
+    return Data(train, Views(recipe, held_out), tables, columns, seed)
 
 
-def _read_held_out(train: Sequence[Reader], recipe: Recipe) -> tuple[list[tuple[str, Table]], list[Example]]:
+def _read_held_out(train: Sequence[Reader], recipe: Recipe) -> tuple[list[tuple[str, Table]], HeldOut]:
     settings = recipe.settings
     key = "data.eval_path" if settings.eval_path else "data.eval_split"
     readers = [Reader(source, key, recipe.kind == "text") for source in settings.held_out_sources]
@@ -112,10 +125,12 @@ def _read_held_out(train: Sequence[Reader], recipe: Recipe) -> tuple[list[tuple[
     tables = [(each.name, load_table(each, replace(recipe, columns=each.columns, stage=None))) for each in readers]
     # Taken in turn from each source, so that a limit leaves some of all.
     places = sorted((at, number) for number, (_, table) in enumerate(tables) for at in range(len(table)))
-    return tables, [tables[number][1][at] for at, number in places[: settings.eval_limit]]
+    return tables, [(tables[number][1][at], readers[number].columns) for at, number in places[: settings.eval_limit]]
 
 
-def _hold_out(tables: list[Table], settings: DataSettings, seed: int) -> tuple[list[numpy.ndarray], list[Example]]:
+def _hold_out(
+    tables: list[Table], readers: Sequence[Reader], settings: DataSettings, seed: int
+) -> tuple[list[numpy.ndarray], HeldOut]:
     """Splits by distinct prompt, so that a repeated one never stands on both sides."""
     fraction = settings.eval_fraction
     distinct = numpy.unique(numpy.concatenate([table.entries["key"] for table in tables]))
@@ -123,7 +138,11 @@ def _hold_out(tables: list[Table], settings: DataSettings, seed: int) -> tuple[l
     held = [numpy.isin(table.entries["key"], keys[: settings.eval_limit]) for table in tables]
     if any(mask.all() for mask in held):
         raise UserError(f"data.eval_fraction={fraction} leaves a source with no prompt to train on. Lower it.")
-    examples = [table[int(at)] for table, mask in zip(tables, held, strict=True) for at in mask.nonzero()[0]]
+    examples = [
+        (table[int(at)], reader.columns)
+        for table, reader, mask in zip(tables, readers, held, strict=True)
+        for at in mask.nonzero()[0]
+    ]
     return [(~mask).nonzero()[0] for mask in held], examples
 
 

@@ -49,6 +49,24 @@ _MayBeText = BeforeValidator(lambda value: value.split(",") if isinstance(value,
 
 
 @dataclass
+class PretrainSettings:
+    """A corpus of plain text, of which each update also takes a batch."""
+
+    path: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    column: str | None = None  # by default `text`
+    limit: Count | None = None
+    coef: NonNegative = 1.0  # the weight of its loss
+    batch_size: Count | None = None  # blocks per update; by default as many as the update has rows
+    max_length: Count | None = None  # of a block; by default `data.max_length`
+
+    def __post_init__(self) -> None:
+        if not self.path and any(value != getattr(PretrainSettings, key) for key, value in vars(self).items()):
+            raise UserError("The pretrain keys act only with a corpus. Set pretrain.path.")
+
+
+@dataclass
 class DataSettings:
     path: str = DEMO  # a file, a folder or a hub name
     subset: str | None = None  # the configuration of a hub data set

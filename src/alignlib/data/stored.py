@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy
@@ -35,6 +35,10 @@ class StoredRows:
         for indices in self.kept:
             digest.update(indices.astype("<i8").tobytes())
         return digest.hexdigest()
+
+    def examples(self) -> Iterator[Example]:
+        """In the order of the sources."""
+        return (table[int(at)] for table, kept in zip(self.tables, self.kept, strict=True) for at in kept)
 
     def lengths(self) -> numpy.ndarray:
         return numpy.concatenate(

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -89,6 +89,9 @@ class StreamedRows:
     def fingerprint(self) -> str:
         """Of the first windows alone: the rest may be too large to read twice."""
         return hashlib.sha256(ascii([[each.opening for each in self.cursors], self.weights]).encode()).hexdigest()
+
+    def examples(self) -> Iterator[Example]:
+        raise UserError("A stream's rows are not known beforehand, as this needs. Remove data.streaming.")
 
     def lengths(self) -> numpy.ndarray:
         """Of the windows in hand."""

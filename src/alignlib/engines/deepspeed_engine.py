@@ -26,7 +26,6 @@ from alignlib.engines.placement import Placement
 from alignlib.engines.settings import OptimizerSettings
 from alignlib.models.loading import Blueprint, load_network
 from alignlib.models.network import Result
-from alignlib.models.sampler import Call
 
 
 class DeepSpeedEngine:
@@ -67,25 +66,17 @@ class DeepSpeedEngine:
         return self.engine(work)
 
     @contextmanager
-    def decoding(self) -> Iterator[Call]:
+    def decoding(self) -> Iterator[bool]:
         weights = list(self.network.parameters())
         if self.placement.stage != 3:
-            yield lambda work: work()
+            yield True
         elif self.placement.offload_params != "nvme" and self.may_gather(sum(w.ds_numel * w.itemsize for w in weights)):  # type: ignore[attr-defined]
             with ExitStack() as gathered, _without_hooks(self.network):
                 for weight in weights:  # all at once would pass through a second copy of the model
                     gathered.enter_context(deepspeed.zero.GatheredParameters([weight]))
-                yield lambda work: work()
+                yield True
         else:
-            yield self._run_in_step
-            with torch.no_grad():
-                while self.ranks.any(False):
-                    self.run(self.network.idle_step)
-
-    def _run_in_step(self, work: Callable[[], Result]) -> Result:
-        """Every pass gathers each layer, so ranks that have finished must go on joining in."""
-        self.ranks.any(True)
-        return self.run(work)
+            yield False
 
     def backward(self, loss: Tensor) -> None:
         averaged_over = self.ranks.size // self.ways

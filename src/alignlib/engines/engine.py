@@ -9,13 +9,12 @@ from torch import Tensor
 
 from alignlib.engines.placement import Placement
 from alignlib.models.network import Network, Result
-from alignlib.models.sampler import Call
 
 Decide = Callable[[float], float | None]  # from a gradient's norm to its multiplier, or to None to discard it
 
 
 class Engine(Protocol):
-    """All ranks make the same calls in the same order, except inside `decoding`."""
+    """All ranks make the same calls in the same order, unless `decoding` allows otherwise."""
 
     network: Network
     placement: Placement
@@ -25,8 +24,8 @@ class Engine(Protocol):
     def run(self, work: Callable[[], Result]) -> Result:
         """One forward pass: `work` may read the network's weights."""
 
-    def decoding(self) -> AbstractContextManager[Call]:
-        """A stand-in for `run` that each rank may call as often as it needs, without gradients."""
+    def decoding(self) -> AbstractContextManager[bool]:
+        """Yields whether the network can now be called directly, by each rank as often as it needs."""
 
     def backward(self, loss: Tensor) -> None:
         """Adds to the gradient. The sum over calls and data-parallel ranks is the step's: nothing is averaged."""

@@ -1,28 +1,30 @@
 """A model as a trainer sees it: every call takes the whole batch, and returns the whole result on every rank."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 import numpy
 import torch
 from torch import Tensor
 
-from alignlib.core.batch import Batch
-from alignlib.core.errors import RunError
+from alignlib.core.batch import Batch, Row
+from alignlib.core.errors import RunError, UserError
 from alignlib.core.ranks import Ranks
 from alignlib.core.streams import stream
+from alignlib.engines import sampling
 from alignlib.engines.engine import Engine
 from alignlib.engines.planner import fill, plan, share_out
-from alignlib.losses.base import Loss
+from alignlib.losses.base import Logits, Loss
 from alignlib.losses.kl import exact_kl
+from alignlib.models.beams import beam_search
+from alignlib.models.distillation import View
 from alignlib.models.loading import Blueprint, stop_tokens
 from alignlib.models.network import NetworkOutputs, Result
-from alignlib.models.sampler import Response, Sampler
-from alignlib.models.settings import SamplingSettings
+from alignlib.models.sampler import Call, Response, Sampler
+from alignlib.models.settings import DecodingSettings, SamplingSettings
 
 CACHED_MICRO_BATCHES = 8
 
@@ -35,35 +37,80 @@ class Role:
     micro_batch_tokens: int
     sampling: SamplingSettings
     adapter_off: bool = False  # it is another role's network, as that was before its fresh adapter learnt anything
+    teacher: "Role | None" = None  # whose logits its losses may read
 
     def __post_init__(self) -> None:
         # The ranks that share a layer get the same rows, and count once.
         ways = self.engine.placement.tensor_parallel
         self._share, self._shares = self.ranks.rank // ways, self.ranks.size // ways
         self._speaks = self.ranks.rank % ways == 0
+        self._on_device = False
 
-    def sample(self, prompts: Batch) -> Batch:
-        """The prompts with responses, and each token's `old_log_probs` and `entropy`."""
-        network, settings = self.engine.network, self.sampling
-        sampler = Sampler(network, settings, stop_tokens(self.blueprint.source, network))
-        lengths = [len(row.prompt) for row in prompts.rows]
-        mine: dict[int, Response] = {}
-        with self._in_use(), self.engine.decoding() as call:
-            for wave in self._waves(lengths):
-                groups = fill(wave, lengths, self.micro_batch_tokens, padded=False)
-                streams = [stream(*prompts.key, "sample", index) for index in wave]
-                uniforms = numpy.stack([row.random(settings.max_new_tokens, dtype=numpy.float32) for row in streams])
-                grouped = [[prompts.rows[index].prompt for index in group] for group in groups]
-                mine.update(zip(wave, sampler(call, grouped, network.tensor(uniforms)), strict=True))
+    def sample(self, prompts: Batch, settings: SamplingSettings | None = None, teacher_mix: float = 0.0) -> Batch:
+        """The prompts with responses, and each token's `old_log_probs` and `entropy`.
+
+        With `teacher_mix`, tokens are drawn from a mixture with the teacher, and have `teacher_log_probs` too.
+        """
+        settings = settings or self.sampling
+        roles = [self, self.teacher] if teacher_mix and self.teacher else [self]
+        with ExitStack() as stack:
+            for role in roles:
+                stack.enter_context(role._in_use())
+            call = stack.enter_context(sampling.decoding([role.engine for role in roles], self.ranks))
+            mine = dict(self._decode(prompts, settings, roles, teacher_mix, call))
         responses = self.ranks.merge(mine)
         rows = [
-            replace(row, response=response.tokens, stopped=response.stopped)
-            for row, response in zip(prompts.rows, responses, strict=True)
+            Row(row.prompt, each.tokens, each.stopped, row.record)
+            for row, each in zip(prompts.rows, responses, strict=True)
         ]
-        return Batch(rows, prompts.key, settings.temperature).with_tokens(
-            old_log_probs=torch.tensor([value for response in responses for value in response.log_probs]),
-            entropy=torch.tensor([value for response in responses for value in response.entropies]),
-        )
+        per_token = {
+            name: torch.tensor([value for each in responses for value in each.per_token[name]])
+            for name in responses[0].per_token
+        }
+        return Batch(rows, prompts.key, settings.temperature, per_token)
+
+    def _decode(
+        self, prompts: Batch, settings: SamplingSettings, roles: list["Role"], mix: float, call: Call | None
+    ) -> Iterator[tuple[int, Response]]:
+        """This rank's responses, by row."""
+        networks, source = [role.engine.network for role in roles], self.blueprint.source
+        stops, width = stop_tokens(source, networks[0]), None
+        lengths = [len(row.prompt) for row in prompts.rows]
+        limits = [settings.max_new_tokens] * len(lengths)
+        if isinstance(settings, DecodingSettings):
+            limits = [
+                min(settings.max_new_tokens, settings.max_length - length * source.is_causal) for length in lengths
+            ]
+            width = len(source.tokenizer)
+        totals = [length + limit for length, limit in zip(lengths, limits, strict=True)]
+        share = sorted(share_out(totals, self._shares)[self._share], key=lambda index: -lengths[index])
+        if isinstance(settings, DecodingSettings) and settings.beams > 1:
+            if call:
+                raise UserError(
+                    "Beam search needs whole weights. Use parallel=zero0, or parallel.gather_for_sampling=true."
+                )
+            for index in share:
+                yield (
+                    index,
+                    beam_search(
+                        networks[0], prompts.rows[index].prompt, limits[index], settings, stops, len(source.tokenizer)
+                    ),
+                )
+            return
+        sampler = Sampler(networks, settings, stops, mix, width)
+        cache = settings.cache_tokens or CACHED_MICRO_BATCHES * self.micro_batch_tokens
+        for wave in sampling.waves(networks, share, lengths, totals, self.micro_batch_tokens, cache):
+            groups = [
+                [prompts.rows[index].prompt for index in group]
+                for group in fill(wave, lengths, self.micro_batch_tokens, padded=False)
+            ]
+            own = [limits[index] for index in wave]
+            uniforms = numpy.stack(
+                [stream(*prompts.key, "sample", index).random(max(own), dtype=numpy.float32) for index in wave]
+            )
+            yield from zip(
+                wave, sampler(call or sampling.directly, groups, networks[0].tensor(uniforms), own), strict=True
+            )
 
     def log_probs(self, batch: Batch) -> Tensor:
         return self._per_token(batch, lambda outputs: outputs.log_probs)
@@ -74,19 +121,35 @@ class Role:
     def kl_to(self, other: "Role", batch: Batch) -> Tensor:
         """The exact KL(self || other) at each response token."""
 
-        def compare(mine: NetworkOutputs) -> Tensor:
-            mine.hidden, mine.head  # noqa: B018  (these read the weights, which must happen before the other's turn)
+        def divergence(logits: Logits) -> dict[str, Tensor]:
+            theirs, mine = logits.log_probs()
+            kl = exact_kl(mine, theirs)
+            return {"loss": kl, "kl": kl}
 
-            def work() -> Tensor:
-                return mine.compare(NetworkOutputs(other.engine.network, mine.batch), exact_kl)
+        with other._in_use(switch_adapter=False):
+            return self._per_token(
+                batch,
+                lambda mine: mine.beside(other._view(mine.batch, self), divergence)["kl"],
+                other.engine.placement.stage == 3,
+            )
 
-            if other.adapter_off:
-                with other._in_use():
-                    return work()
-            return other.engine.run(work)
+    @torch.no_grad()
+    def _view(self, part: Batch, reader: "Role") -> View:
+        """This model's side of a comparison, from inside the reader's forward pass."""
 
-        with nullcontext() if other.adapter_off else other._in_use():
-            return self._per_token(batch, compare, in_step=other.engine.placement.stage == 3)
+        def work() -> View:
+            hidden, head = NetworkOutputs(self.engine.network, part).view
+            sources = self.blueprint.source, reader.blueprint.source
+            # Two widths of padding, or a teacher's, are left out. A model's own copy is compared as it is trained.
+            alike = len({each.config.get_text_config().vocab_size for each in sources}) == 1 and "teacher" not in (
+                each.key for each in sources
+            )
+            return View(
+                hidden, head.detached().narrowed(None if alike else min(len(each.tokenizer) for each in sources))
+            )
+
+        with self._in_use():
+            return work() if self.engine is reader.engine else self.engine.run(work)
 
     @torch.no_grad()
     def classify(self, rows: Sequence[Sequence[int]]) -> Tensor:
@@ -117,11 +180,12 @@ class Role:
 
     def _terms(self, batch: Batch, loss: Loss, use: Callable[[Tensor, bool], None], in_step: bool) -> dict[str, float]:
         sums: dict[str, Tensor | float] = defaultdict(float)
-        for indices, real in self._parts(batch, in_step):
-            terms = self._run(batch, indices, lambda outputs: loss(outputs, outputs.batch))
-            use(terms["loss"], real)
-            for name, value in terms.items():
-                sums[name] += value.detach() if real and self._speaks else 0.0
+        with (self.teacher or self)._in_use(switch_adapter=False):
+            for indices, real in self._parts(batch, in_step or (self.teacher or self).engine.placement.stage == 3):
+                terms = self._run(batch, indices, lambda outputs: loss(outputs, outputs.batch))
+                use(terms["loss"], real)
+                for name, value in terms.items():
+                    sums[name] += value.detach() if real and self._speaks else 0.0
         totals: dict[str, float] = defaultdict(float)
         for share in self.ranks.gather({name: float(value) for name, value in sums.items()}):
             for name, total in share.items():
@@ -139,19 +203,22 @@ class Role:
         return torch.from_numpy(numpy.concatenate(self.ranks.merge(mine)))
 
     @contextmanager
-    def _in_use(self) -> Iterator[None]:
+    def _in_use(self, switch_adapter: bool = True) -> Iterator[None]:
         network = self.engine.network
         with ExitStack() as stack:
-            if self.engine.placement.rests_on_cpu:
+            if self.engine.placement.rests_on_cpu and not self._on_device:
+                self._on_device = True
+                stack.callback(setattr, self, "_on_device", False)
                 network.to(self.ranks.device)
                 stack.callback(network.to, "cpu")
-            if self.adapter_off:
+            if self.adapter_off and switch_adapter:
                 stack.enter_context(network.without_adapter())
             yield
 
     def _run(self, batch: Batch, indices: list[int], read: Callable[[NetworkOutputs], Result]) -> Result:
         part = batch.part(indices, self.ranks.device)
-        return self.engine.run(lambda: read(NetworkOutputs(self.engine.network, part)))
+        teacher = partial(self.teacher._view, reader=self) if self.teacher else None
+        return self.engine.run(lambda: read(NetworkOutputs(self.engine.network, part, teacher)))
 
     def _parts(self, batch: Batch, in_step: bool) -> Iterator[tuple[list[int], bool]]:
         """The same as `_micro_batches`, with no group of rows divided."""
@@ -176,15 +243,3 @@ class Role:
                 yield indices, True
             elif in_step or position == 0:  # even stage 0 needs some gradient to reduce
                 yield [tokens.index(min(tokens))], False
-
-    def _waves(self, lengths: Sequence[int]) -> Iterator[list[int]]:
-        """This rank's prompts, in sets that are decoded side by side."""
-        tokens = [length + self.sampling.max_new_tokens for length in lengths]
-        cache = self.sampling.cache_tokens or CACHED_MICRO_BATCHES * self.micro_batch_tokens
-        share = share_out(tokens, self._shares)[self._share]
-        if self.blueprint.packs:
-            yield from fill(share, tokens, cache, padded=True)
-            return
-        for _, alike in itertools.groupby(share, lengths.__getitem__):
-            for wave in fill(alike, tokens, cache, padded=True):
-                yield from fill(wave, lengths, self.micro_batch_tokens, padded=True)

@@ -14,7 +14,6 @@ from alignlib.engines.placement import Placement
 from alignlib.engines.settings import OptimizerSettings
 from alignlib.models.loading import Blueprint, load_network
 from alignlib.models.network import Result
-from alignlib.models.sampler import Call
 
 
 class TorchEngine:
@@ -40,8 +39,8 @@ class TorchEngine:
         return work()
 
     @contextmanager
-    def decoding(self) -> Iterator[Call]:
-        yield self.run
+    def decoding(self) -> Iterator[bool]:
+        yield True
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()

@@ -24,6 +24,14 @@ def gae(rewards: torch.Tensor, values: torch.Tensor, lengths: Sequence[int], gam
     return rewards.new_tensor(advantages)
 
 
+def discounted_returns(
+    rewards: torch.Tensor, lengths: Sequence[int], gamma: float, per_token_left: bool
+) -> torch.Tensor:
+    """From each token to its row's end, perhaps divided by the number of those tokens."""
+    returns = gae(rewards, torch.zeros_like(rewards), lengths, gamma, lam=1.0)
+    return returns / torch.cat([torch.arange(length, 0, -1) for length in lengths]) if per_token_left else returns
+
+
 def whiten(values: torch.Tensor) -> torch.Tensor:
     variance = values.var() if len(values) > 1 else 0.0
     return (values - values.mean()) / (variance + 1e-8) ** 0.5

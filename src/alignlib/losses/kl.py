@@ -22,7 +22,7 @@ ESTIMATORS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 def exact_kl(log_p: torch.Tensor, log_q: torch.Tensor) -> torch.Tensor:
     """KL(p || q) for each position, from [positions, vocabulary] log-probabilities."""
     p = log_p.exp()
-    return (p * torch.where(p > 0, log_p - log_q, 0.0)).sum(-1)
+    return torch.linalg.vecdot(p, torch.where(p > 0, log_p - log_q, 0.0))
 
 
 @dataclass

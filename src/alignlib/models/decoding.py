@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from alignlib.models.attention import Kernel, Packed
+from alignlib.models.encoder_decoder import EncoderDecoderNetwork
 from alignlib.models.network import Network, Tokens
 
 
@@ -116,3 +117,32 @@ class NativeDecoder:
         outputs = model.base_model(input_ids=ids, use_cache=model._supports_default_dynamic_cache(), **self.cache)
         self.cache = {name: value for name, value in outputs.items() if isinstance(value, Cache)}
         return outputs.last_hidden_state[:, -1]
+
+
+class CrossDecoder:
+    """For encoder-decoders: prompts of any lengths, taken at once. The encoder runs only then."""
+
+    def __init__(self, network: EncoderDecoderNetwork) -> None:
+        self.network = network
+        self.cache: Any = None
+
+    def prefill(self, prompts: Tokens) -> Tensor:
+        self.encoded = self.network.encode(prompts)
+        return self.step(self.network.tensor([self.network.start_id] * len(prompts)))
+
+    def step(self, tokens: Tensor) -> Tensor:
+        decoder = self.network.model.get_decoder()
+        outputs = decoder(input_ids=tokens[:, None], **self.encoded, past_key_values=self.cache, use_cache=True)
+        self.cache = outputs.past_key_values
+        return outputs.last_hidden_state[:, -1]
+
+    def keep(self, slots: Sequence[int]) -> None:
+        kept = self.network.tensor(slots)
+        self.encoded = {name: value[kept] for name, value in self.encoded.items()}
+        self.cache.reorder_cache(kept)
+
+
+def decoder_for(network: Network, rows: int, capacity: int) -> Decoder:
+    if isinstance(network, EncoderDecoderNetwork):
+        return CrossDecoder(network)
+    return PackedDecoder(network, rows, capacity) if network.packs else NativeDecoder(network)

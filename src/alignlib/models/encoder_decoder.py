@@ -21,6 +21,12 @@ class EncoderDecoderNetwork(Network):
         owners = self.tensor([distinct[tuple(prompt)] for prompt in prompts])
         return {"encoder_hidden_states": states[owners], "encoder_attention_mask": inputs["attention_mask"][owners]}
 
+    def decoder_prompt(self, prompt: Sequence[int]) -> Sequence[int]:
+        return [self.start_id]
+
+    def before_step(self) -> None:
+        self.encode([[self.pad_id]])
+
     def at_targets(self, rows: Sequence[Row]) -> Tensor:
         encoded = self.encode([row.prompt for row in rows])
         # The start token is attended to even where its id is the padding's, since the mask comes from lengths.

@@ -1,7 +1,7 @@
 """The output head, applied in chunks so that tokens x vocabulary is never held for a whole batch."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -35,58 +35,86 @@ class Head:
     weight: Tensor  # [vocabulary, hidden]
     bias: Tensor | None
     transform: LogitTransform  # with the temperature folded in
+    width: int | None = None  # the tokens that exist, where the layer is padded beyond them
+
+    def narrowed(self, width: int | None) -> "Head":
+        return replace(self, width=width or self.width)
+
+    def detached(self) -> "Head":
+        """It keeps the weights' memory after ZeRO-3 has taken them back."""
+        return replace(self, weight=self.weight.detach(), bias=None if self.bias is None else self.bias.detach())
+
+    def gradients(self, hidden: Tensor, needed: Sequence[bool]) -> "HeadGradients":
+        weight, bias = (
+            torch.zeros_like(each, dtype=torch.float32) if each is not None and wanted else None
+            for each, wanted in zip((self.weight, self.bias), needed[1:3], strict=True)
+        )
+        return HeadGradients(self, hidden, torch.empty_like(hidden), weight, bias)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """In fp32, with no gradient."""
         with torch.no_grad():
+            weight, bias = self.weight[: self.width], None if self.bias is None else self.bias[: self.width]
             if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
                 # oneDNN is two to three times as fast as the default on the few rows of a decoding step.
-                product = linear(hidden.to_mkldnn(), self.weight, self.bias).to_dense()
+                product = linear(hidden.to_mkldnn(), weight, bias).to_dense()
             else:
-                product = linear(hidden, self.weight, self.bias).float()
+                product = linear(hidden, weight, bias).float()
             return self.transform.apply_(product)
 
-    def chunks(self, count: int) -> Iterator[slice]:
-        size = max(1, CHUNK_LOGITS // len(self.weight))
+    def chunks(self, count: int, finer: int = 1) -> Iterator[slice]:
+        size = max(1, CHUNK_LOGITS // finer // len(self.weight))
         return (slice(start, start + size) for start in range(0, count, size))
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return _TargetLogProbs.apply(hidden, self.weight, self.bias, targets, self.transform)
+        return _TargetLogProbs.apply(hidden, self.weight, self.bias, targets, self)
+
+
+@dataclass
+class HeadGradients:
+    """From those of the head's product, a chunk at a time, to those of its input and its weights."""
+
+    head: Head
+    inputs: Tensor
+    hidden: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def add(self, chunk: slice, grad: Tensor) -> None:
+        grad, width = grad.to(self.inputs.dtype), self.head.width
+        self.hidden[chunk] = grad @ self.head.weight[:width]
+        if self.weight is not None and grad.dtype == torch.float32:
+            self.weight[:width].addmm_(grad.T, self.inputs[chunk])
+        elif self.weight is not None:
+            self.weight[:width] += grad.T @ self.inputs[chunk]
+        if self.bias is not None:
+            self.bias[:width] += grad.sum(0)
+
+    def result(self) -> tuple[Tensor | None, ...]:
+        return self.hidden, self.weight, self.bias
 
 
 class _TargetLogProbs(torch.autograd.Function):
     """Keeps no logits for the backward pass, which computes each chunk again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
-    ) -> Tensor:
-        head = Head(weight, bias, transform)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head) -> Tensor:
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
         for chunk in head.chunks(len(hidden)):
             log_probs[chunk] = head.logits(hidden[chunk]).log_softmax(-1).gather(-1, targets[chunk, None])[:, 0]
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.transform = transform
+        ctx.transform, ctx.width = head.transform, head.width
         return log_probs
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        head = Head(weight, bias, ctx.transform)
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        head = Head(weight, bias, ctx.transform, ctx.width)
+        gradients = head.gradients(hidden, ctx.needs_input_grad)
         for chunk in head.chunks(len(hidden)):
             logits = head.logits(hidden[chunk])
             # d log p(target) / d logits = one_hot(target) - p
             grad = logits.softmax(-1)
             grad[torch.arange(len(grad), device=grad.device), targets[chunk]] -= 1
-            grad = grad.mul_(-upstream[chunk, None] * head.transform.slope(logits)).to(hidden.dtype)
-            hidden_grad[chunk] = grad @ weight
-            if weight_grad is not None and grad.dtype == torch.float32:
-                weight_grad.addmm_(grad.T, hidden[chunk])
-            elif weight_grad is not None:
-                weight_grad += grad.T @ hidden[chunk]
-            if bias_grad is not None:
-                bias_grad += grad.sum(0)
-        return hidden_grad, weight_grad, bias_grad, None, None
+            gradients.add(chunk, grad.mul_(-upstream[chunk, None] * head.transform.slope(logits)))
+        return *gradients.result(), None, None

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
+from alignlib.losses.base import LogitsLoss
 from alignlib.models.attention import IMPLEMENTATION, Layout, Packed
+from alignlib.models.distillation import View, compare
 from alignlib.models.head import Head, LogitTransform
 
 Result = TypeVar("Result")
@@ -37,6 +39,7 @@ class Network(nn.Module):
         self.device = device  # where it computes, which offloaded weights do not tell
         self.packs = model.config._attn_implementation == IMPLEMENTATION
         self.logit_transform = LogitTransform()
+        self.width: int | None = None  # beside a teacher, the tokens that exist
         self.eval()  # for good: with dropout, two passes over one text would disagree
 
     def forward(self, work: Callable[[], Result]) -> Result:
@@ -61,6 +64,13 @@ class Network(nn.Module):
         """Touches the weights that a step of decoding does, in the same order."""
         hidden = self.at_targets([Row([self.pad_id], [self.pad_id])])
         return self.head(1.0).logits(hidden)
+
+    def decoder_prompt(self, prompt: Sequence[int]) -> Sequence[int]:
+        """The tokens that stand before a response."""
+        return prompt
+
+    def before_step(self) -> None:
+        """Touches the weights that starting to decode does, and a step does not."""
 
     def at_targets(self, rows: Sequence[Row]) -> Tensor:
         """[targets, hidden]: the final states that predict them. A last token predicts nothing, and is not run."""
@@ -106,7 +116,7 @@ class Network(nn.Module):
 
     def head(self, temperature: float) -> Head:
         layer = self.model.get_output_embeddings()
-        return Head(layer.weight, layer.bias, self.logit_transform.tempered(temperature))
+        return Head(layer.weight, layer.bias, self.logit_transform.tempered(temperature), self.width)
 
     def classify(self, rows: Tokens) -> Tensor:
         """[rows, labels]. A causal classifier is read at each row's last token, whatever its id."""
@@ -157,8 +167,9 @@ def _borrowed(rows: Sequence[Row]) -> list[int]:
 class NetworkOutputs:
     """A network's outputs at the positions that predict a batch's targets."""
 
-    def __init__(self, network: Network, batch: Batch) -> None:
+    def __init__(self, network: Network, batch: Batch, teacher: Callable[[Batch], View] | None = None) -> None:
         self.network = network
+        self.teacher = teacher
         self.batch = batch
 
     @cached_property
@@ -166,15 +177,17 @@ class NetworkOutputs:
         return self.network.at_targets(self.batch.rows)
 
     @cached_property
-    def head(self) -> Head:
-        return self.network.head(self.batch.temperature)
+    def view(self) -> View:
+        hidden = self.hidden  # first, since ZeRO-3 takes a tied head's weight back once the embedding has run
+        return View(hidden, self.network.head(self.batch.temperature))
+
+    @cached_property
+    def targets(self) -> Tensor:
+        return self.network.tensor([token for row in self.batch.rows for token in row.targets])
 
     @cached_property
     def log_probs(self) -> Tensor:
-        hidden = self.hidden  # first, since ZeRO-3 takes a tied head's weight back once the embedding has run
-        return self.head.log_probs(
-            hidden, self.network.tensor([token for row in self.batch.rows for token in row.targets])
-        )
+        return self.view.head.log_probs(self.view.hidden, self.targets)
 
     @cached_property
     def values(self) -> Tensor:
@@ -184,12 +197,9 @@ class NetworkOutputs:
     def scores(self) -> Tensor:
         return self.network.model.score(self.network.at_ends(self.batch.rows))[:, 0].float()
 
-    def compare(self, other: "NetworkOutputs", measure: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Applies `measure` to both networks' log-probabilities of the whole vocabulary, a chunk at a time."""
-        hidden, _ = self.hidden, other.hidden
-        return torch.cat(
-            [
-                measure(*(side.head.logits(side.hidden[chunk]).log_softmax(-1) for side in (self, other)))
-                for chunk in self.head.chunks(len(hidden))
-            ]
-        )
+    def beside_teacher(self, loss: LogitsLoss) -> dict[str, Tensor]:
+        assert self.teacher, "this run has no teacher"
+        return self.beside(self.teacher(self.batch), loss)
+
+    def beside(self, other: View, loss: LogitsLoss) -> dict[str, Tensor]:
+        return compare(View(self.view.hidden, self.view.head.narrowed(other.head.width)), other, self.targets, loss)

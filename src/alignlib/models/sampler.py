@@ -7,19 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
-from alignlib.models.decoding import Decoder, NativeDecoder, PackedDecoder
+from alignlib.models.decoding import decoder_for
 from alignlib.models.network import Network, Tokens
-from alignlib.models.settings import SamplingSettings
+from alignlib.models.settings import DecodingSettings, SamplingSettings
 
-Call = Callable[[Callable[[], Any]], Any]  # runs a piece of work where it may read the network's weights
+# Runs a piece of work for each network, where it may read that one's weights. It is told whether they take on prompts.
+Call = Callable[[Sequence[Callable[[], Tensor]], bool], list[Tensor]]
 
 
 @dataclass(frozen=True)
 class Response:
     tokens: list[int]
-    log_probs: list[float]  # at the sampling temperature, before top-k and top-p
-    entropies: list[float]
+    # `old_log_probs`, `entropy` and any `teacher_log_probs`: at the sampling temperature, before top-k and top-p.
+    per_token: dict[str, list[float]]
     stopped: bool
 
 
@@ -40,51 +42,82 @@ def draw(probs: Tensor, uniforms: Tensor, top_k: int, top_p: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Sampler:
-    network: Network
+    networks: Sequence[Network]  # the model, and perhaps a teacher that decodes in step with it
     settings: SamplingSettings
     stop_tokens: Sequence[int]
+    teacher_mix: float = 0.0
+    width: int | None = None  # no token beyond it is drawn
 
     @torch.no_grad()
-    def __call__(self, call: Call, groups: Sequence[Tokens], uniforms: Tensor) -> list[Response]:
-        """Decodes all the prompts side by side, after a prefill per group. `uniforms` is [rows, max_new_tokens]."""
-        decoder = self._decoder([prompt for group in groups for prompt in group])
-        logits = torch.cat([call(partial(self._logits, decoder.prefill, group)) for group in groups])
+    def __call__(self, call: Call, groups: Sequence[Tokens], uniforms: Tensor, limits: Sequence[int]) -> list[Response]:
+        """Decodes all the prompts side by side, after a prefill per group. `uniforms` is [rows, max(limits)]."""
+        prompts = [prompt for group in groups for prompt in group]
+        capacity = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
+        decoders = [decoder_for(network, len(prompts), capacity) for network in self.networks]
+
+        def advance(method: str, given: Any) -> list[Tensor]:
+            pairs = zip(self.networks, decoders, strict=True)
+            return call(
+                [partial(self._logits, network, getattr(decoder, method), given) for network, decoder in pairs],
+                method == "prefill",
+            )
+
+        logits = [torch.cat(each) for each in zip(*(advance("prefill", group) for group in groups), strict=True)]
         tokens = torch.zeros_like(uniforms, dtype=torch.long)
-        log_probs, entropies = torch.zeros_like(uniforms), torch.zeros_like(uniforms)
-        stop = self.network.tensor(self.stop_tokens)
-        stopped_at: dict[int, int] = {}
+        names = ["old_log_probs", "entropy", "teacher_log_probs"][: 1 + len(self.networks)]
+        records = uniforms.new_zeros(len(names), *uniforms.shape)
+        stop, ends = self.networks[0].tensor(self.stop_tokens), self.networks[0].tensor(limits)
         live = torch.arange(len(uniforms), device=uniforms.device)
-        for position in range(self.settings.max_new_tokens):
-            distribution = logits.log_softmax(-1)
-            probs = distribution.exp()
-            drawn = draw(probs, uniforms[live, position], self.settings.top_k, self.settings.top_p)
-            tokens[live, position] = drawn
-            log_probs[live, position] = distribution.gather(-1, drawn[:, None])[:, 0]
-            entropies[live, position] = -probs.mul_(distribution).nansum(-1)
-            finished = torch.isin(drawn, stop).tolist()
-            if any(finished):
-                stopped_at |= {row: position + 1 for row, done in zip(live.tolist(), finished, strict=True) if done}
-                if all(finished):
+        for position in range(max(limits)):
+            own, *teacher = (each.log_softmax(-1) for each in logits)
+            probs = own.exp()
+            offered = torch.lerp(probs, teacher[0].exp(), self.teacher_mix) if teacher else probs
+            if isinstance(self.settings, DecodingSettings):
+                offered = self._restricted(logits[0], prompts, tokens[:, :position], live)
+            drawn = tokens[live, position] = draw(
+                offered, uniforms[live, position], self.settings.top_k, self.settings.top_p
+            )
+            chosen = [each.gather(-1, drawn[:, None])[:, 0] for each in (own, *teacher)]
+            records[:, live, position] = torch.stack([chosen[0], -probs.mul_(own).nansum(-1), *chosen[1:]])
+            finished = torch.isin(drawn, stop) | (ends[live] == position + 1)
+            if any(done := finished.tolist()):
+                ends[live[finished]] = position + 1
+                if all(done):
                     break
-                slots = _fill_gaps(finished)
-                decoder.keep(slots)
+                slots = _fill_gaps(done)
+                for decoder in decoders:
+                    decoder.keep(slots)
                 live, drawn = live[slots], drawn[slots]
-            if position + 1 < self.settings.max_new_tokens:
-                logits = call(partial(self._logits, decoder.step, drawn))
-        columns = zip(tokens.tolist(), log_probs.tolist(), entropies.tolist(), strict=True)
+            logits = advance("step", drawn)
         return [
-            Response(ids[:end], chosen[:end], spread[:end], stopped=end is not None)
-            for end, (ids, chosen, spread) in zip(map(stopped_at.get, range(len(tokens))), columns, strict=True)
+            Response(
+                ids[:end],
+                {name: values[:end] for name, values in zip(names, noted, strict=True)},
+                stopped=ids[end - 1] in self.stop_tokens,
+            )
+            for ids, noted, end in zip(tokens.tolist(), records.transpose(0, 1).tolist(), ends.tolist(), strict=True)
         ]
 
-    def _decoder(self, prompts: Tokens) -> Decoder:
-        if not self.network.packs:
-            return NativeDecoder(self.network)
-        return PackedDecoder(self.network, len(prompts), max(map(len, prompts)) + self.settings.max_new_tokens)
-
-    def _logits(self, advance: Callable[[Any], Tensor], tokens: Any) -> Tensor:
+    def _logits(self, network: Network, advance: Callable[[Any], Tensor], tokens: Any) -> Tensor:
         hidden = advance(tokens)
-        return self.network.head(self.settings.temperature).logits(hidden)
+        return network.head(self.settings.temperature).narrowed(self.width).logits(hidden)
+
+    def _restricted(self, logits: Tensor, prompts: Tokens, written: Tensor, live: Tensor) -> Tensor:
+        """The probabilities under transformers' penalty and ban, which see a causal model's prompt too."""
+        settings, network = self.settings, self.networks[0]
+        assert isinstance(settings, DecodingSettings)
+        rules: list[Any] = [NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram)] if settings.no_repeat_ngram else []
+        if settings.repetition_penalty != 1:
+            rules.insert(0, RepetitionPenaltyLogitsProcessor(settings.repetition_penalty))
+        for slot, row in enumerate(live.tolist() if rules else ()):
+            history = torch.cat([network.tensor(network.decoder_prompt(prompts[row])), written[row]])[None]
+            scores = logits[slot, None]
+            for rule in rules:
+                scores = rule(history, scores)
+            logits[slot] = scores[0] if scores.isfinite().any() else logits[slot]
+        if settings.greedy:
+            return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
+        return logits.softmax(-1)
 
 
 def _fill_gaps(finished: list[bool]) -> list[int]:

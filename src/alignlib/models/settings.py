@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from alignlib.core.bounds import Count, Natural, NonNegative, Positive, PositiveFraction
+from alignlib.core.errors import UserError
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
@@ -59,3 +60,23 @@ class SamplingSettings:
     top_k: Natural = 0  # 0 is off
     top_p: PositiveFraction = 1.0
     cache_tokens: Count | None = None  # the key-value cache of one device; by default 8 micro-batches
+
+
+@dataclass
+class DecodingSettings(SamplingSettings):
+    """For evaluating and generating, where the text need not follow the model's own distribution."""
+
+    max_new_tokens: Count = 512
+    max_length: Count = 512  # of prompt and response together; for an encoder-decoder, of the response
+    no_repeat_ngram: Natural = 6  # 0 is off
+    repetition_penalty: Positive = 1.0
+    greedy: bool = False
+    beams: Count = 1
+
+    def __post_init__(self) -> None:
+        if self.searches and (self.temperature, self.top_k, self.top_p) != (1, 0, 1):
+            raise UserError("Greedy and beam search draw nothing. Remove sampling.temperature, .top_k and .top_p.")
+
+    @property
+    def searches(self) -> bool:
+        return self.greedy or self.beams > 1

@@ -1,13 +1,15 @@
 """Which model plays which role. All of this is settled from configs and tokenizers, before any weights load."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from alignlib.core.errors import UserError
 from alignlib.data.dialect import Dialect
 from alignlib.models.loading import Blueprint, Task
+from alignlib.models.settings import FrozenModelSettings, ModelSettings
 from alignlib.models.source import ModelSource
 from alignlib.runs.config import ROLES, Config
+from alignlib.runs.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -18,52 +20,63 @@ class Cast:
     policy: Blueprint
     reference: Blueprint | None  # a separate one: the policy with its fresh adapter off needs none
     critic: Blueprint | None  # a separate one
+    teacher: Blueprint | None
 
     @property
     def blueprints(self) -> list[Blueprint]:
-        return [blueprint for blueprint in (self.policy, self.reference, self.critic) if blueprint]
+        return [blueprint for blueprint in (self.policy, self.reference, self.critic, self.teacher) if blueprint]
 
     def adopt(self, dialect: Dialect) -> None:
         """Every model that reads the policy's tokens gets the same new ones."""
-        for blueprint in self.blueprints:
+        for blueprint in filter(lambda each: each is not self.teacher, self.blueprints):
             blueprint.source.adopt(dialect)
             _check_reads_tokens(blueprint.source, self.policy.source)
 
-    @property
-    def context(self) -> float:
-        """The longest row that every model which reads the policy's tokens can take."""
-        return min(blueprint.source.context for blueprint in self.blueprints)
+    def context(self, config: Config) -> float:
+        """The longest row that every model which reads the policy's tokens in training can take."""
+        readers = [self.policy, self.critic, self.teacher if config.algorithm.reads_teacher_logits else None]
+        readers += [self.reference] * ("reference" in config.algorithm.sections)
+        return min(blueprint.source.context for blueprint in readers if blueprint)
 
 
-def choose_cast(config: Config) -> Cast:
+def choose_cast(config: Config, job: Job) -> Cast:
     named = {role: getattr(config, role) for role in ROLES}
     sources = {role: ModelSource(role, settings) for role, settings in named.items() if settings and settings.path}
+    if job.only_reads:
+        sources["model"] = ModelSource("model", _frozen(config.model, job.weights))
     policy = sources["model"]
-    for role in ("model", "reference", "critic"):
+    scores = config.algorithm.takes == "whole pairs" or (job.only_reads and policy.labels > 0)
+    for role in ("model", "reference", "critic", "teacher"):
         if role in sources:
             _check_architecture(sources[role], config)
-    task: Task = "reward" if config.algorithm.takes == "whole pairs" else "lm"
+    task: Task = "reward" if scores else "lm"
     if task == "reward" and policy.labels > 1:
         raise UserError(
             f"model.path: {policy.path} has {policy.labels} outputs. A reward model has one, or no head yet."
         )
-    critic = _separate_critic(config, sources)
-    value_head = config.critic is not None and critic is None
+    critic = None if job.only_reads else _separate_critic(config, sources)
+    value_head = config.critic is not None and critic is None and not job.only_reads
     for section in ("critic", "critic_optimizer") if value_head else ():
         if not config.is_default(section):
             raise UserError(
                 f"{section} has no effect here: the critic is a head on the policy, and shares its settings. "
                 "Remove those keys, or set critic.path for a separate critic."
             )
-    if config.critic:
+    if critic or value_head:
         logger.info(f"Critic: {f'a separate model, from {critic.path}' if critic else 'a value head on the policy'}")
-    reference = _separate_reference(config, sources)
+    reference = _separate_reference(config, sources, job)
     return Cast(
         sources,
         Blueprint(policy, "lm-with-values" if value_head else task, config.seed),
         Blueprint(reference, "lm") if reference else None,
         Blueprint(critic, "critic", config.seed) if critic else None,
+        Blueprint(sources["teacher"], "lm") if "teacher" in sources else None,
     )
+
+
+def _frozen(settings: ModelSettings, weights: str | None) -> FrozenModelSettings:
+    frozen = FrozenModelSettings(**{field.name: getattr(settings, field.name) for field in fields(ModelSettings)})
+    return replace(frozen, path=weights, revision=None, adapter=None, quantization="none") if weights else frozen
 
 
 def _check_architecture(source: ModelSource, config: Config) -> None:
@@ -83,14 +96,16 @@ def _check_reads_tokens(source: ModelSource, policy: ModelSource) -> None:
         )
 
 
-def _separate_reference(config: Config, sources: dict[str, ModelSource]) -> ModelSource | None:
+def _separate_reference(config: Config, sources: dict[str, ModelSource], job: Job) -> ModelSource | None:
     """By default the policy as it started, a saved adapter included."""
     own, policy = config.reference, config.model
     if own is None or own.path:
         return sources.get("reference")
-    if policy.lora.rank and config.is_default("reference") and not config.stores_reference:
+    if policy.lora.rank and config.is_default("reference") and not (config.stores_reference or job.only_reads):
         logger.info("Reference: the policy with its adapter off")
         return None
+    if job.only_reads and not job.weights:
+        raise UserError("reference.path needs a value: the model to compare with.")
     quantization = policy.quantization if own.quantization == "none" else own.quantization
     inherited = replace(own, path=policy.path, revision=policy.revision, adapter=own.adapter or policy.adapter)
     return ModelSource("reference", replace(inherited, quantization=quantization))

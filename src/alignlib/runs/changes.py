@@ -18,7 +18,7 @@ FREE = re.compile(
     r"|algorithm\.(precompute|reference_file)"
     rf"|({_ROLE})\.(zero_stage|offload_\w+|precision|tensor_parallel|gradient_checkpointing)"
     # These are compared by their content, so that files may move.
-    rf"|({_ROLE})\.(path|revision|adapter)|data\.(path|sources|template)|reward\.(path|target)"
+    rf"|({_ROLE})\.(path|revision|adapter)|data\.(path|sources|template)|pretrain\.path|reward\.(path|target)"
 )
 
 

@@ -3,9 +3,10 @@
 import importlib
 
 MODULES = {
-    "trainers": "dpo kto ppo reward_model sft",
-    "losses": "kto ppo preference ranking",
-    "buffers": "on_policy",
+    "trainers": "distillm distillm2 dpo kd kto minillm nothing ppo reward_model seqkd sft",
+    "losses": "divergences kto ppo preference ranking",
+    "buffers": "on_policy replay",
+    "evaluation": "metrics",
     "rewards": "classifiers function",
 }
 

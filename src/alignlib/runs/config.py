@@ -17,24 +17,30 @@ from alignlib.core.bounds import Natural
 from alignlib.core.errors import UserError, first_line, suggest
 from alignlib.core.registry import registered
 from alignlib.core.trees import Tree
-from alignlib.data.settings import DataSettings
+from alignlib.data.settings import DataSettings, PretrainSettings
 from alignlib.engines.settings import OptimizerSettings, ParallelSettings
+from alignlib.evaluation.settings import EvalSettings
 from alignlib.losses.base import Loss
 from alignlib.models.settings import FrozenModelSettings, LoraSettings, SamplingSettings, TrainedModelSettings
 from alignlib.rewards.base import Reward
 from alignlib.runs import components, paths  # noqa: F401
 from alignlib.runs.mistakes import unknown_keys, wrong_values
-from alignlib.runs.settings import CheckpointSettings, EvalSettings, LogSettings, TrainSettings
+from alignlib.runs.settings import CheckpointSettings, LogSettings, TrainSettings
 from alignlib.trainers.base import OfflineTrainer, Trainer
+from alignlib.trainers.nothing import NoTraining
 
 COMPONENTS = {"algorithm": "trainer", "loss": "loss", "buffer": "buffer", "reward": "reward"}  # section: kind
-ROLES = ("model", "reference", "critic", "reward_model")
+ROLES = ("model", "reference", "critic", "reward_model", "teacher")
+DEFAULT_TEACHERS = {"distilbert/distilgpt2": "openai-community/gpt2"}
+ON_REQUEST = {"teacher": {}, "reference": {}, "reward": {"name": "sentiment"}}  # sections that a metric may add
 SETTINGS: dict[str, type] = {
     "model": TrainedModelSettings,
     "reference": FrozenModelSettings,
     "critic": TrainedModelSettings,
     "reward_model": FrozenModelSettings,
+    "teacher": FrozenModelSettings,
     "data": DataSettings,
+    "pretrain": PretrainSettings,
     "parallel": ParallelSettings,
     "train": TrainSettings,
     "optimizer": OptimizerSettings,
@@ -70,12 +76,18 @@ class Config:
     reference: FrozenModelSettings | None = None
     critic: TrainedModelSettings | None = None
     reward_model: FrozenModelSettings | None = None
+    teacher: FrozenModelSettings | None = None
+    pretrain: PretrainSettings | None = None
     critic_optimizer: OptimizerSettings | None = None
 
     @property
     def stores_reference(self) -> bool:
         algorithm = self.algorithm
         return isinstance(algorithm, OfflineTrainer) and bool(algorithm.precompute or algorithm.reference_file)
+
+    @property
+    def metric_sections(self) -> set[str]:
+        return set(_metric_sections(self.tree))
 
     def is_default(self, section: str) -> bool:
         return self.tree[section] == _defaults(SETTINGS[section]) | dict(self.algorithm.sections.get(section, {}))
@@ -89,6 +101,8 @@ def build_config(given: Mapping[str, Any]) -> Config:
         tree: Any = OmegaConf.to_container(OmegaConf.merge(defaults, given), resolve=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}") from error
+    if "teacher" in tree and not tree["teacher"]["path"]:
+        tree["teacher"]["path"] = DEFAULT_TEACHERS.get(str(tree["model"]["path"]))
     paths.anchor(tree)
     built: dict[str, Any] = {}
     problems: list[str] = []
@@ -120,18 +134,21 @@ def _shape(given: Mapping[str, Any]) -> tuple[dict[str, Any], Tree]:
     trainer: Any = _component("algorithm", given, "ppo")[1]
     wanted: dict[str, Mapping[str, Any]] = {section: {} for section in ALWAYS} | {"algorithm": {"name": "ppo"}}
     wanted |= trainer.sections
+    if "loss" in wanted:
+        loss = _component("loss", given, wanted["loss"]["name"], trainer)[1]
+        if not getattr(loss, "uses_reference", True):
+            wanted.pop("reference", None)
+    # With no training, a role is there for whichever metrics it allows.
+    asked = [*_metric_sections(given), *(ON_REQUEST.keys() & given.keys() if trainer is NoTraining else ())]
+    wanted = {section: ON_REQUEST[section] for section in asked} | wanted
     if "reward" in wanted:
         reward: Any = _component("reward", given, wanted["reward"]["name"])[1]
         wanted |= {role: {} for role in reward.roles}
-    if "loss" in wanted:
-        loss = _component("loss", given, wanted["loss"]["name"], trainer.loss_family)[1]
-        if not getattr(loss, "uses_reference", True):
-            wanted.pop("reference", None)
     schemas: dict[str, Any] = {}
     defaults: Tree = {}
     for section in filter(wanted.__contains__, [*COMPONENTS, *SETTINGS]):
         if section in COMPONENTS:
-            name, schemas[section] = _component(section, given, wanted[section]["name"], trainer.loss_family)
+            name, schemas[section] = _component(section, given, wanted[section]["name"], trainer)
             preferred = wanted[section] if name == wanted[section]["name"] else {}
             defaults[section] = {"name": name} | _defaults(schemas[section]) | dict(preferred)
         else:
@@ -142,15 +159,26 @@ def _shape(given: Mapping[str, Any]) -> tuple[dict[str, Any], Tree]:
     return schemas, defaults
 
 
-def _component(section: str, given: Mapping[str, Any], default: str, loss_family: str = "") -> tuple[str, type]:
+def _metric_sections(given: Mapping[str, Any]) -> Iterator[str]:
+    section = given.get("eval")
+    names = section.get("metrics") if isinstance(section, Mapping) else None
+    known: Any = registered("metric")
+    for name in names.split(",") if isinstance(names, str) else names if isinstance(names, list) else ():
+        if str(name) not in known:
+            raise UserError(f"eval.metrics: {name} is not registered. {suggest(name, known)}")
+        yield from getattr(known[name], "sections", ())
+
+
+def _component(section: str, given: Mapping[str, Any], default: str, trainer: Any = None) -> tuple[str, type]:
     values = given.get(section)
     name = str(values.get("name", default)) if isinstance(values, Mapping) else default
     choices = known = registered(COMPONENTS[section])
-    if section == "loss":  # two families may each have a loss of one name, as `hinge` and `ranking/hinge`
-        suited = {key: loss for key, loss in known.items() if getattr(loss, "family", loss_family) == loss_family}
-        choices = {key.removeprefix(f"{loss_family}/"): loss for key, loss in suited.items()}
+    # Two families may each have a component of one name, as `hinge` and `ranking/hinge`.
+    if family := getattr(trainer, f"{section}_family", None):
+        suited = {key: each for key, each in known.items() if getattr(each, "family", family) == family}
+        choices = {key.removeprefix(f"{family}/"): each for key, each in suited.items()}
     if name in known and name not in choices:
-        raise UserError(f"loss={name} does not suit this algorithm. Choose from: {', '.join(sorted(choices))}.")
+        raise UserError(f"{section}={name} does not suit this algorithm. Choose from: {', '.join(sorted(choices))}.")
     if name not in choices:
         raise UserError(f"{section}={name} is not registered. {suggest(name, choices)}")
     return name, choices[name]
@@ -179,7 +207,7 @@ def _validator(schema: Any) -> TypeAdapter:
 def _contradictions(config: Config) -> Iterator[str]:
     for role in ROLES:
         settings = getattr(config, role)
-        if settings and not settings.path and (role in ("model", "reward_model") or settings.revision):
+        if settings and not settings.path and (role in ("model", "reward_model", "teacher") or settings.revision):
             yield f"{role}.path needs a value: a hub name or a folder."
         if isinstance(settings, TrainedModelSettings):
             yield from _lora_contradictions(role, settings)
@@ -194,6 +222,8 @@ def _contradictions(config: Config) -> Iterator[str]:
         yield "A stream has no known end, so data.streaming needs train.max_steps. Set it."
     if config.stores_reference and not config.reference:
         yield f"loss={config.tree['loss']['name']} needs no reference. Remove algorithm.precompute and .reference_file."
+    if config.algorithm.responders and data.streaming:
+        yield "The teacher answers every prompt before training starts, so remove data.streaming."
     if config.stores_reference and data.streaming:
         yield "A stream's rows are not known beforehand. Remove algorithm.precompute and .reference_file."
 

@@ -1,17 +1,22 @@
 """A run's models, template and data: all that is settled before any weights load."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from alignlib.core.errors import UserError
+from alignlib.data.corpus import Corpus
 from alignlib.data.dialect import choose_dialect
 from alignlib.data.examples import Recipe
 from alignlib.data.limits import Limits
 from alignlib.data.loading import Data, first_layout, load_data, train_readers
+from alignlib.data.settings import Kind
 from alignlib.data.template import Template
 from alignlib.runs.cast import Cast, choose_cast
 from alignlib.runs.config import Config
+from alignlib.runs.job import Job
+from alignlib.trainers.nothing import NoTraining
 
 USUAL_LENGTH = 1024  # of a block of text, and of a row where the model sets no limit
 
@@ -20,15 +25,30 @@ USUAL_LENGTH = 1024  # of a block of text, and of a row where the model sets no 
 class Inputs:
     cast: Cast
     template: Template
+    limits: Limits
     data: Data
+    corpus: Corpus | None
+    teacher_template: Template  # the policy's, unless the teacher has other tokens
 
 
-def read_inputs(config: Config) -> Inputs:
+def read_inputs(config: Config, job: Job | None = None) -> Inputs:
+    job = job or Job()
     settings, kind = config.data, config.algorithm.takes
-    cast = choose_cast(config)
-    policy, readers = cast.policy.source, train_readers(settings, kind)
+    cast = choose_cast(config, job)
+    policy, teacher = cast.policy.source, cast.teacher and cast.teacher.source
+    layout = partial(first_layout, train_readers(settings, kind)[0], settings)
+    if isinstance(config.algorithm, NoTraining) and job.name == "eval":
+        kind = (
+            "whole pairs"
+            if not cast.policy.generates
+            else "text"
+            if layout() == "plain text" and config.eval.metrics in ([], ["perplexity"])
+            else kind
+        )
     own_template = policy.tokenizer.chat_template
-    dialect = choose_dialect(settings, policy.tokenizer, partial(first_layout, readers[0], settings), policy.is_causal)
+    dialect = choose_dialect(settings, policy.tokenizer, layout, policy.is_causal)
+    if teacher and config.algorithm.reads_teacher_logits and settings.template == "auto" and not own_template:
+        dialect = replace(dialect, chat_template=teacher.tokenizer.chat_template or dialect.chat_template)
     policy.adopt(dialect)
     template = Template(policy.tokenizer, settings.formatted, encoder_decoder=not policy.is_causal)
     dialect = replace(dialect, stop_token=template.end)
@@ -40,17 +60,59 @@ def read_inputs(config: Config) -> Inputs:
     if kind == "text" and settings.template == "auto" and not own_template:
         dialect = replace(dialect, chat_template=None)  # it has learnt no way to chat, so the next stage chooses
     cast.adopt(dialect)
-    recipe = Recipe(kind, template, _limits(config, cast), settings, stage=settings.share or config.algorithm.stage)
-    return Inputs(cast, template, load_data(readers, recipe, config.seed))
+    teacher_template = _teacher_template(config, cast, template, layout)
+    limits = _limits(config, cast.context(config), kind)
+    recipe = Recipe(kind, template, limits, settings, stage=settings.share or config.algorithm.stage)
+    data = load_data(
+        train_readers(settings, kind),
+        recipe,
+        config.seed,
+        all_by_default=job.only_reads and isinstance(config.algorithm, NoTraining),
+    )
+    return Inputs(
+        cast, template, limits, data, None if job.only_reads else _corpus(config, cast, recipe), teacher_template
+    )
 
 
-def _limits(config: Config, cast: Cast) -> Limits:
-    data, context, kind = config.data, cast.context, config.algorithm.takes
-    new_tokens = config.sampling.max_new_tokens if config.sampling and kind == "prompts" else 1
+def _teacher_template(config: Config, cast: Cast, students: Template, layout: Callable[[], str]) -> Template:
+    if not cast.teacher:
+        return students
+    teacher, student = cast.teacher.source, cast.policy.source
+    if teacher.is_causal == student.is_causal and teacher.tokenizer.get_vocab() == student.tokenizer.get_vocab():
+        teacher.adopt(student.dialect)
+        return students
+    if config.algorithm.reads_teacher_logits:
+        raise UserError(
+            f"teacher.path: {teacher.path} has other tokens than the student, so their distributions cannot be "
+            "compared. Use algorithm=seqkd, which learns from the teacher's text, or a teacher of the same family."
+        )
+    own = replace(config.data, template="auto", end_of_turn=None)
+    dialect = choose_dialect(own, teacher.tokenizer, layout, teacher.is_causal)
+    teacher.adopt(dialect)
+    template = Template(teacher.tokenizer, encoder_decoder=not teacher.is_causal, key="teacher.path")
+    teacher.adopt(replace(dialect, stop_token=template.end))
+    return template
+
+
+def _corpus(config: Config, cast: Cast, recipe: Recipe) -> Corpus | None:
+    if not (config.pretrain and config.pretrain.path):
+        return None
+    context = cast.context(config)
+    length = config.pretrain.max_length or config.data.max_length or min(context, USUAL_LENGTH)
+    if not 2 <= length <= context:
+        raise UserError(f"pretrain.max_length must be from 2 to the {context} tokens that the models read.")
+    return Corpus(config.pretrain, recipe, length, config.seed)
+
+
+def _limits(config: Config, context: float, kind: Kind) -> Limits:
+    data = config.data
+    new_tokens = config.sampling.max_new_tokens if config.sampling else 1
     needed = max(data.max_length or 0, (data.max_prompt_length or 1) + new_tokens)
     if needed > context:
-        keys = "sampling.max_new_tokens, " * (kind == "prompts") + "data.max_prompt_length or data.max_length"
+        keys = "sampling.max_new_tokens, " * bool(config.sampling) + "data.max_prompt_length or data.max_length"
         raise UserError(f"Rows could reach {needed} tokens, but the models read at most {context}. Lower {keys}.")
     unbounded = kind == "text" or math.isinf(context)
     row = data.max_length or (min(context, max(USUAL_LENGTH, needed)) if unbounded else context)
-    return Limits(row, min(data.max_prompt_length or math.inf, row - new_tokens if kind == "prompts" else math.inf))
+    # Where samples only sometimes take the place of replies, the model's context is all that they must fit.
+    room = row - new_tokens if kind == "prompts" else context - new_tokens if config.sampling else math.inf
+    return Limits(row, min(data.max_prompt_length or math.inf, room))

@@ -21,6 +21,7 @@ from alignlib.core.trees import Tree, escaped
 from alignlib.engines.settings import ParallelSettings
 from alignlib.runs import failure
 from alignlib.runs.folder import RunFolder
+from alignlib.runs.job import Job
 
 Worker = subprocess.Popen[bytes]
 
@@ -34,7 +35,7 @@ def count_devices(settings: ParallelSettings) -> int:
     return settings.devices or gpus or settings.tensor_parallel
 
 
-def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: str) -> None:
+def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: Job) -> None:
     """Does the job, or raises the first cause of failure. The workers hold `lock` too, for as long as any lives."""
     stop = StopRequest(patient=True)
     workers: list[Worker] = []
@@ -45,7 +46,8 @@ def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: str) -> 
             sys.executable,
             "-m",
             "alignlib.runs.worker",
-            *map(str, (config, folder.path, os.getpid(), lock, job)),
+            *map(str, (config, folder.path, os.getpid(), lock)),
+            json.dumps(vars(job)),
         ]
         try:
             for rank in range(devices):

@@ -14,7 +14,7 @@ from alignlib.core.signals import StopRequest
 from alignlib.core.streams import stream
 from alignlib.engines.memory import peak_gb
 from alignlib.evaluation.rollouts import CollapseWatch
-from alignlib.runs import changes, state
+from alignlib.runs import changes, scoring, state
 from alignlib.runs.checkpoint import Checkpoint
 from alignlib.runs.folder import RunFolder, now
 from alignlib.runs.outputs import export_run
@@ -39,6 +39,7 @@ class Loop:
         run = self.run
         if run.config.checkpoint.best and not run.data.held_out:
             raise UserError("checkpoint.best needs held-out rows. Set data.eval_path or data.eval_fraction.")
+        self._metrics = scoring.chosen_metrics(run)
         finished, checkpoint = run.ranks.on_main(self._find_start)
         if finished:
             self.terminal.say(f"This run has already finished. The model is in {self.folder.path / 'model'}")
@@ -112,6 +113,7 @@ class Loop:
     def _take_step(self) -> dict[str, float]:
         run, step, started = self.run, self.step, time.perf_counter()
         self._fresh_sheet("train")
+        run.steps_done = step - 1
         batch = run.data.batch(step, run.config.train.batch_size)
         run.config.algorithm.step(run, batch)
         metrics = run.sheet.metrics()
@@ -139,7 +141,9 @@ class Loop:
             return {}
         self._fresh_sheet("eval")
         run.config.algorithm.evaluate(run, run.data.held_out_batch())
-        metrics = {f"eval/{name}": value for name, value in run.sheet.metrics().items()}
+        metrics = {
+            f"eval/{name}": value for name, value in (run.sheet.metrics() | scoring.measure(run, self._metrics)).items()
+        }
         if step == 0:
             self._check_best_is_among(metrics)
         if run.ranks.is_main:

@@ -40,6 +40,7 @@ SYNONYMS = {
     "ppo_epochs": "buffer.epochs",
     "gradient_accumulation_steps": "train.micro_batch_tokens",
     "model_name_or_path": "model.path",
+    "lm_coef": "pretrain.coef",
     "response": "data.columns.completion",
     "answer": "data.columns.completion",
     "output": "data.columns.completion",

@@ -44,7 +44,7 @@ def check(tree: dict[str, Any]) -> None:
     for section, _, key, path in _places(tree):
         if key in WRITTEN:
             continue
-        if section.startswith("data") and key != "template":
+        if section.startswith(("data", "pretrain")) and key != "template":
             check_exists(path, f"{section}.{key}")
         elif key in ("target", "deepspeed", "template") and not os.path.isfile(path):
             raise UserError(f"{section}.{key}: there is no file {path}.")

@@ -16,9 +16,11 @@ from alignlib.core.trees import escaped
 from alignlib.runs import changes
 from alignlib.runs.config import build_config
 from alignlib.runs.folder import RunFolder, default_path
+from alignlib.runs.job import Job
 from alignlib.runs.launch import count_devices, launch
 from alignlib.runs.terminal import printable
 from alignlib.trainers.base import OfflineTrainer
+from alignlib.trainers.nothing import NoTraining
 
 
 class Run:
@@ -34,7 +36,9 @@ class Run:
         On one device this happens in the calling process, unless `isolated` asks for a worker. On several, it starts
         a worker for each. Under a launcher such as torchrun, every rank calls it and no worker is started.
         """
-        return self._do("train", isolated)
+        if isinstance(self._config.algorithm, NoTraining):
+            raise UserError("algorithm=none trains nothing. It is for `alignlib eval` and `alignlib generate`.")
+        return self.do(Job(), isolated)
 
     def precompute(self, *, isolated: bool = False) -> None:
         """Stores the reference's log-probabilities for DPO or KTO, and trains nothing. `output_dir` is not touched."""
@@ -43,11 +47,11 @@ class Run:
             raise UserError(
                 "There is nothing to precompute. Use algorithm=dpo or kto, with a loss that has a reference."
             )
-        Run(escaped(tree | {"algorithm": tree["algorithm"] | {"precompute": True}, "output_dir": None}))._do(
-            "precompute", isolated
+        Run(escaped(tree | {"algorithm": tree["algorithm"] | {"precompute": True}, "output_dir": None})).do(
+            Job("precompute"), isolated
         )
 
-    def _do(self, job: str, isolated: bool) -> Path:
+    def do(self, job: Job, isolated: bool) -> Path:
         from alignlib.runs.worker import work
 
         config, launched = self._config, is_launched()
@@ -74,15 +78,17 @@ class Run:
                 raise
         return folder.path
 
-    def _claim(self, held: ExitStack, job: str) -> tuple[RunFolder, int]:
+    def _claim(self, held: ExitStack, job: Job) -> tuple[RunFolder, int]:
         config = self._config
-        name = config.tree["algorithm"]["name"] if job == "train" else job
+        name = config.tree["algorithm"]["name"] if job.name == "train" else job.name
         folder = RunFolder(
             Path(config.output_dir).expanduser() if config.output_dir else default_path(name, config.tree)
         )
         lock = held.enter_context(folder.claimed())
         if not folder.has_trained():
             folder.begin(config.tree, step=0)
+        elif job.name != "train":
+            raise UserError(f"output_dir: {folder.path} holds a run. Choose another folder for the results.")
         elif not config.checkpoint.allow_changes:  # the worker checks too, but this answers at once
             changes.refuse_unless_allowed(changes.changed_settings(folder.tree(), config.tree), config)
         return folder, lock

@@ -15,11 +15,6 @@ class TrainSettings:
 
 
 @dataclass
-class EvalSettings:
-    every: Count | None = None  # in steps; held-out rows are always scored at the start and the end
-
-
-@dataclass
 class CheckpointSettings:
     every: Count | None = 100  # in steps; an interrupted run always saves
     at_end: bool = True  # which lets a finished run be extended

@@ -70,3 +70,5 @@ def _stateful(run: Session) -> Iterator[tuple[str, Any]]:
         yield from search(section, getattr(run.config, section))
     if hasattr(run.data.train, "state_dict"):
         yield "data", run.data.train
+    if run.inputs.corpus:
+        yield "pretrain", run.inputs.corpus

@@ -11,10 +11,28 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-SHOWN_IN_PROGRESS = ("reward", "kl", "loss", "accuracy", "margin", "perplexity")
+SHOWN_IN_PROGRESS = (
+    "reward",
+    "kl",
+    "loss",
+    "accuracy",
+    "margin",
+    "perplexity",
+    "forward_kl",
+    "reverse_kl",
+    "teacher_kl",
+    "rouge_l",
+)
 SHOWN_IN_SUMMARY = (
     *SHOWN_IN_PROGRESS,
     "chosen_nll",
+    "exact_match",
+    "preference_accuracy",
+    "mean_reward",
+    "reference_kl",
+    "exposure_bias",
+    "distinct_4",
+    "response_length",
     "good_reward",
     "bad_reward",
     "length",
@@ -89,16 +107,16 @@ class Terminal(logging.Handler):
 
     def samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in samples[:SAMPLES_SHOWN]:
-            reward = "none" if sample["reward"] is None else f"{sample['reward']:.2f}"
+            reward = "-" if sample["reward"] is None else f"{sample['reward']:.2f}"
             prompt = sample["prompt"] if len(sample["prompt"]) <= 80 else f"...{sample['prompt'][-77:]}"
             response = sample["response"] if len(sample["response"]) <= 200 else f"{sample['response'][:197]}..."
             self.say(f"  {reward:>5}  {prompt} |{response}".replace("\n", "\\n"))
 
     def comparison(self, before: Mapping[str, float], after: Mapping[str, float]) -> None:
-        self.say(f"\n{'Held-out':<14}{'before':>9}{'after':>9}", style="bold")
+        self.say(f"\n{'Held-out':<20}{'before':>9}{'after':>9}", style="bold")
         for name in SHOWN_IN_SUMMARY:
             if (key := f"eval/{name}") in before and key in after:
-                self.say(f"{name:<14}{_figure(before[key]):>9}{_figure(after[key]):>9}")
+                self.say(f"{name:<20}{_figure(before[key]):>9}{_figure(after[key]):>9}")
 
 
 def _figure(value: float) -> str:

@@ -1,6 +1,7 @@
 """One rank's part in a run. As a module, it is the process that our launcher starts."""
 
 import json
+import logging
 import os
 import sys
 import threading
@@ -15,6 +16,7 @@ from alignlib.core.signals import STOP_SIGNALS, StopRequest, die_with_parent, ha
 from alignlib.runs import failure
 from alignlib.runs.config import Config, build_config
 from alignlib.runs.folder import RunFolder
+from alignlib.runs.job import Job
 from alignlib.runs.terminal import Terminal
 
 # Nothing leaves the machine unasked.
@@ -31,19 +33,23 @@ def keep_private() -> None:
         os.environ.setdefault(name, value)
 
 
-def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job: str = "train") -> None:
-    """Trains or precomputes. In a process of our own, all that other libraries print goes to this rank's log."""
+def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job: Job) -> None:
+    """Does the job. In a process of our own, all that other libraries print goes to this rank's log."""
     keep_private()
-    stop = StopRequest()
+    stop, quiet = StopRequest(), job.name == "generate"  # whose standard output is for the responses
     with ExitStack() as stack:
-        stream = stack.enter_context(chatter_to(folder.log_file(ranks.rank))) if own_process else None
+        stream = (
+            stack.enter_context(chatter_to(folder.log_file(ranks.rank), 2 if quiet else 1)) if own_process else None
+        )
         terminal = Terminal(stream, silent=not ranks.is_main)
+        terminal.setLevel(logging.WARNING if quiet else logging.INFO)
         stack.enter_context(terminal.listening())
         stack.enter_context(handling(STOP_SIGNALS, stop))
         if own_process and ranks.size > 1:
             stack.enter_context(_leaving_when_another_fails(folder))
         try:
-            terminal.say(f"Run folder: {folder.path}")
+            if not quiet:
+                terminal.say(f"Run folder: {folder.path}")
             _do(job, config, folder, ranks, terminal, stop)
         except Exception as error:
             if not (explained := failure.record(error, folder, ranks.rank)):
@@ -53,19 +59,24 @@ def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job
             raise explained from error
 
 
-def _do(job: str, config: Config, folder: RunFolder, ranks: Ranks, terminal: Terminal, stop: StopRequest) -> None:
+def _do(job: Job, config: Config, folder: RunFolder, ranks: Ranks, terminal: Terminal, stop: StopRequest) -> None:
     from alignlib.engines.memory import capped
+    from alignlib.runs import scoring
     from alignlib.runs.loop import Loop
     from alignlib.runs.session import Session
 
-    session = Session(config, ranks)
+    session = Session(config, ranks, job)
     try:
         with capped(ranks.device, config.parallel.max_memory_gb):
-            if job == "train":
-                Loop(session, folder, terminal, stop).train()
-            else:
+            if job.name == "train":
+                return Loop(session, folder, terminal, stop).train()
+            if job.name == "precompute":
                 session.store_reference()
-                ranks.on_main(lambda: folder.end("finished"))
+            elif job.name == "eval":
+                scoring.evaluate(session, folder, terminal)
+            else:
+                scoring.generate(session, folder)
+            ranks.on_main(lambda: folder.end("finished"))
     finally:
         session.layout.close()
 
@@ -88,11 +99,14 @@ def _leaving_when_another_fails(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
-def chatter_to(log: Path) -> Iterator[TextIO]:
-    """Redirects the descriptors, since compiled libraries write to them directly. Yields the real standard output."""
+def chatter_to(log: Path, kept: int = 1) -> Iterator[TextIO]:
+    """Redirects the descriptors, since compiled libraries write to them directly. Yields the real `kept` one."""
     sys.stdout.flush()
     saved = os.dup(1), os.dup(2)
-    with log.open("a") as file, open(saved[0], "w", encoding=sys.stdout.encoding, errors="backslashreplace") as real:
+    with (
+        log.open("a") as file,
+        open(os.dup(kept), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as real,
+    ):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
         try:
@@ -101,9 +115,9 @@ def chatter_to(log: Path) -> Iterator[TextIO]:
             with suppress(OSError):  # the log's disk may be full
                 sys.stdout.flush()
                 sys.stderr.flush()
-            os.dup2(saved[0], 1)
-            os.dup2(saved[1], 2)
-            os.close(saved[1])
+            for number, descriptor in enumerate(saved, 1):
+                os.dup2(descriptor, number)
+                os.close(descriptor)
 
 
 def leave(status: int) -> NoReturn:
@@ -121,7 +135,13 @@ def _main(config: str, path: str, launcher: str, lock: str, job: str) -> int:
     folder = RunFolder(Path(path))
     try:
         with not_inherited(int(lock)):
-            work(build_config(json.loads(Path(config).read_text())), folder, Ranks.join(), own_process=True, job=job)
+            work(
+                build_config(json.loads(Path(config).read_text())),
+                folder,
+                Ranks.join(),
+                own_process=True,
+                job=Job(**json.loads(job)),
+            )
     except Interrupted as interruption:
         return interruption.status
     except Exception as error:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
-from alignlib.buffers.base import Buffer
 from alignlib.core.batch import Batch
 from alignlib.data.settings import Kind, Stage
 from alignlib.losses.base import Loss
+from alignlib.losses.distillation import Distillation
+from alignlib.losses.divergences import ForwardKL
+from alignlib.losses.language import cross_entropy, perplexity
 
 if TYPE_CHECKING:
     from alignlib.engines.role import Role
@@ -23,8 +25,20 @@ class Run(Protocol):
     policy: Role
     reference: Role
     critic: Role  # the policy itself, where the critic is a head on it
-    loss: Loss
-    buffer: Buffer
+    teacher: Role
+    loss: Any  # of the trainer's `loss_family`
+    buffer: Any  # of its `buffer_family`
+    steps_done: int
+    total_steps: int
+
+    def sample(self, prompts: Batch, teacher_mix: float = 0.0) -> Batch:
+        """The policy's responses, which are also logged."""
+
+    def with_responses(self, prompts: Batch) -> Batch:
+        """For each prompt, a row from each of the trainer's `responders`."""
+
+    def held_out(self) -> Batch:
+        """The held-out rows with their replies. It is empty if they have none."""
 
     def score(self, rollout: Batch) -> Batch:
         """The rows that the reward could score, with `scores`."""
@@ -32,8 +46,18 @@ class Run(Protocol):
     def with_reference(self, batch: Batch) -> Batch:
         """With `reference_log_probs`, each row's sum, unless the loss needs no reference."""
 
-    def update(self, batch: Batch, *, unless: Callable[[Statistics], bool] | None = None, **losses: Loss) -> Statistics:
-        """One optimizer step of each named role on its loss, or of none if `unless` holds of the losses' statistics."""
+    def update(
+        self,
+        batch: Batch,
+        *,
+        unless: Callable[[Statistics], bool] | None = None,
+        pretraining: Loss = cross_entropy,
+        **losses: Loss,
+    ) -> Statistics:
+        """One optimizer step of each named role on its loss, or of none if `unless` holds of the losses' statistics.
+
+        Where the run has a `pretrain` corpus, the policy also learns from one batch of it, by the loss `pretraining`.
+        """
 
     def log(self, **metrics: Any) -> None:
         """Adds numbers to this step's line. A name given several times is averaged."""
@@ -45,7 +69,15 @@ class Trainer:
     takes: ClassVar[Kind] = "prompts"
     stage: ClassVar[Stage] = "rl"  # whose part of `data.shares` it gets
     loss_family: ClassVar[str] = "policy"  # the `family` of the losses that it can use
+    buffer_family: ClassVar[str] = "on-policy"
     encoder_decoders: ClassVar[bool] = False
+    responders: ClassVar[tuple[str, ...]] = ()  # the roles that answer every prompt before training starts
+    reads_teacher_logits: ClassVar[bool] = False
+
+    @property
+    def validates(self) -> bool:
+        """Whether held-out rows steer its training."""
+        return False
 
     def step(self, run: Run, batch: Batch, /) -> None:
         raise NotImplementedError
@@ -64,3 +96,21 @@ class OfflineTrainer(Trainer):
 
     precompute: bool = False  # store them in the cache before training, which then holds no reference
     reference_file: str | None = None  # store them here instead
+
+
+class Distiller(Trainer):
+    sections: ClassVar[dict[str, Any]] = {"teacher": {}, "optimizer": {"lr": 5e-5}}
+    stage: ClassVar = "sft"
+    encoder_decoders: ClassVar = True
+    reads_teacher_logits: ClassVar = True
+
+    def evaluate(self, run: Run, batch: Batch, /) -> None:
+        self.evaluate_replies(run, Distillation(ForwardKL(), ratio=0))
+
+    def evaluate_replies(self, run: Run, loss: Loss) -> None:
+        """The same for every method, so that they can be compared: on the data's own replies, at temperature 1."""
+        if replies := run.held_out():
+            terms = run.policy.measure(replies, loss)
+            run.log(loss=terms["loss"], perplexity=perplexity(terms["loss"]))
+            if "divergence" in terms:
+                run.log(forward_kl=terms["divergence"])

@@ -1,0 +1,1 @@
+name: skew-reverse-kl

@@ -1,0 +1,1 @@
+name: symmetric-kl

@@ -1,0 +1,36 @@
+"""The pretraining text that is mixed into another algorithm's updates."""
+
+from dataclasses import replace
+
+import numpy
+
+from alignlib.core.batch import Batch
+from alignlib.data.cache import load_table
+from alignlib.data.examples import Recipe, as_batch
+from alignlib.data.limits import Limits
+from alignlib.data.settings import Columns, PretrainSettings, Source
+from alignlib.data.sources import Reader
+from alignlib.data.stored import StoredRows
+
+
+class Corpus:
+    def __init__(self, settings: PretrainSettings, recipe: Recipe, length: float, seed: int) -> None:
+        assert settings.path
+        columns = Columns(text=settings.column)
+        source = Source(settings.path, settings.subset, settings.split, columns=columns, limit=settings.limit)
+        reader = Reader(source, "pretrain.path", as_document=True)
+        table = load_table(reader, replace(recipe, kind="text", limits=Limits(length), columns=columns, stage=None))
+        table.account.report(f"Pretraining text, {reader.name}")
+        self.rows = StoredRows([table], [numpy.arange(len(table))], None, seed, recipe.settings.shuffle)
+        self.batch_size, self.drawn = settings.batch_size, 0
+
+    def next(self, rows: int) -> Batch:
+        """The blocks for an update of so many rows."""
+        start, self.drawn = self.drawn, self.drawn + (self.batch_size or rows)
+        return as_batch([self.rows.take(place + 1, 1)[0] for place in range(start, self.drawn)])
+
+    def state_dict(self) -> dict[str, int]:
+        return {"drawn": self.drawn}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.drawn = state["drawn"]

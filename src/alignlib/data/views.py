@@ -1,0 +1,57 @@
+"""Held-out rows as a metric needs them, whatever the algorithm takes from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from alignlib.core.batch import Record
+from alignlib.core.errors import UserError
+from alignlib.data.account import Account
+from alignlib.data.examples import Example, Recipe
+from alignlib.data.layouts import Item
+from alignlib.data.limits import Limits
+from alignlib.data.settings import Columns, Kind
+
+
+@dataclass
+class Views:
+    recipe: Recipe
+    examples: Sequence[tuple[Example, Columns]]  # each with the column names of its source
+    _made: dict[tuple[Kind, Limits], list[Example]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        records = ((example.rows[0].record, columns) for example, columns in self.examples)
+        self._rows = {record.origin: (record, columns) for record, columns in records}
+
+    def offers(self, kind: Kind) -> bool:
+        """Judged by the first row."""
+        if self.recipe.kind == "text" or not self._rows:
+            return kind == self.recipe.kind and bool(self._rows)
+        needed = {"replies": 1, "pairs": 2, "whole pairs": 2, "prompts": 0}.get(kind, 3)
+        return sum(map(bool, self._item(next(iter(self._rows))).replies)) >= needed
+
+    def of_kind(self, kind: Kind, limits: Limits | None = None) -> list[Example]:
+        limits = limits or self.recipe.limits
+        if (kind, limits) == (self.recipe.kind, self.recipe.limits):
+            return [example for example, _ in self.examples]
+        if (kind, limits) not in self._made:
+            self._made[kind, limits] = self._make(replace(self.recipe, kind=kind, limits=limits, stage=None))
+        return self._made[kind, limits]
+
+    def references(self, record: Record) -> list[str]:
+        return self._item(record.origin).references
+
+    def _item(self, origin: str) -> Item:
+        record, columns = self._rows[origin]
+        return Item(origin, record.columns, columns, self.recipe.settings.reads_as_written)
+
+    def _make(self, recipe: Recipe) -> list[Example]:
+        examples, account = [], Account()
+        for origin, (record, columns) in self._rows.items():
+            made, part = replace(recipe, columns=columns)([(origin, record.columns)])
+            examples += made
+            account.add(part)
+        if not examples:
+            raise UserError(f"The held-out rows have no usable {recipe.kind}: {account.losses()}.")
+        if account.dropped:
+            account.report(f"Held out, as {recipe.kind}")
+        return examples

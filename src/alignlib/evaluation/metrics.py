@@ -1,0 +1,181 @@
+"""The built-in metrics."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any, ClassVar
+
+from alignlib.core.batch import Batch
+from alignlib.core.lazy import torch
+from alignlib.core.registry import register
+from alignlib.data.settings import Kind
+from alignlib.evaluation import text
+from alignlib.evaluation.evaluation import Evaluation, Metric
+from alignlib.losses.base import Outputs
+from alignlib.losses.language import cross_entropy, perplexity
+
+logger = logging.getLogger(__name__)
+
+
+def over_seeds(name: str, values: Iterable[float]) -> dict[str, float]:
+    values = list(values)
+    return {name: fmean(values)} | ({f"{name}_std": stdev(values)} if len(values) > 1 else {})
+
+
+def against_references(
+    name: str, measure: Callable[[str, Sequence[str]], float], evaluation: Evaluation
+) -> dict[str, float]:
+    references = evaluation.references
+    if missing := references.count([]):
+        logger.warning(f"{missing:,} held-out rows have no reply to compare with, and are left out of {name}.")
+    per_seed = [
+        [measure(*pair) for pair in zip(texts, references, strict=True) if pair[1]]
+        for texts in evaluation.responses.values()
+    ]
+    return over_seeds(name, map(fmean, per_seed)) if per_seed[0] else {}
+
+
+@register("metric", "perplexity")
+@dataclass
+class Perplexity(Metric):
+    takes: ClassVar[Kind] = "replies"
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        return {"perplexity": perplexity(evaluation.policy.measure(evaluation.batch("replies"), cross_entropy)["loss"])}
+
+
+@register("metric", "rouge-l")
+@dataclass
+class RougeL(Metric):
+    takes: ClassVar[Kind] = "replies"
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        unreadable = sum(bool(each) and not any(map(text.rouge_can_read, each)) for each in evaluation.references)
+        if unreadable:
+            logger.warning(
+                f"Rouge-L reads only a to z and digits, so it cannot score {unreadable:,} of the "
+                f"{len(evaluation.references):,} references. They count as about 0, however good the response."
+            )
+        return against_references("rouge_l", text.rouge_l, evaluation) | {"rouge_l_unreadable": unreadable}
+
+
+@register("metric", "exact-match")
+@dataclass
+class ExactMatch(Metric):
+    takes: ClassVar[Kind] = "replies"
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        return against_references("exact_match", text.exact_match, evaluation)
+
+
+@register("metric", "distinct-n")
+@dataclass
+class Distinct(Metric):
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        return {
+            f"distinct_{n}": fmean(text.distinct(each, n) for each in evaluation.responses.values())
+            for n in range(1, 5)
+        }
+
+
+@register("metric", "length")
+@dataclass
+class Length(Metric):
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        return over_seeds("response_length", (fmean(rollout.lengths) for rollout in evaluation.rollouts.values()))
+
+
+@register("metric", "reward")
+@dataclass
+class MeanReward(Metric):
+    sections: ClassVar = ("reward",)
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        records = [row.record for row in evaluation.prompts.rows]
+        scores = [evaluation.score(records, texts) for texts in evaluation.responses.values()]
+        scored = [[score for score in each if score is not None] for each in scores]
+        if sum(map(len, scored)) < sum(map(len, scores)):
+            logger.warning("The reward gave some held-out rows no score. They are left out of mean_reward.")
+        return over_seeds("mean_reward", map(fmean, filter(None, scored))) if any(scored) else {}
+
+
+@register("metric", "teacher-kl")
+@dataclass
+class TeacherKL(Metric):
+    """The exact KL(policy || other) at each token of the policy's own samples."""
+
+    sections: ClassVar = ("teacher",)
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        (role,) = self.sections
+        rollout = evaluation.sample(evaluation.settings.seeds[0], pure=True)
+        sums = rollout.row_sums(evaluation.policy.kl_to(evaluation.roles[role], rollout))
+        mean = sums.sum() / rollout.target_count
+        # Responses are independent, and the tokens of one are not.
+        error = (sums - mean * torch.tensor(rollout.lengths)).norm() / rollout.target_count
+        return {
+            f"{role}_kl": mean.item(),
+            f"{role}_kl_sem": error.item(),
+            f"{role}_kl_per_response": sums.mean().item(),
+        }
+
+
+@register("metric", "reference-kl")
+@dataclass
+class ReferenceKL(TeacherKL):
+    sections: ClassVar = ("reference",)
+
+
+@register("metric", "preference-accuracy")
+@dataclass
+class PreferenceAccuracy(Metric):
+    """The share of pairs whose chosen side gets the higher score, or the higher log-probability per token."""
+
+    takes: ClassVar[Kind] = "pairs"
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        generates = evaluation.policy.blueprint.generates
+
+        def correct(outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+            scores = (
+                batch.row_sums(outputs.log_probs) / outputs.log_probs.new_tensor(batch.lengths)
+                if generates
+                else outputs.scores
+            )
+            return {"loss": batch.row_mean(scores[::2] > scores[1::2])}
+
+        pairs = evaluation.batch("pairs" if generates else "whole pairs")
+        return {"preference_accuracy": evaluation.policy.measure(pairs, correct)["loss"]}
+
+
+@register("metric", "exposure-bias")
+@dataclass
+class ExposureBias(Metric):
+    """MiniLLM's: by how much the student's error is larger after its own tokens than after the teacher's."""
+
+    sections: ClassVar = ("teacher",)
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, Any]:
+        own, taught = (self.accumulated_error(evaluation, role) for role in ("policy", "teacher"))
+        curve = list(map(excess, own, taught))
+        return {"exposure_bias": curve[-1], "exposure_bias_curve": curve}
+
+    def accumulated_error(self, evaluation: Evaluation, role: str) -> list[float]:
+        length, prompts = evaluation.settings.exposure_length, len(evaluation.prompts)
+        sums, running = torch.zeros(prompts, length), torch.zeros(prompts, length)
+        for seed in range(evaluation.settings.exposure_samples):
+            rollout = evaluation.sample(seed, role, pure=True, most=length)
+            kl = evaluation.roles["teacher"].kl_to(evaluation.policy, rollout)
+            for prompt, row in enumerate(kl.split(rollout.lengths)):
+                sums[prompt, : len(row)] += row
+                running[prompt, : len(row)] += 1
+        return list(itertools.accumulate((sums / running.clamp(min=1)).mean(0).tolist()))
+
+
+def excess(own: float, taught: float) -> float:
+    """In per cent. A student that makes no error has no bias either."""
+    return 100 * (own - taught) / taught if taught > 1e-6 else 0.0

@@ -1,0 +1,14 @@
+"""What the workers of a run are to do."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Job:
+    name: Literal["train", "precompute", "eval", "generate"] = "train"
+    weights: str | None = None  # a model's folder that takes the place of `model`, which is then its reference
+
+    @property
+    def only_reads(self) -> bool:
+        return self.name in ("eval", "generate")

@@ -1,0 +1,106 @@
+"""A run's registered metrics, and the jobs that only evaluate or generate."""
+
+import itertools
+import json
+from typing import Any
+
+from alignlib.core import disk
+from alignlib.core.batch import Batch
+from alignlib.core.errors import UserError
+from alignlib.core.registry import registered
+from alignlib.evaluation.evaluation import Evaluation, Metric
+from alignlib.runs.folder import RunFolder
+from alignlib.runs.session import Session
+from alignlib.runs.terminal import Terminal
+
+FORMAT_VERSION = 1
+AT_ONCE = 1024  # prompts
+
+
+def chosen_metrics(run: Session, all_by_default: bool = False) -> list[Metric]:
+    """Checked before any weights load."""
+    known, names = registered("metric"), run.config.eval.metrics
+    if (names or all_by_default) and not run.data.held_out:
+        raise UserError("There are no held-out rows to evaluate on. Set data.eval_path or data.eval_fraction.")
+    for name in names:
+        if objection := _objection(run, name, known[name]()):
+            raise UserError(f"eval.metrics: {name} {objection}.")
+    if all_by_default and not names:
+        names = [name for name, metric in known.items() if not _objection(run, name, metric())]
+    return [known[name]() for name in names]
+
+
+def _objection(run: Session, name: str, metric: Any) -> str | None:
+    views = run.data.views
+    if views.recipe.kind == "text":
+        return None if name == "perplexity" else "needs prompts, and these rows are plain text. Remove it"
+    if not run.cast.policy.generates and name != "preference-accuracy":
+        return "needs a model that writes text, and this one is a reward model. Remove it"
+    if missing := [section for section in metric.sections if not getattr(run.config, section)]:
+        return f"needs {missing[0]}"
+    if "teacher" in metric.sections and run.inputs.teacher_template is not run.template:
+        return "needs a teacher with the student's tokens. Remove it"
+    return None if views.offers(metric.takes) else f"needs {metric.takes} in the held-out rows, which have none"
+
+
+def _evaluation(run: Session) -> Evaluation:
+    roles = {name: getattr(run, name) for name in ("policy", "teacher", "reference") if hasattr(run, name)}
+    context = min(role.blueprint.source.context for role in roles.values())
+    return Evaluation(run.config.eval, run.data.views, roles, context, run.scores)
+
+
+def measure(run: Session, metrics: list[Metric]) -> dict[str, Any]:
+    """Adds any responses that they read to the sheet's samples."""
+    evaluation = _evaluation(run)
+    results = {name: value for metric in metrics for name, value in metric(evaluation).items()}
+    run.sheet.samples += evaluation.samples()
+    return results
+
+
+def evaluate(run: Session, folder: RunFolder, terminal: Terminal) -> None:
+    metrics = chosen_metrics(run, all_by_default=True)
+    run.load()
+    results = measure(run, metrics)
+    if run.ranks.is_main:
+        model, examples = run.cast.policy.source.path, len(run.data.held_out)
+        facts = {"format_version": FORMAT_VERSION, "model": model, "examples": examples, "metrics": results}
+        disk.replace_text(
+            folder.path / "results.json", json.dumps(facts | {"warnings": terminal.warnings}, indent=2) + "\n"
+        )
+        disk.replace_text(folder.path / "results.txt", table(results) + "\n")
+        folder.append("eval_samples.jsonl", ({"step": 0, **sample} for sample in run.sheet.samples))
+    terminal.say(f"\n{table(results)}\n\nThe results are in {folder.path / 'results.json'}")
+
+
+def table(results: dict[str, Any]) -> str:
+    """Each mean with its standard deviation over seeds, or its standard error."""
+    spreads = {name[:-4]: f" ± {value:.3f}" for name, value in results.items() if name.endswith(("_std", "_sem"))}
+    names = [
+        name for name, value in results.items() if not (name.endswith(("_std", "_sem")) or isinstance(value, list))
+    ]
+    width = max(map(len, names), default=0)
+    return "\n".join(f"{name:<{width}} {results[name]:>z10.3f}{spreads.get(name, '')}" for name in names)
+
+
+def generate(run: Session, folder: RunFolder) -> None:
+    """Writes each row again, with its response."""
+    if not run.cast.policy.generates:
+        raise UserError(f"{run.cast.policy.source.path} is a reward model, and writes no text.")
+    run.load()
+    settings = _evaluation(run).decoding
+    rows = (example.rows[0] for example in run.data.train.examples())
+    for number in itertools.count():
+        if not (prompts := list(itertools.islice(rows, AT_ONCE))):
+            return
+        answered = run.policy.sample(Batch(prompts, (run.config.seed, "generate", number)), settings).rows
+        if run.ranks.is_main:
+            lines = (
+                {
+                    "prompt": row.record.prompt,
+                    "response": run.template.response_text(row).removeprefix(run.template.lead),
+                    "stopped": row.stopped,
+                    "row": row.record.columns,
+                }
+                for row in answered
+            )
+            folder.append("responses.jsonl", lines)

@@ -1,0 +1,77 @@
+"""DistiLLM (Ko et al., 2024): a skew divergence, and as few fresh samples of the student as will do."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from alignlib.core.batch import Batch
+from alignlib.core.bounds import Count, Fraction, NonNegative
+from alignlib.core.registry import register
+from alignlib.core.streams import stream
+from alignlib.losses.language import cross_entropy
+from alignlib.trainers.base import Run
+from alignlib.trainers.kd import KD
+
+logger = logging.getLogger(__name__)
+
+
+@register("trainer", "distillm")
+@dataclass
+class DistiLLM(KD):
+    sections: ClassVar = KD.sections | {
+        "loss": {"name": "skew-reverse-kl"},
+        "buffer": {"name": "replay"},
+        "sampling": {"max_new_tokens": 64},
+    }
+    buffer_family: ClassVar = "replay"
+
+    kd_ratio: Fraction = 1.0
+    threshold: Fraction = 0.0  # the first share of steps that train on the student's samples
+    validate_every: Count | None = 100  # steps between the validations that may raise it; null keeps it fixed
+    loss_eps: NonNegative = 0.1  # the rise in validation loss that does
+    replay_ratio: Literal["decreasing", "constant", "increasing"] = "decreasing"  # of those, the share that is fresh
+
+    def __post_init__(self) -> None:
+        self.raises = 0
+        self.baseline: float | None = None
+
+    @property
+    def validates(self) -> bool:
+        return self.validate_every is not None
+
+    @property
+    def phi(self) -> float:
+        return min(self.threshold + 0.1 * self.raises, 1.0)
+
+    def step(self, run: Run, batch: Batch) -> None:
+        if self.validate_every and run.steps_done % self.validate_every == 0:
+            loss = run.policy.measure(run.held_out(), cross_entropy)["loss"]
+            run.log(validation_loss=loss)
+            self.adapt(loss)
+        source = self.choose(stream(*batch.key, "source").random(), run.steps_done / run.total_steps, run.buffer.full)
+        run.log(threshold=self.phi, sampled=source == "sample", replayed=source == "replay")
+        if source == "sample":
+            run.buffer.add(batch := run.sample(batch))
+        elif source == "replay":
+            batch = run.buffer.draw(len(batch), batch.key)
+        self.distil(run, batch, self.kd_ratio if source == "gold" else 1.0)
+        if not self.phi and run.steps_done == run.total_steps // 2:
+            logger.warning("The threshold is still 0, so the student has not sampled. Try algorithm.threshold=0.3.")
+
+    def choose(self, u: float, progress: float, full: bool) -> str:
+        fresh = {"decreasing": 1 - progress, "constant": 0.5, "increasing": progress}[self.replay_ratio]
+        if u >= self.phi:
+            return "gold"
+        return "sample" if u < self.phi * fresh or not full else "replay"
+
+    def adapt(self, loss: float) -> None:
+        if self.baseline is None:
+            self.baseline = loss
+        elif loss >= self.baseline + self.loss_eps:
+            self.raises, self.baseline = self.raises + 1, loss
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"raises": self.raises, "baseline": self.baseline}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.raises, self.baseline = state["raises"], state["baseline"]

@@ -1,0 +1,13 @@
+"""The algorithm of `alignlib eval` and `alignlib generate` for a model that comes with no run."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from alignlib.core.registry import register
+from alignlib.trainers.base import Trainer
+
+
+@register("trainer", "none")
+@dataclass
+class NoTraining(Trainer):
+    encoder_decoders: ClassVar = True

@@ -1,0 +1,23 @@
+"""Sequence-level distillation (Kim and Rush, 2016): SFT on the teacher's responses."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from alignlib.core.batch import Batch
+from alignlib.core.registry import register
+from alignlib.losses.language import cross_entropy
+from alignlib.trainers.base import Distiller, Run
+
+
+@register("trainer", "seqkd")
+@dataclass
+class SeqKD(Distiller):
+    sections: ClassVar = Distiller.sections | {"sampling": {"max_new_tokens": 64}, "pretrain": {}}
+    responders: ClassVar = ("teacher",)
+    reads_teacher_logits: ClassVar = False
+
+    def step(self, run: Run, prompts: Batch) -> None:
+        run.update(run.with_responses(prompts), policy=cross_entropy)
+
+    def evaluate(self, run: Run, batch: Batch) -> None:
+        self.evaluate_replies(run, cross_entropy)
