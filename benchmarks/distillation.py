@@ -43,8 +43,8 @@ def alignlib(work: Path, name: str, words: str, minutes: float = float("inf")) -
 
 
 def evaluate(work: Path, name: str) -> None:
-    words = f"eval {name} data.path=fixed.jsonl teacher.path=teacher/model eval.metrics=[rouge-l,teacher-kl,length] {SAMPLES}"
-    alignlib(work, f"eval-{name}", words)
+    metrics = "eval.metrics=[rouge-l,teacher-kl,length]"
+    alignlib(work, f"eval-{name}", f"eval {name} data.path=fixed.jsonl teacher.path=teacher/model {metrics} {SAMPLES}")
 
 
 def main(dolly: Path, work: Path, minutes: float, jobs: int) -> None:
@@ -55,8 +55,8 @@ def main(dolly: Path, work: Path, minutes: float, jobs: int) -> None:
     data = f"{COMMON} data.path={dolly.absolute() / 'train.jsonl.gz'}"
 
     def tune(name: str, model: str, steps: int) -> None:
-        own = f"model={model} train.max_steps={steps} optimizer.lr=1e-4 seed=1 data.eval_path=fixed.jsonl data.eval_limit=32"
-        alignlib(work, name, f"algorithm=sft {data} {own}")
+        own = f"model={model} train.max_steps={steps} optimizer.lr=1e-4 seed=1"
+        alignlib(work, name, f"algorithm=sft {data} {own} data.eval_path=fixed.jsonl data.eval_limit=32")
 
     def train(name: str) -> None:
         teacher = "teacher.path=teacher/model" * (name != "sft")

@@ -36,11 +36,13 @@ OFFLINE = {
 TAUGHT = "teacher.path={wide_llama} sampling.max_new_tokens=8"
 SCHEDULE = "algorithm.threshold=0.8 algorithm.validate_every=2 algorithm.loss_eps=0 buffer.capacity=6"
 CORPUS = "pretrain.path={corpus} pretrain.max_length=9"
+MEASURED = "eval.metrics=[teacher-kl,exposure-bias] eval.exposure_length=2 eval.exposure_samples=1"
+MEASURED += " eval.sampling.max_new_tokens=4"
 DISTILLED = {
     "kd": f"algorithm=kd model.path={{gpt2}} teacher.path={{wide_llama}} loss=jsd {CORPUS}",
     "seqkd": f"algorithm=seqkd model.path={{gpt2}} {TAUGHT}",
     "gkd-t5": "algorithm=gkd model.path={flan_t5} teacher.path={t5} sampling.max_new_tokens=8 sampling.cache_tokens=40",
-    "minillm": f"algorithm=minillm-kd model.path={{tied_qwen2}} {TAUGHT} buffer.epochs=2",
+    "minillm": f"algorithm=minillm-kd model.path={{tied_qwen2}} {TAUGHT} buffer.epochs=2 {MEASURED}",
     "distillm": f"algorithm=distillm model.path={{gpt2}} {TAUGHT} {SCHEDULE} {LORA}",
     "distillm2": f"algorithm=distillm2 model.path={{opt}} {TAUGHT} algorithm.adaptive_skew=true algorithm.gap_steps=2",
 }
@@ -56,7 +58,7 @@ SPLITTABLE = [
 ]  # Llama, OPT, tied Qwen2
 # With max_in_cpu at 0, even tiny weights really go to the disk.
 NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
-UNCOMPARED = {"seconds"}
+UNCOMPARED = {"seconds", "eval/exposure_bias_curve"}  # whose last point is compared
 
 
 def arguments_of(sampled, given, model, adapter, folder):

@@ -26,12 +26,15 @@ def write(path, text):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_shipped_preset_composes(preset):
+def test_every_shipped_preset_composes(preset, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for stage in ("student", "teacher"):
+        write(tmp_path / "runs/dolly-gpt2" / stage / "model/config.json", "{}")
     assert compose([preset, *NEEDS.get(preset, [])]).model.path
 
 
 def test_every_built_in_component_is_registered_in_a_fresh_process():
-    cases = [[preset, *NEEDS.get(preset, [])] for preset in PRESETS if not preset.startswith("model")]
+    cases = [[preset, *NEEDS.get(preset, [])] for preset in PRESETS if not preset.startswith(("model", "experiment"))]
     result = tiny.command(f"import alignlib; list(map(alignlib.compose, {cases}))", launcher=[sys.executable, "-c"])
     assert (result.returncode, result.stderr) == (0, "")
 
@@ -80,7 +83,7 @@ def test_roles_share_the_model_presets_but_not_their_values():
         ("parallel=zero4", "Did you mean zero"),
         ("model=opt1.3B", "Did you mean opt-1.3b?"),
         ("model=facebook/opt-1.3b", "use model.path=facebook/opt-1.3b"),
-        ("experiment=demo", "Did you mean demo-ppo?"),
+        ("experiment=demo", "Did you mean demo-"),
         ("optimizer.schedule=cosin", "Did you mean cosine?"),
         ("optimizer.lr=-1", "optimizer.lr=-1: it must be greater than or equal to 0"),
         ("optimizer.lr=nan", "optimizer.lr=nan"),

@@ -95,6 +95,22 @@ def test_a_teacher_with_other_tokens_is_refused_but_for_seqkd(offline, model, tm
         assert (row.response[-1] == tiny.EOS) == row.stopped == (written[-1] == tiny.EOS)
 
 
+@pytest.mark.parametrize("algorithm", ["kd", "seqkd"])
+def test_a_student_with_no_template_takes_the_teachers(algorithm, offline, model, tmp_path):
+    tokenizer = tiny.make_tokenizer(chat_template="{% for m in messages %}{{ m.content }}:{% endfor %}")
+    teacher = tiny.save_model(
+        tmp_path, "gpt2", tokenizer=tokenizer, max_position_embeddings=128 if algorithm == "kd" else 16
+    )
+    run = tiny.session(
+        *offline,
+        f"algorithm={algorithm}",
+        f"model.path={model()}",
+        f"teacher.path={teacher}",
+        *[SHORT] * (algorithm != "kd"),
+    )
+    assert {tiny.TOKENS[row.prompt[-1]] for row in run.data.batch(1, 5).rows} == {":"}
+
+
 def test_seqkd_ignores_gold_replies_and_reuses_the_teachers(pair, tmp_path, caplog):
     caplog.set_level("INFO", "alignlib")
     own = [*pair, "algorithm=seqkd", SHORT, f"data.cache_dir={tmp_path}"]

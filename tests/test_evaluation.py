@@ -181,6 +181,29 @@ def test_eval_of_a_run_or_a_checkpoint_gives_what_training_logged(target, step, 
     assert results["reference_kl"] > 0
 
 
+def test_eval_of_a_run_refuses_rows_that_it_trained_on_and_takes_a_new_teacher(offline, model, tmp_path):
+    padded = [f"model.path={model(vocab_size=64)}", "data.eval_fraction=0.3", f"output_dir={tmp_path / 'run'}"]
+    run = tiny.train(*offline, "algorithm=sft", *padded)
+    result = tiny.command("eval", run, "seed=1", cwd=tmp_path)
+    assert (result.returncode, "not the rows that the run held out" in result.stderr) == (2, True)
+    assert results_of(run, f"teacher.path={model()}", *QUICK, folder=tmp_path / "out")["teacher_kl"] > 0
+
+
+def test_a_resume_may_add_a_metric_with_its_role(offline, model, pairs_file, tmp_path):
+    own = [
+        *offline,
+        "algorithm=kd",
+        f"model.path={model(vocab_size=64)}",
+        f"teacher.path={model()}",
+        f"output_dir={tmp_path}",
+    ]
+    tiny.train(*own)
+    more = ["eval.metrics=[reference-kl]", "reference.precision=fp32", f"data.eval_path={pairs_file}", *QUICK]
+    tiny.train(*own, *more, "train.max_steps=6", "eval.every=epoch")
+    lines = [line for line in tiny.read_lines(tmp_path / "metrics.jsonl") if "eval/reference_kl" in line]
+    assert [line["step"] for line in lines] == [4, 6]
+
+
 def test_eval_of_a_model_takes_every_metric_that_its_rows_allow(model, pairs_file, tmp_path):
     results = results_of(model(), f"data.path={pairs_file}", "sampling.max_new_tokens=4", folder=tmp_path)
     assert {"perplexity", "rouge_l", "rouge_l_std", "preference_accuracy"} <= results.keys()

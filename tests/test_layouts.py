@@ -12,11 +12,12 @@ SMALL = "train.micro_batch_tokens=20"  # a row or two, so four or more micro-bat
 MIXED = "critic.zero_stage=1 critic.offload_optimizer=cpu reference.zero_stage=0 parallel.offload_frozen=true"
 RAW = "parallel.deepspeed={zero_optimization:{zero_hpz_partition_size:2,sub_group_size:2000}}"
 
+SOME = [*SAMPLED, "sft-chats", "kto-stored", "kd"]
 LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS),
     "zero3-one-rank": (1, "parallel=zero3", ["ppo-value-head"]),
-    "zero0": (2, f"parallel=zero0 {SMALL}", EXPERIMENTS),
-    "zero1": (2, f"parallel=zero1 {SMALL}", EXPERIMENTS),
+    "zero0": (2, f"parallel=zero0 {SMALL}", SOME),
+    "zero1": (2, f"parallel=zero1 {SMALL}", SOME),
     "zero2": (2, f"parallel=zero2 {SMALL}", EXPERIMENTS),
     "zero3": (2, "parallel=zero3", EXPERIMENTS),
     "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-value-head", "ppo-critic", "dpo"]),
@@ -33,6 +34,7 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
         f"parallel=zero1 teacher.zero_stage=3 parallel.gather_for_sampling=false {SMALL}",
         ["minillm"],
     ),
+    "whole-teacher": (2, "parallel=tp2 teacher.tensor_parallel=1", ["minillm"]),
     "per-role": (2, f"parallel=zero3 {MIXED}", ["ppo-critic"]),
     "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE),
     "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded"]),

@@ -10,6 +10,7 @@ from pathlib import Path
 from alignlib.cli.compose import Request, add_config_arguments
 from alignlib.cli.target import opened, split_target
 from alignlib.core.errors import UserError
+from alignlib.core.ranks import is_launched
 from alignlib.core.trees import escaped
 from alignlib.runs.job import Job
 from alignlib.runs.run import Run
@@ -38,6 +39,10 @@ def generate(arguments: list[str]) -> None:
     )
     if has_data == (options.prompt is not None):
         raise UserError("Give either --prompt TEXT or data.path=FILE.")
+    if options.prompt is not None and not options.prompt.strip():
+        raise UserError("--prompt is empty.")
+    if is_launched():
+        raise UserError("generate starts its own workers. Run it with no launcher, and set parallel.devices.")
     if options.output and (options.output.exists() or not options.output.absolute().parent.is_dir()):
         raise UserError(f"--output: {options.output} must be a new file in a folder that exists.")
     with opened(name) as target:

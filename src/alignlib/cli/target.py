@@ -17,6 +17,7 @@ from alignlib.runs.worker import chatter_to, keep_private
 class Target:
     path: str | None
     tree: Tree | None = None  # the config of the run that made it
+    trained_on: str | None = None  # the fingerprint of that run's training rows
 
 
 def split_target(words: list[str]) -> tuple[str | None, list[str]]:
@@ -34,7 +35,7 @@ def opened(name: str | None) -> Iterator[Target]:
     folder = Path(name or "")
     facts = json.loads((folder / "run.json").read_bytes()) if name and (folder / "run.json").is_file() else {}
     if facts.get("status") == "finished" and (folder / "model").is_dir():
-        yield Target(str((folder / "model").absolute()), facts["config"])
+        yield Target(str((folder / "model").absolute()), facts["config"], facts["fingerprints"]["data"])
     elif facts or (name and (folder / "manifest.json").is_file()):
         keep_private()
         checkpoint = find_checkpoint(folder)
@@ -43,6 +44,6 @@ def opened(name: str | None) -> Iterator[Target]:
                 from alignlib.runs.outputs import export_checkpoint
 
                 export_checkpoint(checkpoint, model := Path(scratch, checkpoint.path.name), "policy", False, None)
-            yield Target(str(model), checkpoint.state["config"])
+            yield Target(str(model), checkpoint.state["config"], checkpoint.state["data"])
     else:
         yield Target(name)

@@ -1,6 +1,6 @@
 """Number types for settings. Their bounds are checked with the config."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 _NotBool = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
 
 Count = Annotated[int, Field(ge=1), _NotBool]
+Period = Count | Literal["epoch"]  # in steps
 Natural = Annotated[int, Field(ge=0), _NotBool]
 Positive = Annotated[float, Field(gt=0), _NotBool]
 NonNegative = Annotated[float, Field(ge=0), _NotBool]

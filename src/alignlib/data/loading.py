@@ -107,7 +107,7 @@ def load_data(readers: Sequence[Reader], recipe: Recipe, seed: int, all_by_defau
     elif not held_out:
         held_out = [
             (table[at], each.columns) for table, each in zip(tables, readers, strict=False) for at in range(len(table))
-        ]
+        ][: settings.eval_limit]
     tables = [*tables, *(table for _, table in held_tables)]
     columns = {name for account in (*accounts, *(table.account for table in tables)) for name in account.columns}
     return Data(train, Views(recipe, held_out), tables, columns, seed)

@@ -126,10 +126,6 @@ class DataSettings:
                 not self.streaming and self.window != DataSettings.window,
                 "data.window acts only with data.streaming=true. Set it.",
             ),
-            (
-                self.eval_limit and not (self.eval_fraction or self.held_out_sources),
-                "data.eval_limit needs held-out rows. Set data.eval_path, data.eval_split or data.eval_fraction.",
-            ),
             (self.end_of_turn is not None and not self.end_of_turn.strip(), "data.end_of_turn must not be blank."),
         ):
             if wrong:

@@ -23,11 +23,11 @@ class Views:
         self._rows = {record.origin: (record, columns) for record, columns in records}
 
     def offers(self, kind: Kind) -> bool:
-        """Judged by the first row."""
+        """Whether any row has what that kind needs."""
         if self.recipe.kind == "text" or not self._rows:
             return kind == self.recipe.kind and bool(self._rows)
         needed = {"replies": 1, "pairs": 2, "whole pairs": 2, "prompts": 0}.get(kind, 3)
-        return sum(map(bool, self._item(next(iter(self._rows))).replies)) >= needed
+        return not needed or any(sum(map(bool, self._item(origin).replies)) >= needed for origin in self._rows)
 
     def of_kind(self, kind: Kind, limits: Limits | None = None) -> list[Example]:
         limits = limits or self.recipe.limits

@@ -65,6 +65,17 @@ def set_update_count(optimizer: torch.optim.Optimizer, updates: int) -> None:
 
 def schedule(settings: OptimizerSettings, total_updates: int) -> Callable[[int], float]:
     """The share of the full learning rate after so many updates. Being a function, it has no state to drift."""
-    name = "constant_with_warmup" if settings.schedule == "constant" else settings.schedule
+    name = {"constant": "constant_with_warmup", "cosine": "cosine"}.get(settings.schedule, "linear")
     stand_in = torch.optim.SGD([torch.zeros(())])
-    return transformers.get_scheduler(name, stand_in, settings.warmup_steps, total_updates).lr_lambdas[0]
+    shape = transformers.get_scheduler(name, stand_in, settings.warmup_steps, total_updates).lr_lambdas[0]
+    floor = settings.min_lr and settings.min_lr / settings.lr
+
+    def share(updates: int) -> float:
+        left = shape(updates)
+        if updates < settings.warmup_steps:
+            return left
+        if settings.schedule == "exponential":
+            return floor ** (1 - left)
+        return floor + (1 - floor) * (left**0.5 if settings.schedule == "noam" else left)
+
+    return share

@@ -108,9 +108,7 @@ class Role:
             uniforms = numpy.stack(
                 [stream(*prompts.key, "sample", index).random(max(own), dtype=numpy.float32) for index in wave]
             )
-            yield from zip(
-                wave, sampler(call or sampling.directly, groups, networks[0].tensor(uniforms), own), strict=True
-            )
+            yield from zip(wave, sampler(call, groups, networks[0].tensor(uniforms), own), strict=True)
 
     def log_probs(self, batch: Batch) -> Tensor:
         return self._per_token(batch, lambda outputs: outputs.log_probs)
@@ -118,12 +116,12 @@ class Role:
     def values(self, batch: Batch) -> Tensor:
         return self._per_token(batch, lambda outputs: outputs.values)
 
-    def kl_to(self, other: "Role", batch: Batch) -> Tensor:
-        """The exact KL(self || other) at each response token."""
+    def kl_to(self, other: "Role", batch: Batch, from_other: bool = False) -> Tensor:
+        """The exact KL(self || other) at each target, or KL(other || self). Our ranks' shares must suit the other."""
 
         def divergence(logits: Logits) -> dict[str, Tensor]:
             theirs, mine = logits.log_probs()
-            kl = exact_kl(mine, theirs)
+            kl = exact_kl(theirs, mine) if from_other else exact_kl(mine, theirs)
             return {"loss": kl, "kl": kl}
 
         with other._in_use(switch_adapter=False):
@@ -139,13 +137,12 @@ class Role:
 
         def work() -> View:
             hidden, head = NetworkOutputs(self.engine.network, part).view
+            # Padding is left out, except between two copies of a model that is trained with it.
             sources = self.blueprint.source, reader.blueprint.source
-            # Two widths of padding, or a teacher's, are left out. A model's own copy is compared as it is trained.
-            alike = len({each.config.get_text_config().vocab_size for each in sources}) == 1 and "teacher" not in (
-                each.key for each in sources
-            )
+            alike = len({each.config.get_text_config().vocab_size for each in sources}) == 1
+            whole = alike and not (head.width or reader.engine.network.width)
             return View(
-                hidden, head.detached().narrowed(None if alike else min(len(each.tokenizer) for each in sources))
+                hidden, head.detached().narrowed(None if whole else min(len(each.tokenizer) for each in sources))
             )
 
         with self._in_use():

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,11 +24,10 @@ def decoding(engines: Sequence[Engine], ranks: Ranks) -> Iterator[Call | None]:
             yield None
             return
 
-        def in_step(works: Sequence[Callable[[], Tensor]], prefill: bool) -> list[Tensor]:
+        def in_step(works: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
             ranks.any(True)
             return [
-                work() if free else engine.run(work if prefill else partial(_after_start, engine.network, work))
-                for engine, free, work in zip(engines, whole, works, strict=True)
+                work() if free else engine.run(work) for engine, free, work in zip(engines, whole, works, strict=True)
             ]
 
         yield in_step
@@ -38,15 +36,6 @@ def decoding(engines: Sequence[Engine], ranks: Ranks) -> Iterator[Call | None]:
             while ranks.any(False):
                 for engine in itertools.compress(engines, [not free for free in whole]):
                     engine.run(engine.network.idle_step)
-
-
-def directly(works: Sequence[Callable[[], Tensor]], _: bool) -> list[Tensor]:
-    return [work() for work in works]
-
-
-def _after_start(network: Network, work: Callable[[], Tensor]) -> Tensor:
-    network.before_step()  # another rank may be starting on new prompts
-    return work()
 
 
 def waves(

@@ -61,6 +61,13 @@ class OptimizerSettings:
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0  # on matrices; biases and norms never decay
-    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    schedule: Literal["constant", "linear", "cosine", "noam", "exponential"] = "constant"
+    min_lr: NonNegative = 0.0  # where a decay ends
     warmup_steps: Natural = 0  # in optimizer updates
     clip_norm: NonNegative = 1.0  # 0 is off
+
+    def __post_init__(self) -> None:
+        if self.min_lr and (self.schedule == "constant" or self.min_lr > self.lr):
+            raise UserError("An optimizer's min_lr needs a decaying schedule and a higher lr. Set those, or remove it.")
+        if self.schedule == "exponential" and not self.min_lr:
+            raise UserError("An exponential schedule never reaches 0. Set that optimizer's min_lr.")

@@ -169,7 +169,7 @@ class ExposureBias(Metric):
         sums, running = torch.zeros(prompts, length), torch.zeros(prompts, length)
         for seed in range(evaluation.settings.exposure_samples):
             rollout = evaluation.sample(seed, role, pure=True, most=length)
-            kl = evaluation.roles["teacher"].kl_to(evaluation.policy, rollout)
+            kl = evaluation.policy.kl_to(evaluation.roles["teacher"], rollout, from_other=True)
             for prompt, row in enumerate(kl.split(rollout.lengths)):
                 sums[prompt, : len(row)] += row
                 running[prompt, : len(row)] += 1

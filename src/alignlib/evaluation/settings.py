@@ -5,15 +5,17 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from alignlib.core.bounds import Count, Natural
+from alignlib.core.bounds import Count, Natural, Period
 from alignlib.models.settings import DecodingSettings
+
+ALL_METRICS = "all"  # in place of names: every metric that the rows and the roles allow
 
 _MayBeText = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 
 
 @dataclass
 class EvalSettings:
-    every: Count | None = None  # in steps; held-out rows are always scored at the start and the end
+    every: Period | None = None  # in steps; held-out rows are always scored at the start and the end
     metrics: Annotated[list[str], _MayBeText] = field(default_factory=list)  # beside the algorithm's own
     # The defaults are MiniLLM's protocol.
     seeds: Annotated[list[Natural], Field(min_length=1)] = field(default_factory=lambda: [10, 20, 30, 40, 50])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from alignlib.core.batch import Row
 from alignlib.models.attention import Kernel, Packed
 from alignlib.models.encoder_decoder import EncoderDecoderNetwork
 from alignlib.models.network import Network, Tokens
@@ -142,7 +143,29 @@ class CrossDecoder:
         self.cache.reorder_cache(kept)
 
 
-def decoder_for(network: Network, rows: int, capacity: int) -> Decoder:
+class RereadingDecoder:
+    """For encoder-decoders whose every pass must touch the same weights, which a step on a cache would not."""
+
+    def __init__(self, network: EncoderDecoderNetwork) -> None:
+        self.network = network
+
+    def prefill(self, prompts: Tokens) -> Tensor:
+        self.rows = [Row(list(prompt), [self.network.pad_id]) for prompt in prompts]  # a place for the next token
+        return self._run()
+
+    def step(self, tokens: Tensor) -> Tensor:
+        for row, token in zip(self.rows, tokens.tolist(), strict=True):
+            row.response.insert(-1, token)
+        return self._run()
+
+    def keep(self, slots: Sequence[int]) -> None:
+        self.rows = [self.rows[slot] for slot in slots]
+
+    def _run(self) -> Tensor:
+        return self.network.at_targets(self.rows).unflatten(0, (len(self.rows), -1))[:, -1]
+
+
+def decoder_for(network: Network, rows: int, capacity: int, in_step: bool) -> Decoder:
     if isinstance(network, EncoderDecoderNetwork):
-        return CrossDecoder(network)
+        return RereadingDecoder(network) if in_step else CrossDecoder(network)
     return PackedDecoder(network, rows, capacity) if network.packs else NativeDecoder(network)

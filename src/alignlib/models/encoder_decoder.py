@@ -24,9 +24,6 @@ class EncoderDecoderNetwork(Network):
     def decoder_prompt(self, prompt: Sequence[int]) -> Sequence[int]:
         return [self.start_id]
 
-    def before_step(self) -> None:
-        self.encode([[self.pad_id]])
-
     def at_targets(self, rows: Sequence[Row]) -> Tensor:
         encoded = self.encode([row.prompt for row in rows])
         # The start token is attended to even where its id is the padding's, since the mask comes from lengths.

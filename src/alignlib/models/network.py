@@ -69,9 +69,6 @@ class Network(nn.Module):
         """The tokens that stand before a response."""
         return prompt
 
-    def before_step(self) -> None:
-        """Touches the weights that starting to decode does, and a step does not."""
-
     def at_targets(self, rows: Sequence[Row]) -> Tensor:
         """[targets, hidden]: the final states that predict them. A last token predicts nothing, and is not run."""
         places = [[len(row.prompt) - 1 + place for place in row.trained] for row in rows]

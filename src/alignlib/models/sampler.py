@@ -13,8 +13,8 @@ from alignlib.models.decoding import decoder_for
 from alignlib.models.network import Network, Tokens
 from alignlib.models.settings import DecodingSettings, SamplingSettings
 
-# Runs a piece of work for each network, where it may read that one's weights. It is told whether they take on prompts.
-Call = Callable[[Sequence[Callable[[], Tensor]], bool], list[Tensor]]
+# Runs a piece of work for each network, where it may read that one's weights.
+Call = Callable[[Sequence[Callable[[], Tensor]]], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,21 @@ class Sampler:
     width: int | None = None  # no token beyond it is drawn
 
     @torch.no_grad()
-    def __call__(self, call: Call, groups: Sequence[Tokens], uniforms: Tensor, limits: Sequence[int]) -> list[Response]:
-        """Decodes all the prompts side by side, after a prefill per group. `uniforms` is [rows, max(limits)]."""
+    def __call__(
+        self, call: Call | None, groups: Sequence[Tokens], uniforms: Tensor, limits: Sequence[int]
+    ) -> list[Response]:
+        """Decodes all the prompts side by side, after a prefill per group. `uniforms` is [rows, max(limits)].
+
+        With no `call`, the networks are called directly.
+        """
         prompts = [prompt for group in groups for prompt in group]
         capacity = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
-        decoders = [decoder_for(network, len(prompts), capacity) for network in self.networks]
+        decoders = [decoder_for(network, len(prompts), capacity, in_step=bool(call)) for network in self.networks]
 
         def advance(method: str, given: Any) -> list[Tensor]:
             pairs = zip(self.networks, decoders, strict=True)
-            return call(
-                [partial(self._logits, network, getattr(decoder, method), given) for network, decoder in pairs],
-                method == "prefill",
-            )
+            works = [partial(self._logits, network, getattr(decoder, method), given) for network, decoder in pairs]
+            return call(works) if call else [work() for work in works]
 
         logits = [torch.cat(each) for each in zip(*(advance("prefill", group) for group in groups), strict=True)]
         tokens = torch.zeros_like(uniforms, dtype=torch.long)

@@ -22,9 +22,10 @@ FREE = re.compile(
 )
 
 
-def changed_settings(earlier: Tree, tree: Tree) -> list[str]:
-    before, now = flatten(with_defaults(earlier)), flatten(tree)
+def changed_settings(earlier: Tree, config: Config) -> list[str]:
+    before, now = flatten(with_defaults(earlier)), flatten(config.tree)
     keys = [key for key in before if before[key] != now.get(key) and not FREE.fullmatch(key)]
+    keys = [key for key in keys if not config.only_measures(key.partition(".")[0])]
     return [f"{key} was {before.get(key)} and is now {now.get(key)}" for key in keys]
 
 

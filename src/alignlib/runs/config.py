@@ -19,7 +19,7 @@ from alignlib.core.registry import registered
 from alignlib.core.trees import Tree
 from alignlib.data.settings import DataSettings, PretrainSettings
 from alignlib.engines.settings import OptimizerSettings, ParallelSettings
-from alignlib.evaluation.settings import EvalSettings
+from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
 from alignlib.losses.base import Loss
 from alignlib.models.settings import FrozenModelSettings, LoraSettings, SamplingSettings, TrainedModelSettings
 from alignlib.rewards.base import Reward
@@ -27,7 +27,6 @@ from alignlib.runs import components, paths  # noqa: F401
 from alignlib.runs.mistakes import unknown_keys, wrong_values
 from alignlib.runs.settings import CheckpointSettings, LogSettings, TrainSettings
 from alignlib.trainers.base import OfflineTrainer, Trainer
-from alignlib.trainers.nothing import NoTraining
 
 COMPONENTS = {"algorithm": "trainer", "loss": "loss", "buffer": "buffer", "reward": "reward"}  # section: kind
 ROLES = ("model", "reference", "critic", "reward_model", "teacher")
@@ -89,6 +88,11 @@ class Config:
     def metric_sections(self) -> set[str]:
         return set(_metric_sections(self.tree))
 
+    def only_measures(self, section: str) -> bool:
+        """Whether a role is there for the metrics alone, so that training does not depend on it."""
+        owner = "reward" if section == "reward_model" else section
+        return owner in ON_REQUEST and owner not in self.algorithm.sections
+
     def is_default(self, section: str) -> bool:
         return self.tree[section] == _defaults(SETTINGS[section]) | dict(self.algorithm.sections.get(section, {}))
 
@@ -138,8 +142,7 @@ def _shape(given: Mapping[str, Any]) -> tuple[dict[str, Any], Tree]:
         loss = _component("loss", given, wanted["loss"]["name"], trainer)[1]
         if not getattr(loss, "uses_reference", True):
             wanted.pop("reference", None)
-    # With no training, a role is there for whichever metrics it allows.
-    asked = [*_metric_sections(given), *(ON_REQUEST.keys() & given.keys() if trainer is NoTraining else ())]
+    asked = [section for section in _metric_sections(given) if section in given or ALL_METRICS not in _metrics(given)]
     wanted = {section: ON_REQUEST[section] for section in asked} | wanted
     if "reward" in wanted:
         reward: Any = _component("reward", given, wanted["reward"]["name"])[1]
@@ -159,14 +162,23 @@ def _shape(given: Mapping[str, Any]) -> tuple[dict[str, Any], Tree]:
     return schemas, defaults
 
 
-def _metric_sections(given: Mapping[str, Any]) -> Iterator[str]:
+def _metrics(given: Mapping[str, Any]) -> list[str]:
     section = given.get("eval")
     names = section.get("metrics") if isinstance(section, Mapping) else None
+    return names.split(",") if isinstance(names, str) else list(map(str, names)) if isinstance(names, list) else []
+
+
+def _metric_sections(given: Mapping[str, Any]) -> Iterator[str]:
     known: Any = registered("metric")
-    for name in names.split(",") if isinstance(names, str) else names if isinstance(names, list) else ():
-        if str(name) not in known:
+    for name in _metrics(given):
+        if name not in (*known, ALL_METRICS):
             raise UserError(f"eval.metrics: {name} is not registered. {suggest(name, known)}")
-        yield from getattr(known[name], "sections", ())
+        yield from ON_REQUEST if name == ALL_METRICS else getattr(known[name], "sections", ())
+
+
+def sections_of(given: Mapping[str, Any]) -> set[str]:
+    """Those that a run of these settings uses."""
+    return set(_shape(given)[0])
 
 
 def _component(section: str, given: Mapping[str, Any], default: str, trainer: Any = None) -> tuple[str, type]:
@@ -222,6 +234,10 @@ def _contradictions(config: Config) -> Iterator[str]:
         yield "A stream has no known end, so data.streaming needs train.max_steps. Set it."
     if config.stores_reference and not config.reference:
         yield f"loss={config.tree['loss']['name']} needs no reference. Remove algorithm.precompute and .reference_file."
+    if data.streaming and "epoch" in (config.eval.every, config.checkpoint.every):
+        yield "A stream has no epochs. Give eval.every and checkpoint.every in steps."
+    if problem := config.algorithm.contradiction(config.tree):
+        yield problem
     if config.algorithm.responders and data.streaming:
         yield "The teacher answers every prompt before training starts, so remove data.streaming."
     if config.stores_reference and data.streaming:

@@ -13,6 +13,8 @@ from alignlib.data.limits import Limits
 from alignlib.data.loading import Data, first_layout, load_data, train_readers
 from alignlib.data.settings import Kind
 from alignlib.data.template import Template
+from alignlib.evaluation.settings import ALL_METRICS
+from alignlib.models.source import ModelSource
 from alignlib.runs.cast import Cast, choose_cast
 from alignlib.runs.config import Config
 from alignlib.runs.job import Job
@@ -37,17 +39,17 @@ def read_inputs(config: Config, job: Job | None = None) -> Inputs:
     cast = choose_cast(config, job)
     policy, teacher = cast.policy.source, cast.teacher and cast.teacher.source
     layout = partial(first_layout, train_readers(settings, kind)[0], settings)
-    if isinstance(config.algorithm, NoTraining) and job.name == "eval":
-        kind = (
-            "whole pairs"
-            if not cast.policy.generates
-            else "text"
-            if layout() == "plain text" and config.eval.metrics in ([], ["perplexity"])
-            else kind
-        )
+    all_held_out = job.name == "eval" and isinstance(config.algorithm, NoTraining)
+    if all_held_out and not cast.policy.generates:
+        kind = "whole pairs"
+    elif all_held_out and layout() == "plain text" and set(config.eval.metrics) <= {ALL_METRICS, "perplexity"}:
+        kind = "text"
+    if settings.eval_limit and not (settings.eval_fraction or settings.held_out_sources or all_held_out):
+        raise UserError("data.eval_limit needs held-out rows. Set data.eval_path, .eval_split or .eval_fraction.")
     own_template = policy.tokenizer.chat_template
     dialect = choose_dialect(settings, policy.tokenizer, layout, policy.is_causal)
-    if teacher and config.algorithm.reads_teacher_logits and settings.template == "auto" and not own_template:
+    taught = teacher and "teacher" in config.algorithm.sections and _has_same_tokens(teacher, policy)
+    if teacher and taught and settings.template == "auto" and not own_template:
         dialect = replace(dialect, chat_template=teacher.tokenizer.chat_template or dialect.chat_template)
     policy.adopt(dialect)
     template = Template(policy.tokenizer, settings.formatted, encoder_decoder=not policy.is_causal)
@@ -63,24 +65,24 @@ def read_inputs(config: Config, job: Job | None = None) -> Inputs:
     teacher_template = _teacher_template(config, cast, template, layout)
     limits = _limits(config, cast.context(config), kind)
     recipe = Recipe(kind, template, limits, settings, stage=settings.share or config.algorithm.stage)
-    data = load_data(
-        train_readers(settings, kind),
-        recipe,
-        config.seed,
-        all_by_default=job.only_reads and isinstance(config.algorithm, NoTraining),
-    )
-    return Inputs(
-        cast, template, limits, data, None if job.only_reads else _corpus(config, cast, recipe), teacher_template
-    )
+    data = load_data(train_readers(settings, kind), recipe, config.seed, all_held_out)
+    corpus = None if job.only_reads else _corpus(config, cast, recipe)
+    return Inputs(cast, template, limits, data, corpus, teacher_template)
+
+
+def _has_same_tokens(teacher: ModelSource, student: ModelSource) -> bool:
+    return teacher.is_causal == student.is_causal and teacher.tokenizer.get_vocab() == student.tokenizer.get_vocab()
 
 
 def _teacher_template(config: Config, cast: Cast, students: Template, layout: Callable[[], str]) -> Template:
     if not cast.teacher:
         return students
     teacher, student = cast.teacher.source, cast.policy.source
-    if teacher.is_causal == student.is_causal and teacher.tokenizer.get_vocab() == student.tokenizer.get_vocab():
+    if _has_same_tokens(teacher, student):
         teacher.adopt(student.dialect)
         return students
+    if config.algorithm.reads_teacher_logits and student.new_tokens:
+        raise UserError("data.template or data.end_of_turn adds tokens that the teacher does not know. Choose others.")
     if config.algorithm.reads_teacher_logits:
         raise UserError(
             f"teacher.path: {teacher.path} has other tokens than the student, so their distributions cannot be "

@@ -66,7 +66,7 @@ class Loop:
         if not folder.has_trained():
             return False, None
         facts = folder.facts()
-        found = changes.changed_settings(folder.tree(), run.config.tree)
+        found = changes.changed_settings(folder.tree(), run.config)
         found += changes.changed_content(facts.get("fingerprints", {}), self._fingerprints)
         changes.refuse_unless_allowed(found, run.config)
         if facts["status"] == "finished" and facts["total_steps"] == run.total_steps:
@@ -107,8 +107,9 @@ class Loop:
                 run.ranks.on_main(lambda: self.folder.note(status="interrupted", ended=now()))
                 raise Interrupted(signal)
 
-    def _is_due(self, every: int | None) -> bool:
-        return every is not None and self.step % every == 0
+    def _is_due(self, every: int | str | None) -> bool:
+        steps = self.run.data.steps_per_epoch(self.run.config.train.batch_size) if isinstance(every, str) else every
+        return steps is not None and self.step % steps == 0
 
     def _take_step(self) -> dict[str, float]:
         run, step, started = self.run, self.step, time.perf_counter()
@@ -163,8 +164,10 @@ class Loop:
         return [line for line in self.folder.lines("metrics.jsonl") if "loss" not in line]
 
     def _check_best_is_among(self, metrics: dict[str, Any]) -> None:
-        if (best := self.run.config.checkpoint.best) and best not in metrics:
-            raise UserError(f"checkpoint.best={best} is not a metric of this run. {suggest(best, metrics)}")
+        if (best := self.run.config.checkpoint.best) and isinstance(metrics.get(best, []), list):
+            raise UserError(
+                f"checkpoint.best={best} is not a metric of this run. {suggest(best, set(metrics) - {best})}"
+            )
 
     @cached_property
     def _contest(self) -> dict[str, Any]:

@@ -41,6 +41,7 @@ SYNONYMS = {
     "gradient_accumulation_steps": "train.micro_batch_tokens",
     "model_name_or_path": "model.path",
     "lm_coef": "pretrain.coef",
+    "kl_coef": "algorithm.kl.coef",
     "response": "data.columns.completion",
     "answer": "data.columns.completion",
     "output": "data.columns.completion",

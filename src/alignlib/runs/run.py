@@ -90,7 +90,7 @@ class Run:
         elif job.name != "train":
             raise UserError(f"output_dir: {folder.path} holds a run. Choose another folder for the results.")
         elif not config.checkpoint.allow_changes:  # the worker checks too, but this answers at once
-            changes.refuse_unless_allowed(changes.changed_settings(folder.tree(), config.tree), config)
+            changes.refuse_unless_allowed(changes.changed_settings(folder.tree(), config), config)
         return folder, lock
 
     def _check_launched(self) -> None:

@@ -8,7 +8,9 @@ from alignlib.core import disk
 from alignlib.core.batch import Batch
 from alignlib.core.errors import UserError
 from alignlib.core.registry import registered
+from alignlib.data.settings import DEMO
 from alignlib.evaluation.evaluation import Evaluation, Metric
+from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.runs.folder import RunFolder
 from alignlib.runs.session import Session
 from alignlib.runs.terminal import Terminal
@@ -17,15 +19,16 @@ FORMAT_VERSION = 1
 AT_ONCE = 1024  # prompts
 
 
-def chosen_metrics(run: Session, all_by_default: bool = False) -> list[Metric]:
+def chosen_metrics(run: Session) -> list[Metric]:
     """Checked before any weights load."""
     known, names = registered("metric"), run.config.eval.metrics
-    if (names or all_by_default) and not run.data.held_out:
-        raise UserError("There are no held-out rows to evaluate on. Set data.eval_path or data.eval_fraction.")
+    if names and not run.data.held_out:
+        raise UserError("There are no held-out rows to evaluate on. Set data.eval_path.")
+    names = [name for name in names if name != ALL_METRICS]
     for name in names:
         if objection := _objection(run, name, known[name]()):
             raise UserError(f"eval.metrics: {name} {objection}.")
-    if all_by_default and not names:
+    if ALL_METRICS in run.config.eval.metrics:
         names = [name for name, metric in known.items() if not _objection(run, name, metric())]
     return [known[name]() for name in names]
 
@@ -58,11 +61,18 @@ def measure(run: Session, metrics: list[Metric]) -> dict[str, Any]:
 
 
 def evaluate(run: Session, folder: RunFolder, terminal: Terminal) -> None:
-    metrics = chosen_metrics(run, all_by_default=True)
+    metrics = chosen_metrics(run)
+    if run.config.data.eval_fraction and run.job.trained_on not in (None, run.data.train.fingerprint):
+        raise UserError(
+            "These are not the rows that the run held out, so some were trained on. Keep its data settings and its "
+            "seed, or name other rows with data.eval_path."
+        )
+    unread = {"teacher", "reference"} - {section for metric in metrics for section in metric.sections}
+    run.blueprints = [blueprint for blueprint in run.blueprints if blueprint.source.key not in unread]
     run.load()
     results = measure(run, metrics)
     if run.ranks.is_main:
-        model, examples = run.cast.policy.source.path, len(run.data.held_out)
+        model, examples = run.job.label or run.cast.policy.source.path, len(run.data.held_out)
         facts = {"format_version": FORMAT_VERSION, "model": model, "examples": examples, "metrics": results}
         disk.replace_text(
             folder.path / "results.json", json.dumps(facts | {"warnings": terminal.warnings}, indent=2) + "\n"
@@ -86,6 +96,13 @@ def generate(run: Session, folder: RunFolder) -> None:
     """Writes each row again, with its response."""
     if not run.cast.policy.generates:
         raise UserError(f"{run.cast.policy.source.path} is a reward model, and writes no text.")
+    if run.data.held_out and run.config.data.path != DEMO:
+        raise UserError("generate answers every row of data.path. Remove the keys that hold rows out.")
+    longest, limit = run.data.train.lengths().max(), run.config.eval.sampling.max_length
+    if longest >= limit and not run.template.encoder_decoder:
+        raise UserError(
+            f"A prompt has {longest} tokens, which leaves no room in sampling.max_length={limit}. Raise it."
+        )
     run.load()
     settings = _evaluation(run).decoding
     rows = (example.rows[0] for example in run.data.train.examples())

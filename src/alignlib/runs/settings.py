@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from alignlib.core.bounds import Count, Natural
+from alignlib.core.bounds import Count, Natural, Period
 
 
 @dataclass
@@ -16,7 +16,7 @@ class TrainSettings:
 
 @dataclass
 class CheckpointSettings:
-    every: Count | None = 100  # in steps; an interrupted run always saves
+    every: Period | None = 100  # in steps; an interrupted run always saves
     at_end: bool = True  # which lets a finished run be extended
     keep: Count = 2  # the newest
     best: str | None = None  # an evaluation metric, such as eval/reward, whose best checkpoint is kept too

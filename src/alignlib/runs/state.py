@@ -15,6 +15,7 @@ def capture(run: Session) -> dict[str, Any]:
     """All but the tensors. Random streams, and the position in stored data, follow from the step."""
     return {
         "config": run.config.tree,
+        "data": run.data.train.fingerprint,
         "components": {key: component.state_dict() for key, component in _stateful(run)},
         "learners": {name: _describe(learner) for name, learner in run.learners.items()},
     }

@@ -90,7 +90,7 @@ class Responder:
 
     def _respond(self, role: Role, rows: list[Row], number: int) -> list[dict[str, Any]]:
         student, own = self.inputs.template, self.template
-        asked = rows if own is student else [self._in_own_tokens(row, role) for row in rows]
+        asked = [self._in_own_tokens(row, role) for row in rows]
         answered = role.sample(Batch(asked, (self.config.seed, "responses", self.source.key, number))).rows
         lines = []
         for row, answer in zip(rows, answered, strict=True):
@@ -103,7 +103,7 @@ class Responder:
 
     def _in_own_tokens(self, row: Row, role: Role) -> Row:
         try:
-            asked = Row(self.template.prompt(row.record), record=row.record)
+            asked = row if self.template is self.inputs.template else Row(self.template.prompt(row.record))
         except Malformed as error:
             raise UserError(f"{row.record.origin}, for the teacher: {error}") from error
         if len(asked) > (room := self.source.context - role.sampling.max_new_tokens):

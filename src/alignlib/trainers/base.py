@@ -79,6 +79,10 @@ class Trainer:
         """Whether held-out rows steer its training."""
         return False
 
+    def contradiction(self, config: Mapping[str, Any]) -> str | None:
+        """What is wrong between its settings and the run's others, with the fix."""
+        return None
+
     def step(self, run: Run, batch: Batch, /) -> None:
         raise NotImplementedError
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from alignlib.core.batch import Batch
 from alignlib.core.bounds import BelowOne, Fraction, Positive
@@ -35,6 +36,13 @@ class MiniLLM(Distiller):
     length_norm: bool = True
     single_step: bool = True
     kd_ratio: Fraction = 0.5  # on pretraining text, the weight of the forward KL against the cross-entropy
+
+    def contradiction(self, config: Mapping[str, Any]) -> str | None:
+        if config["sampling"]["top_k"] or config["sampling"]["top_p"] < 1:
+            return "The importance weights need samples of the whole distribution. Remove sampling.top_k and .top_p."
+        if self.kd_ratio != MiniLLM.kd_ratio and not config["pretrain"]["path"]:
+            return "Here algorithm.kd_ratio acts only on pretraining text. Set pretrain.path."
+        return None
 
     def step(self, run: Run, prompts: Batch) -> None:
         rollout = run.sample(prompts, teacher_mix=self.teacher_mix)
