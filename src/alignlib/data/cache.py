@@ -24,8 +24,9 @@ from alignlib.core.batch import Record, Row
 from alignlib.core.errors import UserError
 from alignlib.core.signals import die_with_parent, not_inherited
 from alignlib.data.account import Account
-from alignlib.data.examples import Example, Recipe
+from alignlib.data.examples import Example
 from alignlib.data.files import Rows
+from alignlib.data.recipe import Recipe
 from alignlib.data.settings import DataSettings
 from alignlib.data.sources import Reader
 

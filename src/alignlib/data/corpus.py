@@ -6,8 +6,9 @@ import numpy
 
 from alignlib.core.batch import Batch
 from alignlib.data.cache import load_table
-from alignlib.data.examples import Recipe, as_batch
+from alignlib.data.examples import as_batch
 from alignlib.data.limits import Limits
+from alignlib.data.recipe import Recipe
 from alignlib.data.settings import Columns, PretrainSettings, Source
 from alignlib.data.sources import Reader
 from alignlib.data.stored import StoredRows

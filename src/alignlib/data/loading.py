@@ -14,9 +14,10 @@ from alignlib.core.batch import Batch
 from alignlib.core.errors import UserError
 from alignlib.core.streams import stream
 from alignlib.data.cache import CHUNK, Table, content_of, load_table
-from alignlib.data.examples import Example, Recipe, as_batch
+from alignlib.data.examples import Example, as_batch
 from alignlib.data.files import Malformed
 from alignlib.data.layouts import Item
+from alignlib.data.recipe import Recipe
 from alignlib.data.settings import Columns, DataSettings, Kind
 from alignlib.data.sources import Reader
 from alignlib.data.stored import StoredRows

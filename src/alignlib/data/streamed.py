@@ -12,7 +12,8 @@ from alignlib.core.errors import UserError
 from alignlib.core.streams import Key, stream
 from alignlib.data.account import Account
 from alignlib.data.cache import chunks, content_of
-from alignlib.data.examples import Example, Recipe
+from alignlib.data.examples import Example
+from alignlib.data.recipe import Recipe
 from alignlib.data.sources import Reader
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from alignlib.core.batch import Record
 from alignlib.core.errors import UserError
 from alignlib.data.account import Account
-from alignlib.data.examples import Example, Recipe
+from alignlib.data.examples import Example
 from alignlib.data.layouts import Item
 from alignlib.data.limits import Limits
+from alignlib.data.recipe import Recipe
 from alignlib.data.settings import Columns, Kind
 
 

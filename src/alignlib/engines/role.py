@@ -11,22 +11,17 @@ import torch
 from torch import Tensor
 
 from alignlib.core.batch import Batch, Row
-from alignlib.core.errors import RunError, UserError
+from alignlib.core.errors import RunError
 from alignlib.core.ranks import Ranks
-from alignlib.core.streams import stream
-from alignlib.engines import sampling
 from alignlib.engines.engine import Engine
-from alignlib.engines.planner import fill, plan, share_out
+from alignlib.engines.planner import plan
+from alignlib.engines.sampling import ShareSampler
 from alignlib.losses.base import Logits, Loss
 from alignlib.losses.kl import exact_kl
-from alignlib.models.beams import beam_search
 from alignlib.models.distillation import View
-from alignlib.models.loading import Blueprint, stop_tokens
+from alignlib.models.loading import Blueprint
 from alignlib.models.network import NetworkOutputs, Result
-from alignlib.models.sampler import Call, Response, Sampler
-from alignlib.models.settings import DecodingSettings, SamplingSettings
-
-CACHED_MICRO_BATCHES = 8
+from alignlib.models.settings import SamplingSettings
 
 
 @dataclass(eq=False)
@@ -56,8 +51,9 @@ class Role:
         with ExitStack() as stack:
             for role in roles:
                 stack.enter_context(role._in_use())
-            call = stack.enter_context(sampling.decoding([role.engine for role in roles], self.ranks))
-            mine = dict(self._decode(prompts, settings, roles, teacher_mix, call))
+            engines = [role.engine for role in roles]
+            share = ShareSampler(engines, self.blueprint.source, settings, self.micro_batch_tokens, teacher_mix)
+            mine = share(prompts, self._share, self._shares, self.ranks)
         responses = self.ranks.merge(mine)
         rows = [
             Row(row.prompt, each.tokens, each.stopped, row.record)
@@ -69,47 +65,6 @@ class Role:
         }
         return Batch(rows, prompts.key, settings.temperature, per_token)
 
-    def _decode(
-        self, prompts: Batch, settings: SamplingSettings, roles: list["Role"], mix: float, call: Call | None
-    ) -> Iterator[tuple[int, Response]]:
-        """This rank's responses, by row."""
-        networks, source = [role.engine.network for role in roles], self.blueprint.source
-        stops, width = stop_tokens(source, networks[0]), None
-        lengths = [len(row.prompt) for row in prompts.rows]
-        limits = [settings.max_new_tokens] * len(lengths)
-        if isinstance(settings, DecodingSettings):
-            limits = [
-                min(settings.max_new_tokens, settings.max_length - length * source.is_causal) for length in lengths
-            ]
-            width = len(source.tokenizer)
-        totals = [length + limit for length, limit in zip(lengths, limits, strict=True)]
-        share = sorted(share_out(totals, self._shares)[self._share], key=lambda index: -lengths[index])
-        if isinstance(settings, DecodingSettings) and settings.beams > 1:
-            if call:
-                raise UserError(
-                    "Beam search needs whole weights. Use parallel=zero0, or parallel.gather_for_sampling=true."
-                )
-            for index in share:
-                yield (
-                    index,
-                    beam_search(
-                        networks[0], prompts.rows[index].prompt, limits[index], settings, stops, len(source.tokenizer)
-                    ),
-                )
-            return
-        sampler = Sampler(networks, settings, stops, mix, width)
-        cache = settings.cache_tokens or CACHED_MICRO_BATCHES * self.micro_batch_tokens
-        for wave in sampling.waves(networks, share, lengths, totals, self.micro_batch_tokens, cache):
-            groups = [
-                [prompts.rows[index].prompt for index in group]
-                for group in fill(wave, lengths, self.micro_batch_tokens, padded=False)
-            ]
-            own = [limits[index] for index in wave]
-            uniforms = numpy.stack(
-                [stream(*prompts.key, "sample", index).random(max(own), dtype=numpy.float32) for index in wave]
-            )
-            yield from zip(wave, sampler(call, groups, networks[0].tensor(uniforms), own), strict=True)
-
     def log_probs(self, batch: Batch) -> Tensor:
         return self._per_token(batch, lambda outputs: outputs.log_probs)
 
@@ -117,7 +72,7 @@ class Role:
         return self._per_token(batch, lambda outputs: outputs.values)
 
     def kl_to(self, other: "Role", batch: Batch, from_other: bool = False) -> Tensor:
-        """The exact KL(self || other) at each target, or KL(other || self). Our ranks' shares must suit the other."""
+        """The exact KL(self || other) at each target, or KL(other || self)."""
 
         def divergence(logits: Logits) -> dict[str, Tensor]:
             theirs, mine = logits.log_probs()

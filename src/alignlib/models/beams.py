@@ -12,7 +12,7 @@ from alignlib.models.settings import DecodingSettings
 
 
 def beam_search(
-    network: Network, prompt: list[int], limit: int, settings: DecodingSettings, stops: Sequence[int], width: int
+    network: Network, settings: DecodingSettings, stops: Sequence[int], width: int, prompt: list[int], limit: int
 ) -> Response:
     """For one prompt alone, so that no padding moves it. The weights must be whole."""
     model, own = network.model, network.model.generation_config

@@ -8,9 +8,9 @@ from functools import partial
 from alignlib.core.errors import UserError
 from alignlib.data.corpus import Corpus
 from alignlib.data.dialect import choose_dialect
-from alignlib.data.examples import Recipe
 from alignlib.data.limits import Limits
 from alignlib.data.loading import Data, first_layout, load_data, train_readers
+from alignlib.data.recipe import Recipe
 from alignlib.data.settings import Kind
 from alignlib.data.template import Template
 from alignlib.evaluation.settings import ALL_METRICS
