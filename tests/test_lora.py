@@ -69,7 +69,7 @@ def test_the_merged_model_and_the_adapter_agree_despite_tied_embeddings(option, 
 def test_a_critics_adapter_brings_its_head_and_serves_as_a_reward_model(ppo, small, model):
     folder = tiny.train(*ppo, f"critic.path={model()}", "critic.lora.rank=2", "critic_optimizer.lr=0.01")
     scorer = ["reward=model", f"reward_model.path={model()}", f"reward_model.adapter={folder / 'critic-adapter'}"]
-    run = tiny.session(*small, f"model.path={model()}", *scorer)
+    run = tiny.session(*small, f"model.path={model()}", *scorer, "reward.template=plain")
     merged = tiny.plain_model(folder / "critic", transformers.AutoModelForSequenceClassification)
     expected = merged(torch.tensor([[tiny.BOS, 3, 4]])).logits.item()
     assert abs(expected) > 1e-2

@@ -46,7 +46,6 @@ class _Chunked(torch.autograd.Function):
         learning: bool,
     ) -> Tensor:
         gradients = head.gradients(hidden, ctx.needs_input_grad) if learning else None
-        parts = []
         for chunk in head.chunks(len(hidden), CHUNKS_PER_CHUNK):
             logits = head.logits(hidden[chunk]).requires_grad_(learning)
             with torch.set_grad_enabled(learning):
@@ -55,8 +54,11 @@ class _Chunked(torch.autograd.Function):
                     (grad,) = torch.autograd.grad(part["loss"].sum(), logits)
             if gradients:
                 gradients.add(chunk, grad.mul_(head.transform.slope(logits.detach())))
-            parts.append({name: values.detach() for name, values in part.items()})
-        terms |= {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            # Into tensors made once: a small one kept from each chunk would fragment the heap between the large ones.
+            for name, values in part.items():
+                if name not in terms:
+                    terms[name] = values.new_empty(len(hidden))
+                terms[name][chunk] = values.detach()
         ctx.gradients = gradients and gradients.result()
         return terms["loss"].sum()
 
