@@ -14,6 +14,13 @@ LORA = "model.lora.rank=2 model.lora.lr=3e-3 model.gradient_checkpointing=true"
 CHATS = "data.path={chats} data.template=chatml"  # several turns, and two new tokens
 STREAM = "data.streaming=true data.window=3"
 
+CORPUS = "pretrain.path={corpus} pretrain.max_length=9"
+EXTRAS = (
+    "model.frozen_layers=1 optimizer.ema_decay=0.5 algorithm.rollout_batches=2 train.batch_size=2 critic.path={llama}"
+)
+EXTRAS += " critic_optimizer=sgd critic_optimizer.momentum=0.5 critic_optimizer.lr=0.01 algorithm.critic_warmup_steps=1"
+GROUPS = "algorithm.group_size=3 buffer.mini_batch_size=8"  # so groups are cut by mini-batches and by ranks
+STOPS = "sampling.stop_tokens=[b,c]"
 SAMPLED = {
     "ppo-value-head": f"{PPO} model.path={{gpt2}} {{vowels}} {STATEFUL}",
     "ppo-critic": f"{PPO} model.path={{llama}} {CRITIC} {FULL_KL} critic.gradient_checkpointing=true",
@@ -22,6 +29,14 @@ SAMPLED = {
     "ppo-unscored": f"{PPO} model.path={{tied_qwen2}} {{only_the_soup}}",
     "ppo-lora": f"{PPO} model.path={{gpt2}} {{vowels}} {LORA} model.lora.modules_to_save=[lm_head,ln_f] {FULL_KL}",
     "ppo-saved-adapter": f"{PPO} model.path={{llama}} model.adapter={{adapter}} {CRITIC} critic.lora.rank=2",
+    "ppo-t5": f"{PPO} model.path={{flan_t5}} {{vowels}} model.frozen_layers=1 algorithm.critic_warmup_steps=1",
+    "ppo-extras": f"{PPO} model.path={{llama}} {{vowels}} {EXTRAS} {CORPUS}",
+    "ppo-disk": f"{PPO} buffer=disk model.path={{gpt2}} {{mix}} sampling.stop=[ab,e] sampling.stop_tokens=[z]",
+    "grpo": f"{GROUPS} algorithm=grpo model.path={{tied_qwen2}} {{vowels}} loss.beta=0.1",
+    "dapo-t5": f"{GROUPS} algorithm=grpo loss=dapo model.path={{t5}} reward=regex reward.pattern='[aeiou]'",
+    "gspo": f"{GROUPS} algorithm=grpo loss=gspo model.path={{gpt2}} {{only_the_soup}}",
+    "dr-grpo": f"{GROUPS} algorithm=grpo loss=dr-grpo loss.mask_truncated=true model.path={{gpt2}} {{vowels}} {STOPS}",
+    "rloo": f"{GROUPS} algorithm=rloo model.path={{bloom}} {{vowels}}",
 }
 OFFLINE = {
     "sft-chats": f"algorithm=sft model.path={{llama}} {CHATS}",
@@ -35,7 +50,6 @@ OFFLINE = {
 }
 TAUGHT = "teacher.path={wide_llama} sampling.max_new_tokens=8"
 SCHEDULE = "algorithm.threshold=0.8 algorithm.validate_every=2 algorithm.loss_eps=0 buffer.capacity=6"
-CORPUS = "pretrain.path={corpus} pretrain.max_length=9"
 MEASURED = "eval.metrics=[teacher-kl,exposure-bias] eval.exposure_length=2 eval.exposure_samples=1"
 MEASURED += " eval.sampling.max_new_tokens=4"
 DISTILLED = {
@@ -47,6 +61,12 @@ DISTILLED = {
     "distillm2": f"algorithm=distillm2 model.path={{opt}} {TAUGHT} algorithm.adaptive_skew=true algorithm.gap_steps=2",
 }
 EXPERIMENTS = SAMPLED | OFFLINE | DISTILLED
+# These optimizers need whole weights, and dropout is the same only on one layout.
+UNSHARDED = {
+    "adafactor": "algorithm=sft model.path={t5} ~optimizer.eps optimizer=adafactor optimizer.ema_decay=0.9",
+    "lamb": "algorithm=sft model.path={gpt2} optimizer=lamb optimizer.lr=1e-2 optimizer.weight_decay=0.1",
+}
+DROPOUT = {"dropout": "algorithm=sft model.path={gpt2} model.dropout=0.2 model.lora.rank=2 model.lora.dropout=0.2"}
 SPLITTABLE = [
     "ppo-critic",
     "ppo-guarded",
@@ -55,10 +75,12 @@ SPLITTABLE = [
     "reward-model",
     "dpo",
     "minillm",
+    "ppo-extras",
+    "grpo",
 ]  # Llama, OPT, tied Qwen2
 # With max_in_cpu at 0, even tiny weights really go to the disk.
 NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
-UNCOMPARED = {"seconds", "eval/exposure_bias_curve"}  # whose last point is compared
+UNCOMPARED = {"seconds", "staleness", "eval/exposure_bias_curve"}  # whose last point is compared
 
 
 def arguments_of(sampled, given, model, adapter, folder):
@@ -69,6 +91,7 @@ def arguments_of(sampled, given, model, adapter, folder):
     names |= {name: " ".join(tiny.reward(name)) for name in ("vowels", "only_the_soup")}
     names |= {
         "adapter": adapter,
+        "mix": f"reward=mix reward.parts.own.target={tiny.TESTS}/reward_functions.py:vowels reward.parts.length.weight=0.3",
         "chats": tiny.write_rows(folder / "chats.jsonl", chats),
         "corpus": tiny.write_rows(folder / "corpus.jsonl", [{"text": " ".join(row)} for row in texts]),
         "wide_llama": model("llama", seed=1, vocab_size=40),
@@ -78,7 +101,10 @@ def arguments_of(sampled, given, model, adapter, folder):
         "scorer": model("llama", labels=1, seed=1, initializer_range=0.05),
         "sentiment": model("bert", labels=2, id2label={0: "no", 1: "positive"}),
     }
-    return lambda name: [*(sampled if name in SAMPLED else given), *EXPERIMENTS[name].format(**names).split()]
+    return lambda name: [
+        *(sampled if name in SAMPLED else given),
+        *(EXPERIMENTS | UNSHARDED | DROPOUT)[name].format(**names).split(),
+    ]
 
 
 def assert_same_run(actual, expected, tolerance=1e-4):

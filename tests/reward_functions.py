@@ -1,5 +1,6 @@
 """Rewards that tests name as reward.target."""
 
+import asyncio
 import contextlib
 import multiprocessing
 import os
@@ -84,3 +85,31 @@ def troubled(prompts, responses):
             with contextlib.suppress(Exception):  # as a careless retry loop would
                 time.sleep(0.05)
     return vowels(prompts, responses)
+
+
+async def awaited(responses):
+    await asyncio.sleep(0)
+    return [len(response) for response in responses]
+
+
+async def never_answers(responses):
+    await asyncio.sleep(60)
+
+
+def for_trl(prompts, completions, **kwargs):
+    assert kwargs["trainer_state"].max_steps == 3
+    assert list(map(len, kwargs["completion_ids"])) >= list(map(len, completions))
+    return [
+        stars + len(prompt + text) for prompt, text, stars in zip(prompts, completions, kwargs["stars"], strict=True)
+    ]
+
+
+def for_trl_chats(prompts, completions, **kwargs):
+    return [
+        len(prompt[-1]["content"] + completion[0]["content"])
+        for prompt, completion in zip(prompts, completions, strict=True)
+    ]
+
+
+def long_ones_alone(responses):
+    return [len(response) / 10 if len(response) > 8 else None for response in responses]

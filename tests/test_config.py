@@ -16,6 +16,13 @@ NEEDS = {"reward=model": ["reward_model=gpt2"], "reward=function": ["reward.targ
 NEEDS |= {f"loss={name}": ["algorithm=dpo"] for name in ("sigmoid", "hinge", "ipo", "simpo", "orpo")}
 NEEDS |= {f"loss={name}": ["algorithm=reward-model"] for name in ("bradley-terry", "log-exp")}
 NEEDS |= {preset: ["algorithm=kd"] for preset in PRESETS if re.fullmatch("loss=(.*-kl|jsd|tvd)", preset)}
+NEEDS |= {f"loss={name}": ["algorithm=grpo"] for name in ("grpo", "dr-grpo", "dapo", "gspo")}
+NEEDS |= {
+    "loss=rloo": ["algorithm=rloo"],
+    "reward=regex": ["reward.pattern=a"],
+    "reward=classifier": ["reward.path=a/b"],
+}
+NEEDS |= {"reward=http": ["reward.url=http://127.0.0.1:8000"], "reward=mix": ["reward.parts.length.weight=1"]}
 NEEDS |= {"loss=kto": ["algorithm=kto"], "buffer=replay": ["algorithm=distillm"]}
 
 
@@ -30,6 +37,8 @@ def test_every_shipped_preset_composes(preset, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for stage in ("student", "teacher"):
         write(tmp_path / "runs/dolly-gpt2" / stage / "model/config.json", "{}")
+    for stage in ("sft", "reward-model"):
+        write(tmp_path / "runs/deepspeed-chat" / stage / "model/config.json", "{}")
     assert compose([preset, *NEEDS.get(preset, [])]).model.path
 
 
@@ -241,7 +250,10 @@ def test_every_example_composes(file, tmp_path, monkeypatch):
     assert compose([str(file)]).algorithm.name == file.stem[2:]
 
 
-@pytest.mark.parametrize("preset", [preset for preset in PRESETS if preset.startswith(("algorithm", "loss", "buffer"))])
+@pytest.mark.parametrize(
+    "preset",
+    [preset for preset in PRESETS if preset.startswith(("algorithm", "loss", "buffer", "reward", "optimizer"))],
+)
 def test_the_docs_list_every_key(preset):
     reference = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
 
@@ -252,6 +264,7 @@ def test_the_docs_list_every_key(preset):
     own = [
         key
         for key in keys(compose([preset, *NEEDS.get(preset, [])]))
-        if not key.startswith(("critic", "reference", "teacher")) and not key.endswith(".name")
+        if not key.startswith(("critic", "reference", "teacher", "reward_model", "reward.parts."))
+        and not key.endswith(".name")
     ]
     assert [key for key in own if f"`{key}`" not in reference] == []

@@ -5,8 +5,8 @@ import torch
 from torch import tensor
 
 from alignlib.buffers.replay import ReplayBuffer
+from alignlib.core import text
 from alignlib.core.batch import Batch, Row
-from alignlib.evaluation import text
 from alignlib.evaluation.metrics import excess
 from alignlib.losses import divergences as d
 from alignlib.losses.advantages import discounted_returns

@@ -11,8 +11,8 @@ from test_distillation import distributions, kl
 from test_offline import load_plain, log_prob
 
 from alignlib import UserError
+from alignlib.core import text
 from alignlib.core.batch import Batch, Row
-from alignlib.evaluation import text
 from alignlib.models.settings import DecodingSettings
 from alignlib.runs import scoring
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import tiny
-from experiments import EXPERIMENTS, NVME, SAMPLED, SPLITTABLE, assert_same_run
+from experiments import EXPERIMENTS, NVME, SAMPLED, SPLITTABLE, UNSHARDED, assert_same_run
 from safetensors.torch import load_file
 from together import run_together
 
@@ -12,22 +12,22 @@ SMALL = "train.micro_batch_tokens=20"  # a row or two, so four or more micro-bat
 MIXED = "critic.zero_stage=1 critic.offload_optimizer=cpu reference.zero_stage=0 parallel.offload_frozen=true"
 RAW = "parallel.deepspeed={zero_optimization:{zero_hpz_partition_size:2,sub_group_size:2000}}"
 
-SOME = [*SAMPLED, "sft-chats", "kto-stored", "kd"]
+SOME = ["ppo-value-head", "ppo-critic", "ppo-unscored", "ppo-lora", "ppo-extras", "gspo", "kto-stored", "kd"]
 LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
-    "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS),
+    "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS | UNSHARDED),
     "zero3-one-rank": (1, "parallel=zero3", ["ppo-value-head"]),
-    "zero0": (2, f"parallel=zero0 {SMALL}", SOME),
+    "zero0": (2, f"parallel=zero0 {SMALL}", [*SOME, *UNSHARDED]),
     "zero1": (2, f"parallel=zero1 {SMALL}", SOME),
     "zero2": (2, f"parallel=zero2 {SMALL}", EXPERIMENTS),
     "zero3": (2, "parallel=zero3", EXPERIMENTS),
     "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-value-head", "ppo-critic", "dpo"]),
     "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded", "ppo-lora"]),
     "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded", "ppo-lora"]),
-    "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-lora", "sft-chats"]),
+    "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-lora", "ppo-extras"]),
     "zero3-ungathered": (
         2,
         f"parallel=zero3 parallel.gather_for_sampling=false {SMALL}",
-        ["ppo-lora", "ppo-padded", "minillm", "gkd-t5"],
+        ["ppo-lora", "ppo-padded", "minillm", "dapo-t5"],
     ),
     "sharded-teacher": (
         2,
@@ -38,7 +38,7 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "per-role": (2, f"parallel=zero3 {MIXED}", ["ppo-critic"]),
     "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE),
     "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded"]),
-    "auto": (2, "parallel=auto", ["ppo-value-head"]),
+    "auto": (2, "parallel=auto", ["ppo-value-head", "lamb"]),
     "raw-zero++": (4, f"parallel=zero3 {RAW}", ["ppo-value-head"]),
     "tp2-dp2": (4, f"parallel=tp2 {SMALL}", ["ppo-guarded"]),
     "tp2-dp2-zero3": (4, "parallel=tp2 parallel.zero_stage=3", ["ppo-unscored"]),

@@ -6,9 +6,8 @@ import peft
 import pytest
 import tiny
 import torch
-import transformers
 from torch.nn.functional import logsigmoid
-from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from alignlib import UserError
 from alignlib.cli.main import main
@@ -16,11 +15,6 @@ from alignlib.core.batch import Batch, Record, Row
 from alignlib.models.attention import PACKABLE
 
 MODELS = [("gpt2", {}), ("bloom", {}), ("t5", {}), ("t5", {"tied": False})]
-
-
-def load_plain(folder):
-    is_t5 = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
-    return tiny.plain_model(folder, AutoModelForSeq2SeqLM) if is_t5 else tiny.plain_model(folder)
 
 
 def log_prob(model, prompt, reply):
@@ -46,7 +40,7 @@ def first_step(*arguments):
 
 @pytest.mark.parametrize(("architecture", "options"), MODELS)
 def test_sft_equals_plain_transformers(architecture, options, offline, model):
-    plain = load_plain(folder := model(architecture, **options))
+    plain = tiny.plain_generator(folder := model(architecture, **options))
     loss = -sum(log_prob(plain, pair["prompt"], pair["chosen"]) for pair in tiny.PAIRS)
     loss /= sum(len(pair["chosen"]) + 1 for pair in tiny.PAIRS)
     assert first_step(*offline, "algorithm=sft", f"model.path={folder}") == loss_and_norm(plain, loss)
@@ -61,7 +55,7 @@ def test_dpo_and_kto_equal_plain_transformers(algorithm, architecture, options, 
     texts = [(own["prompt"], own[side], other[side]) for own, other in pairs for side in sides]
     # Whichever model is the policy, so that KTO's baseline is above 0 for one.
     for folder, reference_folder in (folders, folders[::-1]):
-        policy, reference = load_plain(folder), load_plain(reference_folder)
+        policy, reference = tiny.plain_generator(folder), tiny.plain_generator(reference_folder)
         ratios = [
             [log_prob(policy, p, r) - log_prob(reference, p, r).detach() for r in replies] for p, *replies in texts
         ]
@@ -137,7 +131,9 @@ def test_a_reward_model_scores_alike_in_training_in_transformers_and_in_ppo(
     for arguments in models:
         run = tiny.session(*small, f"model.path={start}", "reward=model", *arguments)
         records = [Record(pair["prompt"]) for pair in tiny.PAIRS]
-        in_ppo = run.config.reward(run, records, [pair["chosen"] for pair in tiny.PAIRS])
+        in_ppo = run.config.reward(
+            run, [Row([], record=record) for record in records], [pair["chosen"] for pair in tiny.PAIRS]
+        )
         assert in_ppo == pytest.approx(scores[::2].tolist(), abs=1e-5)
         assert run.critic is not run.policy
         assert tiny.take_step(run, 1)["critic_grad_norm"] > 0
@@ -163,7 +159,7 @@ def test_one_template_serves_training_sampling_and_scoring(offline, model, tmp_p
     assert tokenizer.decode(row.prompt) == asked
     plain = AutoModelForSequenceClassification.from_pretrained(scorer), AutoTokenizer.from_pretrained(scorer)
     expected = plain_scores(*plain, [pairs[1]["chosen"]]).tolist()
-    assert run.config.reward(run, [row.record], [" fine day"]) == pytest.approx(expected, abs=1e-5)
+    assert run.config.reward(run, [row], [" fine day"]) == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("lora", ["model.lora.rank=2", "model.adapter={}"])
@@ -279,7 +275,7 @@ def test_lora_cannot_learn_a_new_token_unless_it_trains_the_embeddings(offline, 
 def test_an_exported_t5_gives_the_held_out_loss_in_plain_transformers(tied, offline, model, pairs_file, tmp_path):
     arguments = [f"model.path={model('t5', tied=tied)}", f"data.eval_path={pairs_file}", f"output_dir={tmp_path}"]
     folder = tiny.train(*offline, "algorithm=sft", *arguments)
-    plain = load_plain(folder / "model")
+    plain = tiny.plain_generator(folder / "model")
     total = -sum(log_prob(plain, pair["prompt"], pair["chosen"]).item() for pair in tiny.PAIRS)
     expected = total / sum(len(pair["chosen"]) + 1 for pair in tiny.PAIRS)
     assert tiny.read_lines(folder / "metrics.jsonl")[-1]["eval/loss"] == pytest.approx(expected, abs=1e-5)

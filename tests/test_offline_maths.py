@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from alignlib.core.batch import Batch, Row
-from alignlib.engines.optimizer import schedule
-from alignlib.engines.settings import OptimizerSettings
+from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.losses.kto import KTOLoss
 from alignlib.losses.language import cross_entropy, perplexity
 from alignlib.losses.preference import IPO, ORPO, Hinge, Sigmoid, SimPO
@@ -54,7 +53,7 @@ def test_reward_losses(loss, column, expected):
     ("name", "halfway"), [("linear", 0.55), ("cosine", 0.55), ("noam", 0.1 + 0.9 * 0.5**0.5), ("exponential", 0.1**0.5)]
 )
 def test_a_schedule_warms_up_and_decays_to_its_floor(name, halfway):
-    share = schedule(OptimizerSettings(lr=1, min_lr=0.1, schedule=name, warmup_steps=2), 12)
+    share = OptimizerSettings(lr=1, min_lr=0.1, schedule=name, warmup_steps=2).shares(12)
     assert list(map(share, (0, 1, 2, 7, 12))) == near([0, 0.5, 1, halfway, 0.1])
 
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import tiny
-from experiments import EXPERIMENTS, NVME, assert_same_run
+from experiments import EXPERIMENTS, NVME, UNSHARDED, assert_same_run
 from together import crashed_copy, run_together
 
 SIX = ["train.max_steps=6", "checkpoint.every=3"]
@@ -31,6 +31,9 @@ RESUMES = [  # the experiment, the layout that saves, and the layout that resume
     ("ppo-guarded", "zero2", "zero3"),
     ("ppo-guarded", "tp2", "single"),
     ("ppo-critic", "zero3", "tp2"),
+    ("ppo-extras", "zero3", "zero2"),
+    *((name, "single", then) for name in UNSHARDED for then in ("single", "zero0")),
+    *(("dropout", layout, layout) for layout in ("single", "zero2")),
 ]
 
 

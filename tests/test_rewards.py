@@ -49,7 +49,9 @@ def test_the_score_is_read_at_the_last_token_whatever_the_padding_id(architectur
         "reward.append_eos=true",
         "data.formatted=true",
     )
-    scores = run.config.reward(run, [Record("a</s>"), Record("a much longer one")], ["b", "c"])
+    scores = run.config.reward(
+        run, [Row([], record=Record(text)) for text in ("a</s>", "a much longer one")], ["b", "c"]
+    )
     plain = tiny.plain_model(folder, transformers.AutoModelForSequenceClassification)
     hidden = plain.base_model(torch.tensor([[tiny.BOS, 3, tiny.EOS, 4, tiny.EOS]])).last_hidden_state
     assert scores[0] == pytest.approx(plain.score(hidden[0, -1]).item(), abs=1e-5)
@@ -65,7 +67,7 @@ def test_sentiment_is_the_probability_of_the_positive_label(small, model):
 def test_a_text_beyond_the_classifiers_context_is_scored_by_its_end_with_a_warning(small, model, caplog):
     folder = model("bert", labels=1)
     run = tiny.session(*small, f"model.path={model()}", "reward=model", f"reward_model.path={folder}")
-    score = run.config.reward(run, [Record("x" * 100)], ["the end"])
+    score = run.config.reward(run, [Row([], record=Record("x" * 100))], ["the end"])
     assert score == pytest.approx(logits_alone(folder, ["x" * 32 + "the end"])[0].tolist(), abs=1e-5)
     assert "longer than the 40 tokens" in caplog.text
 

@@ -1,5 +1,6 @@
 """Tiny random models of real architectures, and other things that tests share."""
 
+import contextlib
 import json
 import os
 import socket
@@ -17,6 +18,7 @@ import alignlib
 from alignlib.cli.compose import Request
 from alignlib.core.ranks import Ranks
 from alignlib.runs.config import build_config
+from alignlib.runs.folder import RESULTS
 from alignlib.runs.inputs import read_inputs
 from alignlib.runs.session import Session
 
@@ -141,8 +143,16 @@ def plain_model(folder, kind=transformers.AutoModelForCausalLM):
     return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
 
 
+def plain_generator(folder):
+    is_t5 = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
+    return plain_model(folder, transformers.AutoModelForSeq2SeqLM) if is_t5 else plain_model(folder)
+
+
 def plain_log_probs(model, row, temperature=1.0):
     """[response tokens, vocabulary] for one row alone."""
+    if model.config.is_encoder_decoder:
+        logits = model(torch.tensor([row.prompt]), labels=torch.tensor([row.response])).logits[0]
+        return (logits / temperature).log_softmax(-1)
     logits = model(torch.tensor([row.prompt + row.response]), use_cache=False).logits[0]
     return (logits[len(row.prompt) - 1 : -1] / temperature).log_softmax(-1)
 
@@ -174,8 +184,16 @@ def write_rows(path, rows):
 
 def take_step(run, step):
     run.sheet, run.steps_done = type(run.sheet)(), step - 1
-    run.config.algorithm.step(run, run.data.batch(step, run.config.train.batch_size))
+    run.config.algorithm.step(run, run.data.batch(step, run.config.step_size))
     return run.sheet.metrics()
+
+
+@contextlib.contextmanager
+def tokens_through(module):
+    """Yields a list that gets the number of tokens in each call of a module."""
+    counts = []
+    with module.register_forward_hook(lambda _, inputs, output: counts.append(output.shape[:-1].numel())):
+        yield counts
 
 
 def train(*arguments):
@@ -205,5 +223,5 @@ def steps(folder):
 
 def weights(folder):
     """Everything that a run exported, by file and name."""
-    files = [file for name in ("model", "critic", "adapter") for file in (Path(folder) / name).glob("*.safetensors")]
+    files = [file for name in RESULTS for file in (Path(folder) / name).glob("*.safetensors")]
     return {f"{file.parent.name}/{name}": value for file in files for name, value in load_file(file).items()}

@@ -1,5 +1,6 @@
 """Runs many experiments in one launch of several ranks, since starting DeepSpeed costs more than a tiny run."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -12,7 +13,7 @@ MOST_FAILURES = 4
 
 def crashed_copy(source, target, step):
     """The folder of a finished run, as if it had been killed some time after its checkpoint of `step`."""
-    shutil.copytree(source, target, ignore=shutil.ignore_patterns("model", "critic", "*adapter"))
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("model", "critic", "*adapter", "*-ema"))
     for checkpoint in (Path(target) / "checkpoints").iterdir():
         if int(checkpoint.name.removeprefix("step-")) > step:
             shutil.rmtree(checkpoint)
@@ -22,7 +23,8 @@ def crashed_copy(source, target, step):
 
 
 def run_together(ranks, jobs, folder, env=None):
-    """`jobs` maps a name to arguments, among which `crashed=FOLDER:STEP` makes the job a resume.
+    """`jobs` maps a name to arguments, among which `crashed=FOLDER:STEP` makes the job a resume, and `then`
+    starts another command in the same folder.
 
     Returns a function from a name to its run folder, which says why if the job did not finish.
     """
@@ -54,7 +56,9 @@ def main(listing):
             if word.startswith("crashed=") and ranks.is_main:
                 source, _, step = word.removeprefix("crashed=").rpartition(":")
                 crashed_copy(source, folder, int(step))
-        tiny.train(*(word for word in arguments if not word.startswith("crashed=")), f"output_dir={folder}")
+        for is_break, words in itertools.groupby(arguments, "then".__eq__):
+            if not is_break:
+                tiny.train(*(word for word in words if not word.startswith("crashed=")), f"output_dir={folder}")
 
 
 if __name__ == "__main__":

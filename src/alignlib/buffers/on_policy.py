@@ -26,7 +26,12 @@ class OnPolicyBuffer:
         rollout = self._rollout
         size = self.mini_batch_size or len(rollout)
         for epoch in range(self.epochs):
-            order = stream(*rollout.key, "mini-batches", epoch).permutation(len(rollout)).tolist()
+            if size >= len(rollout):
+                yield rollout
+                continue
+            # The responses to a prompt stay side by side, where they share a pass over it.
+            shuffled = stream(*rollout.key, "mini-batches", epoch).permutation(len(rollout.runs))
+            order = [index for run in shuffled for index in rollout.runs[run]]
             for start in range(0, len(order), size):
                 yield rollout.select(order[start : start + size])
 

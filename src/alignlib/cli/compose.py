@@ -179,4 +179,4 @@ def _preset_name(override: Override) -> str:
 
 
 def _folder_of(group: str) -> str:
-    return "model" if group in ROLES else group
+    return "model" if group in ROLES else group.removeprefix("critic_")

@@ -15,6 +15,7 @@ def export(arguments: list[str]) -> None:
     parser.add_argument("source", type=Path, help="a checkpoint's folder, or a run's for its newest checkpoint")
     parser.add_argument("target", type=Path, help="a new folder")
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter, not the merged model")
+    parser.add_argument("--ema", action="store_true", help="write the moving average of the weights")
     parser.add_argument("--role", choices=["policy", "critic"], default="policy")
     parser.add_argument("--base", metavar="PATH", help="the model that the run started from, if it has moved")
     options = parser.parse_args(arguments)
@@ -29,7 +30,9 @@ def export(arguments: list[str]) -> None:
             from alignlib.runs.outputs import export_checkpoint
 
             try:
-                export_checkpoint(checkpoint, target.absolute(), options.role, options.adapter, options.base)
+                export_checkpoint(
+                    checkpoint, target.absolute(), options.role, options.adapter, options.base, options.ema
+                )
             except OSError as error:
                 raise UserError(f"{target} cannot be written: {error}") from error
         terminal.say(f"Wrote the {options.role} of {checkpoint.path} to {target}")

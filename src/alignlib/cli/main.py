@@ -99,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
             subsequent_indent=" " * 6,
             break_on_hyphens=False,
         )
-        for group in ("algorithm", "loss", "parallel", "data", "reward", "experiment", "model")
+        for group in ("algorithm", "loss", "parallel", "data", "reward", "optimizer", "experiment", "model")
     ]
     parser = argparse.ArgumentParser(
         prog="alignlib",

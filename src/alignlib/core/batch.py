@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -35,6 +36,7 @@ class Row:
     stopped: bool = False
     record: Record = Record("")
     ignored: Sequence[Sequence[int]] = ()  # the start and end of each span of the response that is only read
+    keeps_end: bool = False  # a stop string ended it, so its last token is part of its text
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)
@@ -79,10 +81,15 @@ class Batch:
     def target_count(self) -> int:
         return sum(self.lengths)
 
+    @cached_property
+    def runs(self) -> list[list[int]]:
+        """The indices of the rows that have one prompt in turn, and can share a pass over it."""
+        return [list(run) for _, run in itertools.groupby(range(len(self)), lambda index: self.rows[index].prompt)]
+
     @property
     def token_count(self) -> int:
-        """A group's prompt counts once."""
-        return sum(len(row.response) for row in self.rows) + sum(len(row.prompt) for row in self.rows[:: self.group])
+        """A prompt that several rows share counts once."""
+        return sum(len(row.response) for row in self.rows) + sum(len(self.rows[run[0]].prompt) for run in self.runs)
 
     @cached_property
     def _tokens_by_row(self) -> dict[str, tuple[torch.Tensor, ...]]:
@@ -105,6 +112,22 @@ class Batch:
             },
             per_row={name: values[list(indices)] for name, values in self.per_row.items()},
             whole=None,
+        )
+
+    def where(self, mask: torch.Tensor) -> Batch:
+        return self.select(mask.nonzero()[:, 0].tolist())
+
+    def repeated(self, times: int, first: int = 0) -> Batch:
+        """Each row so many times in turn, with its number, from `first` on, as their `group`."""
+        numbers = torch.arange(len(self)).repeat_interleave(times)
+        return self.select(numbers.tolist()).with_rows(group=first + numbers)
+
+    def __add__(self, other: Batch) -> Batch:
+        return replace(
+            self,
+            rows=[*self.rows, *other.rows],
+            per_token={name: torch.cat([values, other[name]]) for name, values in self.per_token.items()},
+            per_row={name: torch.cat([values, other[name]]) for name, values in self.per_row.items()},
         )
 
     def side(self, index: int) -> Batch:
@@ -131,6 +154,15 @@ class Batch:
 
     def row_sums(self, per_token: torch.Tensor) -> torch.Tensor:
         return torch.stack([row.sum() for row in per_token.float().split(self.lengths)])
+
+    def row_means(self, per_token: torch.Tensor) -> torch.Tensor:
+        sums = self.row_sums(per_token)
+        return sums / sums.new_tensor(self.lengths)
+
+    def spread(self, per_row: torch.Tensor) -> torch.Tensor:
+        """Each row's value at all of its targets."""
+        lengths = torch.tensor(self.lengths, device=per_row.device)
+        return per_row.repeat_interleave(lengths, output_size=self.target_count)
 
     def at_last_token(self, per_row: torch.Tensor) -> torch.Tensor:
         """A per-token tensor that holds each row's value at its last token, and zero elsewhere."""

@@ -8,8 +8,10 @@ from pydantic import BeforeValidator, Field
 _NotBool = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
 
 Count = Annotated[int, Field(ge=1), _NotBool]
+Several = Annotated[int, Field(ge=2), _NotBool]
 Period = Count | Literal["epoch"]  # in steps
 Natural = Annotated[int, Field(ge=0), _NotBool]
+Real = Annotated[float, _NotBool]
 Positive = Annotated[float, Field(gt=0), _NotBool]
 NonNegative = Annotated[float, Field(ge=0), _NotBool]
 Fraction = Annotated[float, Field(ge=0, le=1), _NotBool]

@@ -1,7 +1,9 @@
 """Failures that are reported as a message, with no traceback."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -30,3 +32,13 @@ def suggest(wrong: object, choices: Iterable[object]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def under_key(usual: str, actual: str) -> Iterator[None]:
+    """A component's messages name its usual section. This makes them name the one where it stands."""
+    try:
+        yield
+    except (UserError, RunError) as error:
+        error.args = (re.sub(rf"(?<![\w./-]){usual}\.(?!parts\.)(?=[a-z]{{3}})", lambda _: f"{actual}.", str(error)),)
+        raise

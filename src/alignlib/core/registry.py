@@ -17,7 +17,8 @@ from alignlib.core.errors import UserError, suggest
 
 Component = TypeVar("Component", bound=type)
 
-_components: dict[str, dict[str, type]] = {kind: {} for kind in ("trainer", "loss", "buffer", "reward", "metric")}
+KINDS = ("trainer", "loss", "buffer", "reward", "metric", "optimizer", "schedule")
+_components: dict[str, dict[str, type]] = {kind: {} for kind in KINDS}
 
 
 def register(kind: str, name: str) -> Callable[[Component], Component]:

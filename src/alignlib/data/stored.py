@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy
 
-from alignlib.core.streams import stream
+from alignlib.core.streams import Key, stream
 from alignlib.data.cache import Table
 from alignlib.data.examples import Example
 
@@ -52,6 +52,11 @@ class StoredRows:
             self._epoch = epoch, *self._order(epoch)
         tables, indices = (each[position * batch_size : (position + 1) * batch_size] for each in self._epoch[1:])
         return [self.tables[table][index] for table, index in zip(tables, indices, strict=True)]
+
+    def spare(self, count: int, key: Key) -> list[Example]:
+        draws = stream(*key)
+        tables = draws.choice(len(self.tables), count, p=self._quotas / self.size)
+        return [self.tables[table][int(draws.choice(self.kept[table]))] for table in tables]
 
     def _order(self, epoch: int) -> tuple[numpy.ndarray, numpy.ndarray]:
         """The table and the index of each example of an epoch."""

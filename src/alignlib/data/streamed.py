@@ -103,6 +103,12 @@ class StreamedRows:
         chosen = stream(self.seed, "mix", step).choice(len(chances), batch_size, p=chances)
         return [self.cursors[index].next() for index in chosen]
 
+    def spare(self, count: int, key: Key) -> list[Example]:
+        """From the windows in hand."""
+        draws = stream(*key)
+        chosen = draws.choice(len(self.weights), count, p=numpy.divide(self.weights, sum(self.weights)))
+        return [window[draws.integers(len(window))] for window in (self.cursors[index].window for index in chosen)]
+
     def state_dict(self) -> dict[str, Any]:
         return {"cursors": [cursor.state_dict() for cursor in self.cursors]}
 

@@ -91,7 +91,7 @@ class Template:
     def response_text(self, row: Row) -> str:
         """Decoded after the prompt's end, because SentencePiece drops the space that starts a text."""
         context = [] if self.encoder_decoder else row.prompt[-8:]
-        response = row.response[:-1] if row.stopped else row.response
+        response = row.response[:-1] if row.stopped and not row.keeps_end else row.response
         before, both = self.encoder.decode(context), self.encoder.decode(context + response)
         return both[len(before) :] if both.startswith(before) else self.encoder.decode(response)
 

@@ -17,8 +17,9 @@ logger = logging.getLogger(__name__)
 FOR_MODELS = 0.6  # of a device; the rest is for activations and the key-value cache
 
 # From the least communication to the most: the preset, its stage, and whether it offloads.
-LADDER: list[tuple[str, Literal[1, 2, 3] | None, bool]] = [
+LADDER: list[tuple[str, Literal[0, 1, 2, 3] | None, bool]] = [
     ("single", None, False),
+    ("zero0", 0, False),  # only for an optimizer that cannot be sharded: stage 1 costs no more
     ("zero1", 1, False),
     ("zero2", 2, False),
     ("zero3", 3, False),
@@ -54,6 +55,8 @@ def _workable(
     found = False
     for name, stage, offloads in LADDER:
         if (stage is None and ranks.size > 1) or (offloads and ranks.device.type == "cpu"):
+            continue
+        if stage == 0 and not any(blueprint.whole_weights_for for blueprint in blueprints):
             continue
         changes: dict[str, object] = {"zero_stage": stage}
         for key in ("offload_optimizer", "offload_params")[: offloads * ((stage or 0) - 1)]:

@@ -43,6 +43,7 @@ OURS = {
     "compile": "parallel.compile",
     "checkpoint": "checkpoint.every",
     "zero_force_ds_cpu_optimizer": "parallel.offload_optimizer",
+    "zero_allow_untested_optimizer": "optimizer.name",
     "zero_optimization.stage": "parallel.zero_stage",
     **{
         f"zero_optimization.offload_optimizer.{key}": f"parallel.{ours}"
@@ -60,7 +61,7 @@ SECTIONS: dict[str, Any] = {
 }
 PLAIN = (
     "communication_data_type prescale_gradients gradient_predivide_factor disable_allgather steps_per_print "
-    "wall_clock_breakdown memory_breakdown dump_state log_level zero_allow_untested_optimizer"
+    "wall_clock_breakdown memory_breakdown dump_state log_level"
 )
 # These update weights behind our optimizer's back, or hide the gradient's norm from it.
 UNSUPPORTED = re.compile(
@@ -97,6 +98,7 @@ def _own_config(placement: Placement) -> dict[str, Any]:
         "bf16": {"enabled": placement.precision == "bf16"},
         "fp16": {"enabled": placement.precision == "fp16", "loss_scale": 1},  # we scale the loss
         "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,  # `place` has refused those that shards would make wrong
         "zero_optimization": {
             "stage": placement.stage,
             "overlap_comm": False,

@@ -21,9 +21,9 @@ from alignlib.core.ranks import Ranks
 from alignlib.engines import tensor_parallel
 from alignlib.engines.deepspeed_config import NO_CLIPPING
 from alignlib.engines.engine import Decide
-from alignlib.engines.optimizer import apply, build_optimizer, members
+from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
-from alignlib.engines.settings import OptimizerSettings
+from alignlib.engines.stepping import apply, build_optimizer, members
 from alignlib.models.loading import Blueprint, load_network
 from alignlib.models.network import Result
 

@@ -12,8 +12,9 @@ from alignlib.core.errors import UserError
 from alignlib.core.ranks import Ranks
 from alignlib.engines import auto, memory
 from alignlib.engines.engine import Engine
+from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement, check_machine, place
-from alignlib.engines.settings import OptimizerSettings, ParallelSettings
+from alignlib.engines.settings import ParallelSettings
 from alignlib.engines.torch_engine import TorchEngine
 from alignlib.models.blocks import compile_blocks
 from alignlib.models.loading import Blueprint

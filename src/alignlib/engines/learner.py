@@ -8,8 +8,9 @@ from torch import Tensor
 
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import RunError
-from alignlib.engines.optimizer import SLOTS, set_update_count
+from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.role import Role
+from alignlib.engines.stepping import EMA, set_update_count, slots
 from alignlib.losses.base import Loss, Outputs
 
 
@@ -40,12 +41,15 @@ class LossScale:
 @dataclass(eq=False)
 class Learner:
     role: Role
-    schedule: Callable[[int], float]
-    clip_norm: float
+    settings: OptimizerSettings
+    total_updates: int
     updates: int = 0  # those applied: a skipped one does not move the schedule
 
     def __post_init__(self) -> None:
         self.engine = self.role.engine
+        self.schedule = self.settings.shares(self.total_updates)
+        self._slots = {rank: slots(self.settings, rank) for rank in set(map(len, self.engine.shapes.values()))}
+        self.decays = True  # whether the next update applies weight decay
         self.loss_scale = LossScale() if self.engine.placement.precision == "fp16" else None
 
     @property
@@ -54,11 +58,15 @@ class Learner:
         return self.engine.optimizer.param_groups[0]["peak_lr"] * self.schedule(self.updates)
 
     @property
+    def slots(self) -> list[str]:
+        return sorted({slot for own in self._slots.values() for slot in own})
+
+    @property
     def _scale(self) -> float:
         return self.loss_scale.value if self.loss_scale else 1.0
 
     def backward(self, batch: Batch, loss: Loss) -> dict[str, float]:
-        return self.role.backward(batch, loss, self._scale)
+        return self.role.backward(batch, loss, self._scale, self.updates)
 
     def step(self, allow: Callable[[], bool]) -> float:
         """Clips and updates if the gradient is finite and then `allow()`. Returns its norm before clipping."""
@@ -70,19 +78,23 @@ class Learner:
             if not allow():
                 return None
             self.updates += 1
-            return min(1.0, (self.clip_norm or math.inf) / (norm + 1e-6)) / self._scale
+            return min(1.0, (self.settings.clip_norm or math.inf) / (norm + 1e-6)) / self._scale
 
         for group in self.engine.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * self.schedule(self.updates)
+            group["weight_decay"] = group["full_decay"] * self.decays
         self.engine.step(decide)
         return norm
 
-    def tensors(self, slots: Sequence[str] = SLOTS) -> Iterator[tuple[str, str, Tensor]]:
+    def tensors(self) -> Iterator[tuple[str, str, Tensor]]:
         """Each name, slot and whole tensor, one at a time. Every rank must draw all of them."""
-        for name in self.engine.shapes:
-            for slot in slots:
-                if slot == "weight" or self.updates:  # until then the moments are zero, and may not exist
-                    yield name, slot, self.engine.read(name, slot)
+        for name, shape in self.engine.shapes.items():
+            for slot in ["weight", *self._slots[len(shape)] * bool(self.updates)]:  # until then they may not exist
+                yield name, slot, self.engine.read(name, slot)
+
+    def weights(self, averaged: bool = False) -> Iterator[tuple[str, Tensor]]:
+        slot = EMA if averaged and self.updates else "weight"
+        return ((name, self.engine.read(name, slot)) for name in self.engine.shapes)
 
     def restore(self, tensors: Iterator[tuple[str, str, Tensor]], updates: int) -> None:
         self._idle_step()  # creates the optimizer's state

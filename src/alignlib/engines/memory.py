@@ -70,8 +70,14 @@ def needed(blueprint: Blueprint, placement: Placement, ranks: int) -> float:
     width = placement.dtype.itemsize
     weights = {"4bit": 0.6, "8bit": 1.0}.get(blueprint.source.settings.quantization, width)
     per_weight = weights * (placement.offload_params == "none") / (shards if stage == 3 else 1)
-    if blueprint.trained and not blueprint.trained.uses_lora:
+    if not blueprint.trained or blueprint.trained.uses_lora:
+        return count * per_weight
+    frozen = blueprint.trained.frozen_layers
+    trained = 1 - frozen / blueprint.source.depth if frozen else 1
+    per_weight *= 1 + trained * blueprint.keeps_start
+    if blueprint.learns:
         on_device = placement.offload_optimizer == "none"
-        per_weight += 4 * on_device / shards if stage >= 2 else 4  # the gradient
-        per_weight += (8 if width == 4 and stage == 0 else 12) * on_device / (shards if stage else 1)  # moments, master
+        gradient = 4 * on_device / shards if stage >= 2 else 4
+        moments_and_master = (8 if width == 4 and stage == 0 else 12) * on_device / (shards if stage else 1)
+        per_weight += trained * (gradient + moments_and_master)
     return count * per_weight

@@ -43,7 +43,7 @@ class Placement:
 
 def place(blueprint: Blueprint, run: ParallelSettings, ranks: Ranks) -> Placement:
     """The role's own settings, and the run's where it has none. The run's stage is no longer `auto`."""
-    source, trained = blueprint.source, blueprint.trained
+    source, trained = blueprint.source, blueprint.trained if blueprint.learns else None
     key, own = source.key, source.settings
     assert run.zero_stage != "auto"
     stage: int | None = run.zero_stage if own.zero_stage is None else own.zero_stage
@@ -52,8 +52,13 @@ def place(blueprint: Blueprint, run: ParallelSettings, ranks: Ranks) -> Placemen
     optimizer = (trained.offload_optimizer or run.offload_optimizer) if trained else "none"
     if trained:
         check_offload(key, stage, optimizer, params)
+        if blueprint.whole_weights_for and (stage or ways > 1):
+            raise UserError(
+                f"{blueprint.whole_weights_for} needs each weight whole, and would be wrong on the pieces that "
+                f"{'tensor parallelism' if ways > 1 else f'ZeRO-{stage}'} gives it. Use parallel=zero0, or adamw."
+            )
     else:
-        if own.zero_stage in (1, 2):
+        if own.zero_stage in (1, 2) and not blueprint.trained:
             raise UserError(
                 f"{key}.zero_stage={stage} shards only what training needs, and {key} is frozen. Use 0 or 3."
             )
@@ -69,7 +74,7 @@ def place(blueprint: Blueprint, run: ParallelSettings, ranks: Ranks) -> Placemen
             params = "cpu"
     placement = Placement(stage, _precision(own.precision or run.precision, ranks), ways, optimizer, params)
     if ways > 1:
-        if own.adapter or (trained and trained.uses_lora):
+        if own.adapter or (blueprint.trained and blueprint.trained.uses_lora):
             raise UserError(f"{key}: LoRA cannot be combined with parallel.tensor_parallel. Use parallel=zero3.")
         check_splittable(source, ways, frozen=not trained)
     if own.quantization != "none":

@@ -1,7 +1,8 @@
 """Dividing rows among ranks and micro-batches. Every rank computes the same plan, so none has to be told."""
 
 import heapq
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 
 
 def share_out(tokens: Sequence[int], ranks: int) -> list[list[int]]:
@@ -35,3 +36,17 @@ def plan(tokens: Sequence[int], ranks: int, budget: int, padded: bool) -> list[l
     shares = [fill(share, tokens, budget, padded) for share in share_out(tokens, ranks)]
     most = max(map(len, shares))
     return [share + [[] for _ in range(most - len(share))] for share in shares]
+
+
+def pieces(runs: Sequence[list[int]], fits: Callable[[list[int]], bool], ranks: int) -> list[list[int]]:
+    """Rows with one prompt stay together, as far as they fit, and as long as that leaves no rank idle."""
+    most = math.ceil(sum(map(len, runs)) / ranks)
+    found: list[list[int]] = []
+    for first, *rest in runs:
+        found.append([first])
+        for index in rest:
+            if len(found[-1]) < most and fits([*found[-1], index]):
+                found[-1].append(index)
+            else:
+                found.append([index])
+    return found

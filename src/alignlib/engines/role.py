@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,8 +13,9 @@ from torch import Tensor
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import RunError
 from alignlib.core.ranks import Ranks
+from alignlib.core.streams import stream
 from alignlib.engines.engine import Engine
-from alignlib.engines.planner import plan
+from alignlib.engines.planner import pieces, plan
 from alignlib.engines.sampling import ShareSampler
 from alignlib.losses.base import Logits, Loss
 from alignlib.losses.kl import exact_kl
@@ -31,7 +32,7 @@ class Role:
     ranks: Ranks
     micro_batch_tokens: int
     sampling: SamplingSettings
-    adapter_off: bool = False  # it is another role's network, as that was before its fresh adapter learnt anything
+    at_start: bool = False  # it is another role's network, as that was before it learnt anything
     teacher: "Role | None" = None  # whose logits its losses may read
 
     def __post_init__(self) -> None:
@@ -56,14 +57,14 @@ class Role:
             mine = share(prompts, self._share, self._shares, self.ranks)
         responses = self.ranks.merge(mine)
         rows = [
-            Row(row.prompt, each.tokens, each.stopped, row.record)
+            Row(row.prompt, each.tokens, each.stopped, row.record, keeps_end=each.keeps_end)
             for row, each in zip(prompts.rows, responses, strict=True)
         ]
         per_token = {
             name: torch.tensor([value for each in responses for value in each.per_token[name]])
             for name in responses[0].per_token
         }
-        return Batch(rows, prompts.key, settings.temperature, per_token)
+        return Batch(rows, prompts.key, settings.temperature, per_token, prompts.per_row)
 
     def log_probs(self, batch: Batch) -> Tensor:
         return self._per_token(batch, lambda outputs: outputs.log_probs)
@@ -79,7 +80,7 @@ class Role:
             kl = exact_kl(theirs, mine) if from_other else exact_kl(mine, theirs)
             return {"loss": kl, "kl": kl}
 
-        with other._in_use(switch_adapter=False):
+        with other._in_use(switch=False):
             return self._per_token(
                 batch,
                 lambda mine: mine.beside(other._view(mine.batch, self), divergence)["kl"],
@@ -114,7 +115,7 @@ class Role:
                     mine.update(zip(indices, logits.tolist(), strict=True))
         return torch.tensor(self.ranks.merge(mine))
 
-    def backward(self, batch: Batch, loss: Loss, scale: float = 1.0) -> dict[str, float]:
+    def backward(self, batch: Batch, loss: Loss, scale: float = 1.0, update: int = 0) -> dict[str, float]:
         """Accumulates the gradient of `scale` times a loss over the whole batch. Returns the loss's terms."""
 
         def learn(value: Tensor, real: bool) -> None:
@@ -122,7 +123,24 @@ class Role:
                 raise RunError(f"The loss does not depend on any trained weight of {self.blueprint.source.key}.")
             self.engine.backward(value * (scale * real))
 
-        return self._terms(batch, loss, learn, in_step=self.engine.placement.stage == 2)
+        with self._dropout(*batch.key, update):
+            return self._terms(batch, loss, learn, in_step=self.engine.placement.stage == 2)
+
+    @contextmanager
+    def _dropout(self, *key: int | str) -> Iterator[None]:
+        if not (self.blueprint.trained and self.blueprint.trained.drops_out):
+            yield
+            return
+        model, device = self.engine.network.model, self.ranks.device
+        with torch.random.fork_rng([device] * (device.type == "cuda")):
+            # By the share, since the ranks that split a layer must drop the same numbers.
+            draws = stream(self.blueprint.seed, "dropout", self.blueprint.source.key, self._share, *key)
+            torch.manual_seed(draws.integers(2**62))
+            model.train()
+            try:
+                yield
+            finally:
+                model.eval()
 
     @torch.no_grad()
     def measure(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -132,9 +150,9 @@ class Role:
 
     def _terms(self, batch: Batch, loss: Loss, use: Callable[[Tensor, bool], None], in_step: bool) -> dict[str, float]:
         sums: dict[str, Tensor | float] = defaultdict(float)
-        with (self.teacher or self)._in_use(switch_adapter=False):
-            for indices, real in self._parts(batch, in_step or (self.teacher or self).engine.placement.stage == 3):
-                terms = self._run(batch, indices, lambda outputs: loss(outputs, outputs.batch))
+        with (self.teacher or self)._in_use(switch=False):
+            in_step = in_step or (self.teacher or self).engine.placement.stage == 3
+            for _, real, terms in self._passes(batch, lambda outputs: loss(outputs, outputs.batch), in_step):
                 use(terms["loss"], real)
                 for name, value in terms.items():
                     sums[name] += value.detach() if real and self._speaks else 0.0
@@ -148,14 +166,14 @@ class Role:
     def _per_token(self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], in_step: bool = False) -> Tensor:
         mine: dict[int, numpy.ndarray] = {}
         with self._in_use():
-            for indices, real in self._parts(batch, in_step):
-                values = self._run(batch, indices, read).cpu().split([batch.lengths[index] for index in indices])
+            for indices, real, flat in self._passes(batch, read, in_step):
+                values = flat.cpu().split([batch.lengths[index] for index in indices])
                 if real:
                     mine.update(zip(indices, (row.numpy() for row in values), strict=True))
         return torch.from_numpy(numpy.concatenate(self.ranks.merge(mine)))
 
     @contextmanager
-    def _in_use(self, switch_adapter: bool = True) -> Iterator[None]:
+    def _in_use(self, switch: bool = True) -> Iterator[None]:
         network = self.engine.network
         with ExitStack() as stack:
             if self.engine.placement.rests_on_cpu and not self._on_device:
@@ -163,25 +181,35 @@ class Role:
                 stack.callback(setattr, self, "_on_device", False)
                 network.to(self.ranks.device)
                 stack.callback(network.to, "cpu")
-            if self.adapter_off and switch_adapter:
-                stack.enter_context(network.without_adapter())
+            if self.at_start and switch:
+                stack.enter_context(network.as_at_start())
             yield
 
-    def _run(self, batch: Batch, indices: list[int], read: Callable[[NetworkOutputs], Result]) -> Result:
-        part = batch.part(indices, self.ranks.device)
+    def _passes(
+        self, batch: Batch, read: Callable[[NetworkOutputs], Result], in_step: bool
+    ) -> Iterator[tuple[list[int], bool, Result]]:
+        """The same as `_micro_batches`, with what each one's forward pass gives."""
+        network, units = self.engine.network, self._units(batch)
         teacher = partial(self.teacher._view, reader=self) if self.teacher else None
-        return self.engine.run(lambda: read(NetworkOutputs(self.engine.network, part, teacher)))
+        start = None if network.model.training else network.start  # with dropout no two passes are alike
+        tokens = [self._cost(batch, unit) for unit in units]
+        for position, (chosen, real) in enumerate(self._micro_batches(tokens, in_step)):
+            indices = [index for unit in chosen for index in units[unit]]
+            outputs = NetworkOutputs(network, batch.part(indices, self.ranks.device), teacher)
+            with start.remembering(batch, position) if start else nullcontext():
+                result = self.engine.run(partial(read, outputs))
+            del outputs
+            yield indices, real, result
 
-    def _parts(self, batch: Batch, in_step: bool) -> Iterator[tuple[list[int], bool]]:
-        """The same as `_micro_batches`, with no group of rows divided."""
-        size = batch.group
-        groups = [batch.rows[start : start + size] for start in range(0, len(batch), size)]
-        if self.blueprint.packs:
-            tokens = [len(rows[0].prompt) + sum(len(row.response) for row in rows) for rows in groups]
-        else:
-            tokens = [size * max(map(len, rows)) for rows in groups]
-        for chosen, real in self._micro_batches(tokens, in_step):
-            yield [group * size + member for group in chosen for member in range(size)], real
+    def _units(self, batch: Batch) -> list[list[int]]:
+        """The rows that go into one micro-batch together."""
+        if batch.group > 1:
+            return [list(range(start, start + batch.group)) for start in range(0, len(batch), batch.group)]
+        return pieces(batch.runs, lambda unit: self._cost(batch, unit) <= self.micro_batch_tokens, self._shares)
+
+    def _cost(self, batch: Batch, unit: list[int]) -> int:
+        prompt, responses = len(batch.rows[unit[0]].prompt), [len(batch.rows[index].response) for index in unit]
+        return prompt + sum(responses) if self.blueprint.packs else len(unit) * (prompt + max(responses))
 
     def _micro_batches(self, tokens: Sequence[int], in_step: bool = False) -> Iterator[tuple[list[int], bool]]:
         """This rank's row indices, and whether they count.

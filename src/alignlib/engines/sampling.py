@@ -15,12 +15,13 @@ from alignlib.core.errors import UserError
 from alignlib.core.ranks import Ranks
 from alignlib.core.streams import stream
 from alignlib.engines.engine import Engine
-from alignlib.engines.planner import fill, share_out
+from alignlib.engines.planner import fill, pieces, share_out
 from alignlib.models.beams import beam_search
 from alignlib.models.loading import stop_tokens
 from alignlib.models.sampler import Call, Response, Sampler
 from alignlib.models.settings import DecodingSettings, SamplingSettings
 from alignlib.models.source import ModelSource
+from alignlib.models.stopping import StopStrings, extra_stop_tokens
 
 CACHED_MICRO_BATCHES = 8
 
@@ -58,21 +59,26 @@ class ShareSampler:
 
     def __post_init__(self) -> None:
         self.networks = [engine.network for engine in self.engines]
-        self.stops = stop_tokens(self.source, self.networks[0])
+        self.stops = stop_tokens(self.source, self.networks[0]) + extra_stop_tokens(
+            self.settings, self.source.tokenizer
+        )
+        self.cache = self.settings.cache_tokens or CACHED_MICRO_BATCHES * self.budget
         self.decoding = self.settings if isinstance(self.settings, DecodingSettings) else None
 
     def __call__(self, prompts: Batch, share: int, shares: int, ranks: Ranks) -> dict[int, Response]:
         """The responses of one share of the prompts, by row."""
         rows = [row.prompt for row in prompts.rows]
         totals = [len(prompt) + self._limit(prompt) for prompt in rows]
-        mine = sorted(share_out(totals, shares)[share], key=lambda index: -len(rows[index]))
+        units = pieces(prompts.runs, lambda unit: len(unit) * totals[unit[0]] <= self.cache, shares)
+        chosen = share_out([len(unit) * totals[unit[0]] for unit in units], shares)[share]
+        mine = sorted((units[at] for at in chosen), key=lambda unit: -len(rows[unit[0]]))
         with decoding(self.engines, ranks) as call:
             if not (self.decoding and self.decoding.beams > 1):
                 return dict(self._sampled(prompts, mine, totals, call))
             if call:
                 raise UserError("Beam search needs whole weights. Use parallel=zero0, or gather them for sampling.")
             search = partial(beam_search, self.networks[0], self.decoding, self.stops, len(self.source.tokenizer))
-            return {index: search(rows[index], self._limit(rows[index])) for index in mine}
+            return {index: search(rows[index], self._limit(rows[index])) for unit in mine for index in unit}
 
     def _limit(self, prompt: list[int]) -> int:
         """The most new tokens."""
@@ -81,25 +87,39 @@ class ShareSampler:
         return min(self.settings.max_new_tokens, self.decoding.max_length - len(prompt) * self.source.is_causal)
 
     def _sampled(
-        self, prompts: Batch, mine: list[int], totals: list[int], call: Call | None
+        self, prompts: Batch, mine: list[list[int]], totals: list[int], call: Call | None
     ) -> Iterator[tuple[int, Response]]:
         width = len(self.source.tokenizer) if self.decoding else None
-        sampler = Sampler(self.networks, self.settings, self.stops, self.teacher_mix, width)
+        strings = StopStrings(self.settings.stop, self.source.tokenizer) if self.settings.stop else None
+        sampler = Sampler(self.networks, self.settings, self.stops, self.teacher_mix, width, strings)
         lengths = [len(row.prompt) for row in prompts.rows]
         for wave in self._waves(mine, lengths, totals):
-            groups = [[prompts.rows[at].prompt for at in group] for group in fill(wave, lengths, self.budget, False)]
-            limits = [totals[at] - lengths[at] for at in wave]
-            uniforms = [stream(*prompts.key, "sample", at).random(max(limits), dtype=numpy.float32) for at in wave]
-            yield from zip(
-                wave, sampler(call, groups, self.networks[0].tensor(numpy.stack(uniforms)), limits), strict=True
-            )
+            prefills = fill([unit[0] for unit in wave], lengths, self.budget, padded=False)
+            groups = [[prompts.rows[at].prompt for at in group] for group in prefills]
+            rows = [at for unit in wave for at in unit]
+            owners = [number for number, unit in enumerate(wave) for _ in unit]
+            limits = [totals[at] - lengths[at] for at in rows]
+            uniforms = [stream(*prompts.key, "sample", at).random(max(limits), dtype=numpy.float32) for at in rows]
+            responses = sampler(call, groups, owners, self.networks[0].tensor(numpy.stack(uniforms)), limits)
+            yield from zip(rows, responses, strict=True)
 
-    def _waves(self, mine: list[int], lengths: list[int], totals: list[int]) -> Iterator[list[int]]:
-        """The prompts, longest first, in sets that are decoded side by side."""
-        cache = self.settings.cache_tokens or CACHED_MICRO_BATCHES * self.budget
-        if all(network.packs for network in self.networks):
-            yield from fill(mine, totals, cache, padded=True)
-            return
-        for _, alike in itertools.groupby(mine, lambda index: self.source.is_causal and lengths[index]):
-            for wave in fill(alike, totals, cache, padded=True):
-                yield from fill(wave, lengths, self.budget, padded=True)
+    def _waves(self, mine: list[list[int]], lengths: list[int], totals: list[int]) -> Iterator[list[list[int]]]:
+        """The rows of each prompt, longest first, in sets that are decoded side by side."""
+        packed = all(network.packs for network in self.networks)
+
+        def fits(wave: list[list[int]], unit: list[int]) -> bool:
+            longest = wave[0][0]
+            if (sum(map(len, wave)) + len(unit)) * totals[longest] > self.cache:
+                return False
+            # Other decoders take one prefill, in which a causal model's prompts must be equally long.
+            alike = lengths[unit[0]] == lengths[longest] or not self.source.is_causal
+            return packed or (alike and (len(wave) + 1) * lengths[longest] <= self.budget)
+
+        wave: list[list[int]] = []
+        for unit in mine:
+            if wave and not fits(wave, unit):
+                yield wave
+                wave = []
+            wave.append(unit)
+        if wave:
+            yield wave

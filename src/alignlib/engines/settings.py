@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from alignlib.core.bounds import BelowOne, Count, Natural, NonNegative, Positive
+from alignlib.core.bounds import Count, Positive
 from alignlib.core.errors import UserError
 from alignlib.models.settings import Offload, Precision
 
@@ -51,23 +51,3 @@ def check_offload(key: str, stage: int | None, optimizer: str, params: str) -> N
         raise UserError(
             f"{key}.offload_params=nvme needs the optimizer offloaded too. Set {key}.offload_optimizer=nvme."
         )
-
-
-@dataclass
-class OptimizerSettings:
-    """AdamW."""
-
-    lr: NonNegative = 1e-5
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.0  # on matrices; biases and norms never decay
-    schedule: Literal["constant", "linear", "cosine", "noam", "exponential"] = "constant"
-    min_lr: NonNegative = 0.0  # where a decay ends
-    warmup_steps: Natural = 0  # in optimizer updates
-    clip_norm: NonNegative = 1.0  # 0 is off
-
-    def __post_init__(self) -> None:
-        if self.min_lr and (self.schedule == "constant" or self.min_lr > self.lr):
-            raise UserError("An optimizer's min_lr needs a decaying schedule and a higher lr. Set those, or remove it.")
-        if self.schedule == "exponential" and not self.min_lr:
-            raise UserError("An exponential schedule never reaches 0. Set that optimizer's min_lr.")

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from alignlib.core.ranks import Ranks
 from alignlib.engines.engine import Decide
-from alignlib.engines.optimizer import apply, build_optimizer
+from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
-from alignlib.engines.settings import OptimizerSettings
+from alignlib.engines.stepping import apply, build_optimizer
 from alignlib.models.loading import Blueprint, load_network
 from alignlib.models.network import Result
 

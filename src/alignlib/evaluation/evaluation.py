@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from alignlib.core.batch import Batch, Record
+from alignlib.core.batch import Batch, Row
 from alignlib.data.examples import as_batch
 from alignlib.data.limits import Limits
 from alignlib.data.settings import Kind
@@ -33,7 +33,7 @@ class Evaluation:
     views: Views
     roles: dict[str, Role]  # `policy`, and any `teacher` or `reference`
     context: float
-    score: Callable[[Sequence[Record], Sequence[str]], Sequence[float | None]]
+    score: Callable[[Sequence[Row], Sequence[str]], Sequence[float | None]]
     _sampled: dict[tuple[Any, ...], Batch] = field(default_factory=dict)
 
     @property

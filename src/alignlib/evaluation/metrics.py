@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, ClassVar
 
+from alignlib.core import text
 from alignlib.core.batch import Batch
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.data.settings import Kind
-from alignlib.evaluation import text
 from alignlib.evaluation.evaluation import Evaluation, Metric
 from alignlib.losses.base import Outputs
 from alignlib.losses.language import cross_entropy, perplexity
@@ -95,8 +95,9 @@ class MeanReward(Metric):
     sections: ClassVar = ("reward",)
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
-        records = [row.record for row in evaluation.prompts.rows]
-        scores = [evaluation.score(records, texts) for texts in evaluation.responses.values()]
+        scores = [
+            evaluation.score(evaluation.rollouts[seed].rows, texts) for seed, texts in evaluation.responses.items()
+        ]
         scored = [[score for score in each if score is not None] for each in scores]
         if sum(map(len, scored)) < sum(map(len, scores)):
             logger.warning("The reward gave some held-out rows no score. They are left out of mean_reward.")

@@ -11,14 +11,17 @@ Metrics = Mapping[str, float]
 PATIENCE = 3  # steps in a row, since one small batch proves little
 
 SYMPTOMS: dict[str, Callable[[Metrics], bool]] = {
-    "Most responses are empty. Raise algorithm.kl.coef, or check that the reward does not favour silence.": (
+    "Most responses are empty. Raise the KL penalty, or check that the reward does not favour silence.": (
         lambda metrics: metrics["empty_rate"] > 0.5
     ),
-    "Most responses are the same text. Raise algorithm.kl.coef or lower optimizer.lr.": (
+    "Most responses are the same text. Raise the KL penalty or lower optimizer.lr.": (
         lambda metrics: metrics["repeat_rate"] > 0.5
     ),
     "All the rows of a step get the same reward, so it teaches nothing. Check the reward against samples.jsonl.": (
         lambda metrics: metrics.get("reward_std") == 0
+    ),
+    "Every group's responses get one score, so they teach nothing. Raise algorithm.group_size, or grade the reward.": (
+        lambda metrics: metrics.get("tied_groups") == 1
     ),
     "The reward scores no row at all, so nothing is trained.": lambda metrics: "reward" not in metrics,
     "The KL to the reference is clearly negative: the samples do not come from the policy. Check sampling.top_k "

@@ -37,6 +37,29 @@ def whiten(values: torch.Tensor) -> torch.Tensor:
     return (values - values.mean()) / (variance + 1e-8) ** 0.5
 
 
+def by_group(values: torch.Tensor, groups: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The rows of a group stand together, and have one number in `groups`."""
+    return values.split(groups.unique_consecutive(return_counts=True)[1].tolist())
+
+
+def tied(scores: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    """For each row, whether all of its group have one score."""
+    return torch.cat([(own == own[0]).all().expand(len(own)) for own in by_group(scores, groups)])
+
+
+def group_relative(scores: torch.Tensor, groups: torch.Tensor, scaled: bool) -> torch.Tensor:
+    parts = [
+        (own - own.mean()) / (own.std() + 1e-4 if scaled and len(own) > 1 else 1) for own in by_group(scores, groups)
+    ]
+    return torch.where(tied(scores, groups), 0.0, torch.cat(parts))  # the rounding of a mean would be scaled up
+
+
+def leave_one_out(rewards: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+    """Each less the mean of the others, which is its distance from the mean of all, times n / (n - 1)."""
+    sizes = torch.cat([torch.full_like(own, len(own)) for own in by_group(rewards, groups)])
+    return group_relative(rewards, groups, scaled=False) * sizes / (sizes - 1).clamp(min=1)
+
+
 @dataclass
 class RunningMoments:
     """The mean and unbiased standard deviation of all the values seen so far."""

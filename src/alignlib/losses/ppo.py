@@ -12,8 +12,10 @@ from alignlib.core.registry import register
 from alignlib.losses.base import Outputs
 
 
-def clipped_policy_loss(ratio: torch.Tensor, advantages: torch.Tensor, epsilon: float) -> torch.Tensor:
-    return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - epsilon, 1 + epsilon))
+def clipped_policy_loss(
+    ratio: torch.Tensor, advantages: torch.Tensor, epsilon: float, high: float | None = None
+) -> torch.Tensor:
+    return torch.maximum(-advantages * ratio, -advantages * ratio.clamp(1 - epsilon, 1 + (high or epsilon)))
 
 
 def clipped_value_loss(values: torch.Tensor, old: torch.Tensor, returns: torch.Tensor, clip: float) -> torch.Tensor:

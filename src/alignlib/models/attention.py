@@ -30,6 +30,7 @@ class Kernel:
     scaling: float | None
     window: int | None
     softcap: float | None
+    dropout: float = 0.0
 
     def visible(self, query_positions: Tensor, key_count: int) -> Tensor:
         """[queries, keys]: which keys a query at each position sees."""
@@ -47,12 +48,13 @@ class Kernel:
         groups = query.shape[1] // key.shape[1]
         if not self.softcap:
             return scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, scale=self.scaling, enable_gqa=groups > 1
+                query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scaling, enable_gqa=groups > 1
             )
         assert mask is not None
         scores = query @ key.repeat_interleave(groups, 1).mT * (self.scaling or query.shape[-1] ** -0.5)
         scores = (torch.tanh(scores / self.softcap) * self.softcap).masked_fill(~mask, -torch.inf)
-        return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value.repeat_interleave(groups, 1)
+        weights = torch.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype), self.dropout, train=True)
+        return weights @ value.repeat_interleave(groups, 1)
 
 
 class Layout(Protocol):
@@ -92,9 +94,10 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    return layout.attend(module, Kernel(scaling, sliding_window, softcap), query, key, value), None
+    return layout.attend(module, Kernel(scaling, sliding_window, softcap, dropout), query, key, value), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

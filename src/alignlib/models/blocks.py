@@ -30,8 +30,11 @@ def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) 
     return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
 
 
+def blocks_of(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def _blocks(model: Any, key: str) -> list[Any]:
-    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-    if not blocks:
+    if not (blocks := blocks_of(model)):
         raise UserError(f"{key}: {model.config.model_type} models do not declare their blocks. Set it to false.")
     return blocks

@@ -21,7 +21,7 @@ class Decoder(Protocol):
     def step(self, tokens: Tensor) -> Tensor: ...
 
     def keep(self, slots: Sequence[int]) -> None:
-        """Goes on with these rows alone, in this order."""
+        """Goes on with these rows alone, in this order. One that is named twice becomes two."""
 
 
 class PackedDecoder:
@@ -159,7 +159,7 @@ class RereadingDecoder:
         return self._run()
 
     def keep(self, slots: Sequence[int]) -> None:
-        self.rows = [self.rows[slot] for slot in slots]
+        self.rows = [Row(self.rows[slot].prompt, list(self.rows[slot].response)) for slot in slots]
 
     def _run(self) -> Tensor:
         return self.network.at_targets(self.rows).unflatten(0, (len(self.rows), -1))[:, -1]

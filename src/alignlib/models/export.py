@@ -22,9 +22,12 @@ class Export:
     """The starting model, loaded afresh on the CPU with the trained weights put in, so the layout leaves no trace."""
 
     def __init__(self, blueprint: Blueprint, trained: Iterable[tuple[str, torch.Tensor]]) -> None:
-        source = ModelSource(blueprint.source.key, replace(blueprint.source.settings, quantization="none"))
+        own = blueprint.trained
+        assert own
+        plain = replace(own, quantization="none", dropout=0.0, lora=replace(own.lora, dropout=0.0))
+        source = ModelSource(blueprint.source.key, plain)
         source.adopt(blueprint.source.dialect)
-        self.blueprint = replace(blueprint, source=source)
+        self.blueprint = replace(blueprint, source=source, keeps_start=False)
         self.network = load_network(self.blueprint, torch.float32, torch.device("cpu"))
         for name, weight in trained:
             self.network.get_parameter(name).data = weight

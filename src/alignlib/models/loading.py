@@ -1,5 +1,6 @@
 """From a model's source to a network with the head that its role needs."""
 
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from alignlib.core.errors import UserError
 from alignlib.models.attention import IMPLEMENTATION, PACKABLE
 from alignlib.models.blocks import checkpoint_blocks
 from alignlib.models.encoder_decoder import EncoderDecoderNetwork
+from alignlib.models.frozen_layers import StartingTop, freeze_bottom
 from alignlib.models.network import Network, Writable
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
@@ -29,6 +31,10 @@ class Blueprint:
     source: ModelSource
     task: Task
     seed: int = 0  # of a fresh adapter or head
+    whole_weights_for: str | None = None  # the setting of an optimizer that cannot work on shards
+    keeps_start: bool = False  # it holds a copy of the layers above its frozen ones, and so is its own reference
+    # For a trained role in a job that only runs it: the trained weights as they now are, by name.
+    frozen_at: Callable[[], Iterable[tuple[str, torch.Tensor]]] | None = None
 
     @property
     def generates(self) -> bool:
@@ -42,6 +48,10 @@ class Blueprint:
     def trained(self) -> TrainedModelSettings | None:
         settings = self.source.settings
         return settings if isinstance(settings, TrainedModelSettings) else None
+
+    @property
+    def learns(self) -> bool:
+        return bool(self.trained and not self.frozen_at)
 
 
 def load_network(
@@ -70,12 +80,20 @@ def load_network(
         adapter = add_adapter(model, source, blueprint.generates, blueprint.seed, writable)
         if trained and blueprint.generates:
             check_embeddings_learn(model, source)
-    if not trained:
-        model.requires_grad_(False)
-    elif trained.gradient_checkpointing:
+    start = None
+    if trained and trained.frozen_layers:
+        bottom = freeze_bottom(model, trained.frozen_layers)
+        if blueprint.keeps_start:
+            twin = _load_model(blueprint, dtype, device)[0]  # shards cannot be copied
+            start = StartingTop(model, twin, bottom)
+    if trained and trained.gradient_checkpointing:
         checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
     kind = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network
-    return kind(model, pad_id, value_head, adapter, device)
+    network = kind(model, pad_id, value_head, adapter, start, device)
+    for name, whole in blueprint.frozen_at() if blueprint.frozen_at else ():
+        with writable([parameter := network.get_parameter(name)]):
+            parameter.data.copy_(whole)
+    return network if blueprint.learns else network.requires_grad_(False)
 
 
 def _load_model(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[nn.Parameter]]:
@@ -89,6 +107,8 @@ def _load_model(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) 
             "quantization_config": _quantization(source.settings.quantization, dtype),
             "device_map": {"": device},
         }
+    if blueprint.trained and blueprint.trained.drops_out:
+        options |= dict.fromkeys(source.dropout_keys, blueprint.trained.dropout)
     if blueprint.generates:
         model, report = source.load(source.generator, "weights", **options)
     else:

@@ -17,6 +17,7 @@ def add_adapter(model: Any, source: ModelSource, generates: bool, seed: int, wri
     key = f"{source.key}.adapter" if settings.adapter else f"{source.key}.lora"
     try:
         config = _saved_config(settings.adapter) if settings.adapter else _fresh_config(settings)
+        config.lora_dropout = settings.lora.dropout if isinstance(settings, TrainedModelSettings) else 0.0
         language = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
         config.task_type = language if generates else "SEQ_CLS"  # which trains a score head too
         with torch.random.fork_rng(devices=[]):

@@ -14,6 +14,7 @@ from alignlib.core.errors import UserError
 from alignlib.losses.base import LogitsLoss
 from alignlib.models.attention import IMPLEMENTATION, Layout, Packed
 from alignlib.models.distillation import View, compare
+from alignlib.models.frozen_layers import StartingTop
 from alignlib.models.head import Head, LogitTransform
 
 Result = TypeVar("Result")
@@ -26,21 +27,26 @@ class Network(nn.Module):
     """The module that an engine wraps."""
 
     def __init__(
-        self, model: Any, pad_id: int, value_head: nn.Linear | None, adapter: Any, device: torch.device
+        self,
+        model: Any,
+        pad_id: int,
+        value_head: nn.Linear | None,
+        adapter: Any,
+        start: StartingTop | None,
+        device: torch.device,
     ) -> None:
         super().__init__()
         self.model = model
         self.value_head = value_head
-        self.adapter: Any
-        vars(self)["adapter"] = (
-            adapter  # peft's wrapper of `model`, or None; as a submodule it would repeat every weight
-        )
+        self.start = start
+        self.adapter: Any  # peft's wrapper of `model`, or None
+        vars(self)["adapter"] = adapter  # as a submodule it would repeat every weight
         self.pad_id = pad_id
         self.device = device  # where it computes, which offloaded weights do not tell
         self.packs = model.config._attn_implementation == IMPLEMENTATION
         self.logit_transform = LogitTransform()
         self.width: int | None = None  # beside a teacher, the tokens that exist
-        self.eval()  # for good: with dropout, two passes over one text would disagree
+        self.eval()  # with dropout, two passes over one text would disagree
 
     def forward(self, work: Callable[[], Result]) -> Result:
         """ZeRO-3 lends weights only inside this call, so all that reads them is passed in, the loss included."""
@@ -53,7 +59,11 @@ class Network(nn.Module):
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     @contextmanager
-    def without_adapter(self) -> Iterator[None]:
+    def as_at_start(self) -> Iterator[None]:
+        if self.start:
+            with self.start.in_place(self.model):
+                yield
+            return
         trained = [(weight, weight.requires_grad) for weight in self.parameters()]
         with self.adapter.disable_adapter():
             yield

@@ -12,6 +12,7 @@ from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsPr
 from alignlib.models.decoding import decoder_for
 from alignlib.models.network import Network, Tokens
 from alignlib.models.settings import DecodingSettings, SamplingSettings
+from alignlib.models.stopping import StopStrings
 
 # Runs a piece of work for each network, where it may read that one's weights.
 Call = Callable[[Sequence[Callable[[], Tensor]]], list[Tensor]]
@@ -23,6 +24,7 @@ class Response:
     # `old_log_probs`, `entropy` and any `teacher_log_probs`: at the sampling temperature, before top-k and top-p.
     per_token: dict[str, list[float]]
     stopped: bool
+    keeps_end: bool = False  # a stop string ended it
 
 
 def draw(probs: Tensor, uniforms: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -47,16 +49,24 @@ class Sampler:
     stop_tokens: Sequence[int]
     teacher_mix: float = 0.0
     width: int | None = None  # no token beyond it is drawn
+    stop_strings: StopStrings | None = None
 
     @torch.no_grad()
     def __call__(
-        self, call: Call | None, groups: Sequence[Tokens], uniforms: Tensor, limits: Sequence[int]
+        self,
+        call: Call | None,
+        groups: Sequence[Tokens],
+        owners: Sequence[int],
+        uniforms: Tensor,
+        limits: Sequence[int],
     ) -> list[Response]:
-        """Decodes all the prompts side by side, after a prefill per group. `uniforms` is [rows, max(limits)].
+        """Decodes all the rows side by side, after a prefill per group of prompts.
 
-        With no `call`, the networks are called directly.
+        `owners` has each row's prompt, by its number, and `uniforms` is [rows, max(limits)]. With no `call`, the
+        networks are called directly.
         """
-        prompts = [prompt for group in groups for prompt in group]
+        distinct = [prompt for group in groups for prompt in group]
+        prompts = [distinct[owner] for owner in owners]
         capacity = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
         decoders = [decoder_for(network, len(prompts), capacity, in_step=bool(call)) for network in self.networks]
 
@@ -66,6 +76,11 @@ class Sampler:
             return call(works) if call else [work() for work in works]
 
         logits = [torch.cat(each) for each in zip(*(advance("prefill", group) for group in groups), strict=True)]
+        if len(prompts) > len(distinct):
+            logits = [each[list(owners)] for each in logits]
+            for decoder in decoders:
+                decoder.keep(owners)
+        spelt: set[int] = set()
         tokens = torch.zeros_like(uniforms, dtype=torch.long)
         names = ["old_log_probs", "entropy", "teacher_log_probs"][: 1 + len(self.networks)]
         records = uniforms.new_zeros(len(names), *uniforms.shape)
@@ -83,6 +98,8 @@ class Sampler:
             chosen = [each.gather(-1, drawn[:, None])[:, 0] for each in (own, *teacher)]
             records[:, live, position] = torch.stack([chosen[0], -probs.mul_(own).nansum(-1), *chosen[1:]])
             finished = torch.isin(drawn, stop) | (ends[live] == position + 1)
+            if self.stop_strings:
+                finished |= self._spelt(prompts, tokens[live, : position + 1], live, spelt)
             if any(done := finished.tolist()):
                 ends[live[finished]] = position + 1
                 if all(done):
@@ -96,10 +113,23 @@ class Sampler:
             Response(
                 ids[:end],
                 {name: values[:end] for name, values in zip(names, noted, strict=True)},
-                stopped=ids[end - 1] in self.stop_tokens,
+                stopped=row in spelt or ids[end - 1] in self.stop_tokens,
+                keeps_end=row in spelt and ids[end - 1] not in self.stop_tokens,
             )
-            for ids, noted, end in zip(tokens.tolist(), records.transpose(0, 1).tolist(), ends.tolist(), strict=True)
+            for row, (ids, noted, end) in enumerate(
+                zip(tokens.tolist(), records.transpose(0, 1).tolist(), ends.tolist(), strict=True)
+            )
         ]
+
+    def _spelt(self, prompts: Tokens, written: Tensor, live: Tensor, spelt: set[int]) -> Tensor:
+        """Which rows have just written a stop string. They are added to `spelt`."""
+        strings = self.stop_strings
+        assert strings
+        rows, network = live.tolist(), self.networks[0]
+        for row, tail in zip(rows, written[:, -strings.reach :].tolist(), strict=True):
+            if strings.found(network.decoder_prompt(prompts[row])[-1], tail):
+                spelt.add(row)
+        return network.tensor([row in spelt for row in rows])
 
     def _logits(self, network: Network, advance: Callable[[Any], Tensor], tokens: Any) -> Tensor:
         hidden = advance(tokens)

@@ -1,15 +1,18 @@
 """The sections that describe a model and how it samples."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
-from alignlib.core.bounds import Count, Natural, NonNegative, Positive, PositiveFraction
+from pydantic import BeforeValidator, Field
+
+from alignlib.core.bounds import BelowOne, Count, Natural, NonNegative, Positive, PositiveFraction
 from alignlib.core.errors import UserError
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Offload = Literal["none", "cpu", "nvme"]
+_MayBeOne = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
 @dataclass
@@ -38,13 +41,20 @@ class LoraSettings:
     target_modules: list[str] | str = "all-linear"
     modules_to_save: list[str] = field(default_factory=list)  # trained in full
     lr: NonNegative | None = None  # of the LoRA matrices; by default the optimizer's
+    dropout: BelowOne = 0.0
 
 
 @dataclass
 class TrainedModelSettings(ModelSettings):
     offload_optimizer: Offload | None = None
     gradient_checkpointing: bool = False
+    frozen_layers: Natural = 0  # the first blocks, with the embeddings and any encoder
+    dropout: BelowOne = 0.0  # in the passes of updates alone
     lora: LoraSettings = field(default_factory=LoraSettings)
+
+    @property
+    def drops_out(self) -> bool:
+        return bool(self.dropout or self.lora.dropout)
 
     @property
     def uses_lora(self) -> bool:
@@ -60,6 +70,8 @@ class SamplingSettings:
     top_k: Natural = 0  # 0 is off
     top_p: PositiveFraction = 1.0
     cache_tokens: Count | None = None  # the key-value cache of one device; by default 8 micro-batches
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], _MayBeOne] = field(default_factory=list)  # strings
+    stop_tokens: Annotated[list[int | str], _MayBeOne] = field(default_factory=list)  # or their ids; beside the model's
 
 
 @dataclass
@@ -76,6 +88,8 @@ class DecodingSettings(SamplingSettings):
     def __post_init__(self) -> None:
         if self.searches and (self.temperature, self.top_k, self.top_p) != (1, 0, 1):
             raise UserError("Greedy and beam search draw nothing. Remove sampling.temperature, .top_k and .top_p.")
+        if self.beams > 1 and self.stop:
+            raise UserError("Beam search ends at tokens alone. Use sampling.stop_tokens in place of sampling.stop.")
 
     @property
     def searches(self) -> bool:

@@ -94,6 +94,20 @@ class ModelSource:
             return [weight.numel() for weight in kind.from_config(copy.deepcopy(self.config)).parameters()]
 
     @property
+    def dropout_keys(self) -> list[str]:
+        """Each architecture has its own names for them."""
+        return [
+            key
+            for key, value in self.config.to_dict().items()
+            if re.search("dropout|pdrop", key) and type(value) in (int, float)
+        ]
+
+    @property
+    def depth(self) -> int:
+        """Its blocks, or those of its decoder."""
+        return getattr(self.config, "num_decoder_layers", None) or self.config.get_text_config().num_hidden_layers
+
+    @property
     def context(self) -> float:
         """The most tokens that a row may have."""
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or math.inf

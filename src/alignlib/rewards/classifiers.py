@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from alignlib.core.batch import Record
+from alignlib.core.batch import Record, Row
 from alignlib.core.errors import UserError, suggest
 from alignlib.core.registry import register
 from alignlib.data.encoder import Encoder
@@ -56,9 +56,9 @@ class ClassifierReward(Reward):
         self._label_index = labels.get((self.label or "").lower())
         self._classify = run.classifier(source)
 
-    def __call__(self, run: RewardContext, records: Sequence[Record], responses: Sequence[str]) -> list[float]:
-        rows = [self._tokens(run.template, *exchange) for exchange in zip(records, responses, strict=True)]
-        logits = self._classify([self._fitted(ids) for ids in rows])
+    def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> list[float]:
+        texts = [self._tokens(run.template, row.record, text) for row, text in zip(rows, responses, strict=True)]
+        logits = self._classify([self._fitted(ids) for ids in texts])
         return (logits[:, 0] if self._label_index is None else logits.softmax(-1)[:, self._label_index]).tolist()
 
     def _tokens(self, policy: Template, record: Record, response: str) -> list[int]:
@@ -90,7 +90,7 @@ class ClassifierReward(Reward):
 class ModelReward(ClassifierReward):
     """The output of `reward_model`, or the probability of one of its labels."""
 
-    roles: ClassVar = ("reward_model",)
+    roles: ClassVar[tuple[str, ...]] = ("reward_model",)
 
     label: str | None = None
     template: Literal["auto", "plain", "chat"] = "auto"
@@ -109,8 +109,23 @@ class SentimentReward(ClassifierReward):
     label: str = "positive"
 
     def source(self, run: RewardContext) -> ModelSource:
-        from alignlib.models.source import ModelSource
+        return _whole_model(self.key, self.path)
 
-        return ModelSource(
-            "reward", FrozenModelSettings(self.path, tensor_parallel=1)
-        )  # too small to be worth splitting
+
+@register("reward", "classifier")
+@dataclass(kw_only=True)
+class OtherClassifier(ModelReward):
+    """The same for a model that is no role, so that a mix can have several."""
+
+    roles: ClassVar = ()
+
+    path: str
+
+    def source(self, run: RewardContext) -> ModelSource:
+        return _whole_model(self.key, self.path)
+
+
+def _whole_model(key: str, path: str) -> ModelSource:
+    from alignlib.models.source import ModelSource
+
+    return ModelSource(key, FrozenModelSettings(path, tensor_parallel=1))  # it may be one that cannot be split

@@ -5,8 +5,9 @@ from dataclasses import dataclass, fields, replace
 
 from alignlib.core.errors import UserError
 from alignlib.data.dialect import Dialect
+from alignlib.models.attention import PACKABLE
 from alignlib.models.loading import Blueprint, Task
-from alignlib.models.settings import FrozenModelSettings, ModelSettings
+from alignlib.models.settings import FrozenModelSettings, ModelSettings, TrainedModelSettings
 from alignlib.models.source import ModelSource
 from alignlib.runs.config import ROLES, Config
 from alignlib.runs.job import Job
@@ -30,6 +31,11 @@ class Cast:
         """Every model that reads the policy's tokens gets the same new ones."""
         for blueprint in filter(lambda each: each is not self.teacher, self.blueprints):
             blueprint.source.adopt(dialect)
+            if blueprint.trained and blueprint.trained.frozen_layers and blueprint.source.new_tokens:
+                raise UserError(
+                    f"{blueprint.source.key}.frozen_layers freezes the embeddings, so the template's new tokens could "
+                    "not be learnt. Remove it, or choose a data.template that adds none."
+                )
             _check_reads_tokens(blueprint.source, self.policy.source)
 
     def context(self, config: Config) -> float:
@@ -65,13 +71,34 @@ def choose_cast(config: Config, job: Job) -> Cast:
     if critic or value_head:
         logger.info(f"Critic: {f'a separate model, from {critic.path}' if critic else 'a value head on the policy'}")
     reference = _separate_reference(config, sources, job)
+    for trained in filter(None, (policy, critic)):
+        _check_trainable(trained)
+    keeps_start = bool(config.reference and not reference and config.model.frozen_layers and config.half != "train")
     return Cast(
         sources,
-        Blueprint(policy, "lm-with-values" if value_head else task, config.seed),
+        Blueprint(
+            policy, "lm-with-values" if value_head else task, config.seed, _whole(config, "optimizer"), keeps_start
+        ),
         Blueprint(reference, "lm") if reference else None,
-        Blueprint(critic, "critic", config.seed) if critic else None,
+        Blueprint(critic, "critic", config.seed, _whole(config, "critic_optimizer")) if critic else None,
         Blueprint(sources["teacher"], "lm") if "teacher" in sources else None,
     )
+
+
+def _whole(config: Config, section: str) -> str | None:
+    return None if getattr(config, section).elementwise else f"{section}={config.tree[section]['name']}"
+
+
+def _check_trainable(source: ModelSource) -> None:
+    settings, key, kind = source.settings, source.key, source.config.model_type
+    if not isinstance(settings, TrainedModelSettings):
+        return
+    if settings.dropout and not source.dropout_keys:
+        raise UserError(f"{key}.dropout: {kind} models have no dropout. Remove it.")
+    if settings.frozen_layers and kind not in PACKABLE | {"t5", "mt5"}:
+        raise UserError(f"{key}.frozen_layers does not know how the layers of {kind} models connect. Use LoRA instead.")
+    if settings.frozen_layers and settings.frozen_layers >= source.depth:
+        raise UserError(f"{key}.frozen_layers must leave one of the {source.depth} blocks of {source.path} to train.")
 
 
 def _frozen(settings: ModelSettings, weights: str | None) -> FrozenModelSettings:
@@ -101,8 +128,10 @@ def _separate_reference(config: Config, sources: dict[str, ModelSource], job: Jo
     own, policy = config.reference, config.model
     if own is None or own.path:
         return sources.get("reference")
-    if policy.lora.rank and config.is_default("reference") and not (config.stores_reference or job.only_reads):
-        logger.info("Reference: the policy with its adapter off")
+    shares = policy.lora.rank or policy.frozen_layers
+    if shares and config.is_default("reference") and not (config.stores_reference or job.only_reads):
+        how = "its adapter off" if policy.lora.rank else "its trained layers as they started"
+        logger.info(f"Reference: the policy with {how}")
         return None
     if job.only_reads and not job.weights:
         raise UserError("reference.path needs a value: the model to compare with.")
@@ -114,12 +143,22 @@ def _separate_reference(config: Config, sources: dict[str, ModelSource], job: Jo
 def _separate_critic(config: Config, sources: dict[str, ModelSource]) -> ModelSource | None:
     own, scorer = config.critic, sources.get("reward_model")
     if critic := sources.get("critic"):
+        if not critic.is_causal or not sources["model"].is_causal:
+            raise UserError("The critic of an encoder-decoder is a head on its decoder. Remove critic.path.")
         if critic.labels > 1:
             raise UserError(
                 f"critic.path: {critic.path} has {critic.labels} outputs. A critic has one, or no head yet."
             )
         return critic
-    if own and scorer and scorer.is_causal and scorer.labels == 1 and scorer.shares_tokens_with(sources["model"]):
+    policy = sources["model"]
+    if (
+        own
+        and scorer
+        and scorer.is_causal
+        and policy.is_causal
+        and scorer.labels == 1
+        and scorer.shares_tokens_with(policy)
+    ):
         start = scorer.settings
         if start.adapter and own.lora.rank:
             raise UserError(

@@ -14,17 +14,21 @@ logger = logging.getLogger(__name__)
 _ROLE = "|".join(ROLES)
 FREE = re.compile(
     r"(parallel|eval|checkpoint|log)\..*|output_dir|train\.(micro_batch_tokens|max_steps|epochs)"
-    r"|sampling\.cache_tokens|reward\.timeout|data\.(eval_(path|split)|cache_dir|workers)"
+    r"|reward\.(parts\.[\w-]+\.)?(timeout|retries|pause|batch_size|url|token_variable)|buffer\.(job|folder|steps)"
+    r"|sampling\.cache_tokens|data\.(eval_(path|split)|cache_dir|workers)"
     r"|algorithm\.(precompute|reference_file)"
     rf"|({_ROLE})\.(zero_stage|offload_\w+|precision|tensor_parallel|gradient_checkpointing)"
     # These are compared by their content, so that files may move.
-    rf"|({_ROLE})\.(path|revision|adapter)|data\.(path|sources|template)|pretrain\.path|reward\.(path|target)"
+    rf"|({_ROLE})\.(path|revision|adapter)|data\.(path|sources|template)|pretrain\.path|reward\.(parts\.[\w-]+\.)?(path|target)"
 )
 
 
 def changed_settings(earlier: Tree, config: Config) -> list[str]:
     before, now = flatten(with_defaults(earlier)), flatten(config.tree)
-    keys = [key for key in before if before[key] != now.get(key) and not FREE.fullmatch(key)]
+    if {before.get("buffer.name"), now.get("buffer.name")} == {"disk", "on-policy"}:  # they give the same batches
+        del before["buffer.name"], now["buffer.name"]
+    keys = [*before, *(key for key in now if key not in before and key.startswith("reward.parts."))]
+    keys = [key for key in keys if before.get(key) != now.get(key) and not FREE.fullmatch(key)]
     keys = [key for key in keys if not config.only_measures(key.partition(".")[0])]
     return [f"{key} was {before.get(key)} and is now {now.get(key)}" for key in keys]
 

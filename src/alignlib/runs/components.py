@@ -3,11 +3,12 @@
 import importlib
 
 MODULES = {
-    "trainers": "distillm distillm2 dpo kd kto minillm nothing ppo reward_model seqkd sft",
-    "losses": "divergences kto ppo preference ranking",
-    "buffers": "on_policy replay",
+    "trainers": "distillm distillm2 dpo grpo kd kto minillm nothing ppo reward_model seqkd sft",
+    "losses": "divergences group kto ppo preference ranking",
+    "buffers": "disk on_policy replay",
     "evaluation": "metrics",
-    "rewards": "classifiers function",
+    "rewards": "checks classifiers function http mix",
+    "engines": "optimizers schedules",
 }
 
 for package, names in MODULES.items():

@@ -1,34 +1,37 @@
 """From a tree of plain values to checked settings and components. Nothing heavy is imported."""
 
 import dataclasses
-import functools
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from alignlib.buffers.base import Buffer
+from alignlib.buffers.disk import DiskBuffer
 from alignlib.core.bounds import Natural
-from alignlib.core.errors import UserError, first_line, suggest
+from alignlib.core.errors import UserError, first_line, suggest, under_key
 from alignlib.core.registry import registered
 from alignlib.core.trees import Tree
+from alignlib.core.validation import validated
 from alignlib.data.settings import DataSettings, PretrainSettings
-from alignlib.engines.settings import OptimizerSettings, ParallelSettings
+from alignlib.engines.optimizers import OptimizerSettings
+from alignlib.engines.settings import ParallelSettings
 from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
 from alignlib.losses.base import Loss
-from alignlib.models.settings import FrozenModelSettings, LoraSettings, SamplingSettings, TrainedModelSettings
+from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TrainedModelSettings
 from alignlib.rewards.base import Reward
+from alignlib.rewards.mix import Mix, part_schema
 from alignlib.runs import components, paths  # noqa: F401
-from alignlib.runs.mistakes import unknown_keys, wrong_values
+from alignlib.runs.contradictions import contradictions
+from alignlib.runs.mistakes import unknown_keys
 from alignlib.runs.settings import CheckpointSettings, LogSettings, TrainSettings
 from alignlib.trainers.base import OfflineTrainer, Trainer
 
 COMPONENTS = {"algorithm": "trainer", "loss": "loss", "buffer": "buffer", "reward": "reward"}  # section: kind
+COMPONENTS |= {"optimizer": "optimizer", "critic_optimizer": "optimizer"}
 ROLES = ("model", "reference", "critic", "reward_model", "teacher")
 DEFAULT_TEACHERS = {"distilbert/distilgpt2": "openai-community/gpt2"}
 ON_REQUEST = {"teacher": {}, "reference": {}, "reward": {"name": "sentiment"}}  # sections that a metric may add
@@ -42,8 +45,6 @@ SETTINGS: dict[str, type] = {
     "pretrain": PretrainSettings,
     "parallel": ParallelSettings,
     "train": TrainSettings,
-    "optimizer": OptimizerSettings,
-    "critic_optimizer": OptimizerSettings,
     "sampling": SamplingSettings,
     "eval": EvalSettings,
     "checkpoint": CheckpointSettings,
@@ -85,6 +86,16 @@ class Config:
         return isinstance(algorithm, OfflineTrainer) and bool(algorithm.precompute or algorithm.reference_file)
 
     @property
+    def step_size(self) -> int:
+        """The examples of a step."""
+        return self.train.batch_size * self.algorithm.batches_per_step
+
+    @property
+    def half(self) -> str:
+        """Which part of each step this job does: `rollout`, `train` or `both`."""
+        return self.buffer.job if isinstance(self.buffer, DiskBuffer) else "both"
+
+    @property
     def metric_sections(self) -> set[str]:
         return set(_metric_sections(self.tree))
 
@@ -94,7 +105,8 @@ class Config:
         return owner in ON_REQUEST and owner not in self.algorithm.sections
 
     def is_default(self, section: str) -> bool:
-        return self.tree[section] == _defaults(SETTINGS[section]) | dict(self.algorithm.sections.get(section, {}))
+        others = {key: value for key, value in self.tree.items() if key != section}
+        return self.tree[section] == _shape(others)[1].get(section, _defaults(type(getattr(self, section))))
 
 
 def build_config(given: Mapping[str, Any]) -> Config:
@@ -113,17 +125,18 @@ def build_config(given: Mapping[str, Any]) -> Config:
     for section, schema in schemas.items():
         values = {k: v for k, v in tree[section].items() if k != "name"} if section in COMPONENTS else tree[section]
         try:
-            built[section] = _validator(schema).validate_python([values])[0]
-        except ValidationError as error:
-            problems += wrong_values(section, error.errors())
+            with under_key(section.removeprefix("critic_"), section):
+                built[section] = validated(section, schema, values)
         except UserError as error:
             problems.append(str(error))
     _refuse(problems)
     for section, value in built.items():  # as they were understood, so that "0.1" and 0.1 are one setting
         tree[section] = tree[section] | _plain(value) if dataclasses.is_dataclass(value) else value
     config = Config(tree=tree, **built)
-    _refuse(list(_contradictions(config)))
+    _refuse(list(contradictions(config, ROLES)))
     paths.check(tree)
+    if not (getattr(config.loss, "uses_reference", True) or "reference" in config.metric_sections):
+        config.reference = None  # a value has turned it off, such as loss.beta=0
     return config
 
 
@@ -144,22 +157,39 @@ def _shape(given: Mapping[str, Any]) -> tuple[dict[str, Any], Tree]:
             wanted.pop("reference", None)
     asked = [section for section in _metric_sections(given) if section in given or ALL_METRICS not in _metrics(given)]
     wanted = {section: ON_REQUEST[section] for section in asked} | wanted
+    parts: dict[str, tuple[str, Any]] = {}
     if "reward" in wanted:
         reward: Any = _component("reward", given, wanted["reward"]["name"])[1]
-        wanted |= {role: {} for role in reward.roles}
+        parts = _parts(given["reward"].get("parts") or {}) if reward is Mix else {}
+        wanted |= {role: {} for each in (reward, *(schema for _, schema in parts.values())) for role in each.roles}
     schemas: dict[str, Any] = {}
     defaults: Tree = {}
     for section in filter(wanted.__contains__, [*COMPONENTS, *SETTINGS]):
         if section in COMPONENTS:
-            name, schemas[section] = _component(section, given, wanted[section]["name"], trainer)
-            preferred = wanted[section] if name == wanted[section]["name"] else {}
+            name, schemas[section] = _component(section, given, wanted[section].get("name", "adamw"), trainer)
+            # An algorithm's values are for the component that it names. Its learning rate is for any optimizer.
+            usual = registered(COMPONENTS[section]).get(wanted[section].get("name", name), schemas[section])
+            same = name == wanted[section].get("name", name) or (
+                section == "buffer" and issubclass(schemas[section], usual)
+            )
+            preferred = {key: value for key, value in wanted[section].items() if same and key != "name"}
             defaults[section] = {"name": name} | _defaults(schemas[section]) | dict(preferred)
         else:
             schemas[section] = SETTINGS[section]
             defaults[section] = _defaults(schemas[section]) | dict(wanted[section])
+    for label, (name, schema) in parts.items():
+        defaults["reward"]["parts"][label] = {"name": name, "weight": 1.0} | _defaults(schema)
     for key, (schema, default) in SCALARS.items():
         schemas[key], defaults[key] = schema, default
     return schemas, defaults
+
+
+def _parts(given: Any) -> dict[str, tuple[str, Any]]:
+    if not (isinstance(given, Mapping) and all(isinstance(values, Mapping) for values in given.values())):
+        raise UserError(
+            "reward.parts must give each label its keys, as in {number: {weight: 1}, length: {weight: 0.1}}."
+        )
+    return {label: part_schema(label, values) for label, values in given.items()}
 
 
 def _metrics(given: Mapping[str, Any]) -> list[str]:
@@ -207,50 +237,6 @@ def _defaults(schema: Any) -> Tree:
         value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         values[field.name] = None if value is dataclasses.MISSING else to_jsonable_python(value)
     return values
-
-
-@functools.cache
-def _validator(schema: Any) -> TypeAdapter:
-    # Wrapped in a list, as pydantic takes no options for a bare dataclass.
-    options = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-    return TypeAdapter(list[schema], config=options)
-
-
-def _contradictions(config: Config) -> Iterator[str]:
-    for role in ROLES:
-        settings = getattr(config, role)
-        if settings and not settings.path and (role in ("model", "reward_model", "teacher") or settings.revision):
-            yield f"{role}.path needs a value: a hub name or a folder."
-        if isinstance(settings, TrainedModelSettings):
-            yield from _lora_contradictions(role, settings)
-    data, takes = config.data, config.algorithm.takes
-    if config.sampling and takes == "prompts" and (data.max_length or math.inf) <= config.sampling.max_new_tokens:
-        yield "data.max_length leaves no room for a prompt. Raise it, or lower sampling.max_new_tokens."
-    elif data.max_length == 1:
-        yield "data.max_length must leave room for two tokens. Raise it."
-    if takes == "text" and (data.max_prompt_length or data.too_long != "drop"):
-        yield "Text is trained in blocks of data.max_length, so remove data.max_prompt_length and data.too_long."
-    if data.streaming and not config.train.max_steps:
-        yield "A stream has no known end, so data.streaming needs train.max_steps. Set it."
-    if config.stores_reference and not config.reference:
-        yield f"loss={config.tree['loss']['name']} needs no reference. Remove algorithm.precompute and .reference_file."
-    if data.streaming and "epoch" in (config.eval.every, config.checkpoint.every):
-        yield "A stream has no epochs. Give eval.every and checkpoint.every in steps."
-    if problem := config.algorithm.contradiction(config.tree):
-        yield problem
-    if config.algorithm.responders and data.streaming:
-        yield "The teacher answers every prompt before training starts, so remove data.streaming."
-    if config.stores_reference and data.streaming:
-        yield "A stream's rows are not known beforehand. Remove algorithm.precompute and .reference_file."
-
-
-def _lora_contradictions(role: str, settings: TrainedModelSettings) -> Iterator[str]:
-    if settings.adapter and settings.lora != LoraSettings(lr=settings.lora.lr):
-        yield f"{role}.adapter brings its own rank and modules. Of the {role}.lora keys, keep only lr."
-    if not settings.uses_lora and settings.lora != LoraSettings():
-        yield f"The {role}.lora keys act only with a rank. Set {role}.lora.rank=16."
-    if not settings.uses_lora and settings.quantization != "none":
-        yield f"Quantised weights cannot be trained, only an adapter on them. Set {role}.lora.rank=16."
 
 
 def _refuse(problems: list[str]) -> None:

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,24 +11,36 @@ from typing import Any
 
 import torch
 
+from alignlib.core.batch import Record
 from alignlib.core.errors import UserError
 from alignlib.core.ranks import Ranks
+from alignlib.data.files import Malformed
+from alignlib.data.layouts import Item
 from alignlib.engines.layout import Layout
 from alignlib.engines.learner import Learner
-from alignlib.engines.optimizer import schedule
+from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.role import Role
-from alignlib.engines.settings import OptimizerSettings
 from alignlib.models.loading import Blueprint
 from alignlib.models.settings import SamplingSettings
 from alignlib.models.source import ModelSource
+from alignlib.models.stopping import extra_stop_tokens
 from alignlib.runs import stored_reference
+from alignlib.runs.checkpoint import Checkpoint
 from alignlib.runs.config import Config
 from alignlib.runs.inputs import read_inputs
 from alignlib.runs.job import Job
+from alignlib.runs.sheet import Sheet
 from alignlib.runs.stored_responses import Responder, Responses
-from alignlib.trainers.base import OfflineTrainer
+from alignlib.trainers.base import OfflineTrainer, OnPolicyTrainer
 
 logger = logging.getLogger(__name__)
+
+SAMPLED_RECORDS = 256
+
+
+def only_rolls_out(key: str) -> bool:
+    """Whether a fingerprint is of something that a training job on stored experience does not have."""
+    return key.startswith(("reward", "reference"))
 
 
 class Ensemble:
@@ -48,13 +60,18 @@ class Ensemble:
             )
         self.cast, self.template, self.data = inputs.cast, inputs.template, inputs.data
         train = config.train
-        self.total_steps = train.max_steps or train.epochs * self.data.steps_per_epoch(train.batch_size)
+        self.total_steps = train.max_steps or train.epochs * self.data.steps_per_epoch(config.step_size)
+        self.steps_done, self.sheet = 0, Sheet()
         self._classifiers: dict[str, Role] = {}
         self._stored: stored_reference.StoredReference | None = None
         self._responses: list[Responses] = []
+        if self.job.name == "rollout":
+            self._freeze_trained_roles()
         self.blueprints = list(filter(self._stays, self.cast.blueprints))
-        if config.reward:
+        if config.reward and not self.learns_only:
             config.reward.prepare(self, self.data.columns)
+        for settings in filter(None, (config.sampling, config.eval.sampling)):
+            extra_stop_tokens(settings, self.template.tokenizer)
         self.layout = Layout(config.parallel, self.blueprints, ranks, config.optimizer.clip_norm)
         if (
             "reward" in config.algorithm.sections
@@ -67,17 +84,40 @@ class Ensemble:
             )
         self.learners: dict[str, Learner] = {}
 
+    @property
+    def learns_only(self) -> bool:
+        """Whether another job makes the experience, and so holds the reward and the reference."""
+        return self.config.half == "train" and self.job.name == "train"
+
+    @property
+    def max_new_tokens(self) -> int:
+        return (self.config.sampling or self.config.eval.sampling).max_new_tokens
+
+    def _freeze_trained_roles(self) -> None:
+        def weights(role: str) -> Iterator[tuple[str, torch.Tensor]]:
+            saved = self._frozen_at.tensors(role, only="weight") if self._frozen_at else ()
+            return ((name, weight) for name, _, weight in saved)
+
+        trained = {role: blueprint for role in ("policy", "critic") if (blueprint := getattr(self.cast, role))}
+        self.cast = replace(
+            self.cast, **{role: replace(each, frozen_at=partial(weights, role)) for role, each in trained.items()}
+        )
+
     def _stays(self, blueprint: Blueprint) -> bool:
         """A model whose outputs are stored is loaded only to compute them, unless a metric reads it."""
         config, key = self.config, blueprint.source.key
+        if self.learns_only and key == "reference":
+            return False
         if self.job.only_reads or key in config.metric_sections:
             return True
         return {"reference": not config.stores_reference, "teacher": config.algorithm.reads_teacher_logits}.get(
             key, True
         )
 
-    def load(self) -> None:
+    def load(self, frozen_at: Checkpoint | None = None) -> None:
+        """A rollout job runs the trained roles as they are in `frozen_at`, or as they start."""
         config, cast = self.config, self.cast
+        self._frozen_at = frozen_at
         responders = () if self.job.only_reads else config.algorithm.responders
         if config.stores_reference and not self.job.only_reads:  # first, so that it has gone when the policy comes
             self.store_reference()
@@ -96,8 +136,8 @@ class Ensemble:
             self._store_responses("policy", cast.policy)
         if cast.reference and cast.reference in self.blueprints:
             self.reference = self._load_role("reference", cast.reference, None)
-        elif config.reference and not cast.reference:
-            self.reference = replace(self.policy, adapter_off=True)
+        elif config.reference and not (cast.reference or self.learns_only):
+            self.reference = replace(self.policy, at_start=True)
         if cast.critic and config.critic_optimizer:
             self.critic = self._load_learner("critic", cast.critic, config.critic_optimizer)
         for blueprint in self.blueprints:
@@ -139,14 +179,33 @@ class Ensemble:
         }
         if self.cast.reference and self.config.reference and self.config.reference.adapter:
             sources["reference"] = self.cast.reference.source
+        sources = {key: source for key, source in sources.items() if not (self.learns_only and only_rolls_out(key))}
         found = {"data": self.data.train.fingerprint} | {key: source.fingerprint for key, source in sources.items()}
-        code = self.config.reward.fingerprint() if self.config.reward else None
+        code = self.config.reward.fingerprint() if self.config.reward and not self.learns_only else None
         if self.inputs.corpus:
             found["pretrain"] = self.inputs.corpus.rows.fingerprint
         if self.config.algorithm.validates:
             found["the held-out rows"] = self.data.held_out_fingerprint
         found |= {"reward": code} if code else {}
-        return {key: value for key, value in found.items() if not self.config.only_measures(key)}
+        return {key: value for key, value in found.items() if not self.config.only_measures(key.partition(".")[0])}
+
+    def some_records(self) -> list[Record]:
+        return [example.rows[0].record for example in self.data.train.spare(SAMPLED_RECORDS, ("some",))]
+
+    def references(self, record: Record) -> list[str]:
+        settings = self.config.data
+        for source in (*settings.train_sources, *settings.held_out_sources):  # each may have its own column names
+            with suppress(Malformed):
+                item = Item(
+                    record.origin, record.columns, source.columns or settings.columns, settings.reads_as_written
+                )
+                if item.references:
+                    return item.references
+        return []
+
+    def log(self, **metrics: Any) -> None:
+        for name, value in metrics.items():
+            self.sheet.averaged[name].append(float(value))
 
     def source(self, role: str) -> ModelSource:
         return self.cast.sources[role]
@@ -156,19 +215,25 @@ class Ensemble:
         return lambda rows: self._classifiers[source.key].classify(rows)
 
     def _load_learner(self, name: str, blueprint: Blueprint, settings: OptimizerSettings) -> Role:
+        if not blueprint.learns:
+            return self._load_role(name, blueprint, None)
         role = self._load_role(name, blueprint, settings)
-        self.learners[name] = Learner(role, schedule(settings, self._total_updates()), settings.clip_norm)
+        idle = self.config.algorithm.idle_steps if name == "policy" and self.cast.critic else 0
+        self.learners[name] = Learner(role, settings, self._updates(self.total_steps) - self._updates(idle))
         return role
 
-    def _total_updates(self) -> int:
+    def _updates(self, steps: int) -> int:
+        """Those of the first steps, if no row goes unscored."""
         if not self.buffer:
-            return self.total_steps
-        size = self.config.train.batch_size
+            return steps
+        algorithm, size = self.config.algorithm, self.config.step_size
+        responses = algorithm.responses_per_prompt if isinstance(algorithm, OnPolicyTrainer) else 1
         if not self.data.train.size:
-            return self.total_steps * self.buffer.updates(size)
-        epochs, steps = divmod(self.total_steps, self.data.steps_per_epoch(size))
+            return steps * self.buffer.updates(size * responses)
+        epochs, more = divmod(steps, self.data.steps_per_epoch(size))
         full, rest = divmod(self.data.train.size, size)
-        return (epochs * full + steps) * self.buffer.updates(size) + (epochs * self.buffer.updates(rest) if rest else 0)
+        last = self.buffer.updates(rest * responses) if rest else 0
+        return (epochs * full + more) * self.buffer.updates(size * responses) + epochs * last
 
     def _load_role(self, name: str, blueprint: Blueprint, optimizer: OptimizerSettings | None) -> Role:
         source = blueprint.source

@@ -29,7 +29,7 @@ from alignlib.runs.checkpoint import Checkpoints
 FORMAT_VERSION = 1
 PACKAGES = ("alignlib", "torch", "deepspeed", "transformers", "tokenizers", "peft", "datasets", "hydra-core")
 LINE_FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
-RESULTS = ("model", "adapter", "critic", "critic-adapter")
+RESULTS = [name + end for name in ("model", "adapter", "critic", "critic-adapter") for end in ("", "-ema")]
 LOCK_WAIT_SECONDS = 2  # the workers of a launcher that was just killed need a moment to go
 VISIBLE_WITHIN_SECONDS = 60
 RESERVE_BYTES = 2**18  # given up on a failure, so that a full disk can still be reported
@@ -136,7 +136,7 @@ class RunFolder:
         kept = {
             key: value
             for key, value in self.facts().items()
-            if earlier and key in ("total_steps", "fingerprints", "best")
+            if earlier and key in ("total_steps", "fingerprints", "best", "wandb_id")
         }
         facts = {
             "format_version": FORMAT_VERSION,

@@ -1,14 +1,17 @@
 """The one loop that serves every trainer: it feeds steps, logs, evaluates, saves and resumes."""
 
 import logging
+import shlex
 import time
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import transformers
 
+from alignlib.buffers.disk import DiskBuffer
 from alignlib.core.errors import Interrupted, UserError, suggest
 from alignlib.core.signals import StopRequest
 from alignlib.core.streams import stream
@@ -16,14 +19,19 @@ from alignlib.engines.memory import peak_gb
 from alignlib.evaluation.rollouts import CollapseWatch
 from alignlib.runs import changes, scoring, state
 from alignlib.runs.checkpoint import Checkpoint
+from alignlib.runs.ensemble import only_rolls_out
+from alignlib.runs.experience import ExperienceStore
 from alignlib.runs.folder import RunFolder, now
 from alignlib.runs.outputs import export_run
-from alignlib.runs.session import Session, Sheet
+from alignlib.runs.session import Session
+from alignlib.runs.sheet import Sheet
 from alignlib.runs.terminal import Terminal
+from alignlib.runs.trackers import Trackers
 
 logger = logging.getLogger(__name__)
 
 SAMPLE_SHOWINGS = 4  # in a run with no held-out rows to show
+SMOOTHING = 0.9  # of `reward_smoothed`
 
 
 @dataclass
@@ -35,14 +43,31 @@ class Loop:
     step: int = 0  # the last one finished
     best: dict[str, Any] | None = None  # the metric of checkpoint.best, its value and its step
 
-    def train(self) -> None:
+    def __post_init__(self) -> None:
         run = self.run
         if run.config.checkpoint.best and not run.data.held_out:
             raise UserError("checkpoint.best needs held-out rows. Set data.eval_path or data.eval_fraction.")
         self._metrics = scoring.chosen_metrics(run)
-        finished, checkpoint = run.ranks.on_main(self._find_start)
+        self._trackers = Trackers()
+        self._smoothed: float | None = None
+        self._store = ExperienceStore(run, self.folder.path) if isinstance(run.buffer, DiskBuffer) else None
+        if self._store:
+            run.stored_experience = self._store.recall if run.learns_only else self._store.make
+
+    def _start(self) -> tuple[bool, Checkpoint | None]:
+        finished, checkpoint, self._fingerprints = self.run.ranks.on_main(
+            lambda: (*self._find_start(), self._fingerprints)
+        )
         if finished:
             self.terminal.say(f"This run has already finished. The model is in {self.folder.path / 'model'}")
+        elif self._store:
+            self._store.start(checkpoint, self._fingerprints)
+        return finished, checkpoint
+
+    def train(self) -> None:
+        run = self.run
+        finished, checkpoint = self._start()
+        if finished:
             return
         run.load()
         if checkpoint:
@@ -52,17 +77,62 @@ class Loop:
             self.best = best if best and self._contest.items() <= best.items() else None
         # Nothing of an earlier attempt is touched until this one is known to start.
         run.ranks.on_main(self._take_over_folder)
-        if not checkpoint:
-            self._evaluate()
-        self.stop.patient = True
-        with self.terminal.progress(self.step, run.total_steps):
-            self._train_to_the_end()
-        self._finish()
+        with self._trackers.opened(run.config, self.folder, self.step) if run.ranks.is_main else nullcontext():
+            if not checkpoint:
+                self._evaluate()
+            self.stop.patient = True
+            with self.terminal.progress(self.step, run.total_steps):
+                self._train_to_the_end()
+            if self._is_over:
+                return self._finish()
+        run.ranks.on_main(lambda: self.folder.note(status="interrupted", ended=now()))
+        self.terminal.say(
+            f"\nStep {self.step + 1} has no experience yet. Run the same command with buffer.job=rollout."
+        )
+
+    def roll_out(self) -> None:
+        """The job that only makes experience, with the weights of the newest checkpoint. It leaves the run as it is."""
+        run, store = self.run, self._store
+        assert store
+        finished, checkpoint = self._start()
+        if finished:
+            return
+        steps = range(store.first_step + 1, min(store.first_step + store.buffer.steps, run.total_steps) + 1)
+        if checkpoint:
+            state.restore_components(run, checkpoint.state["components"])
+        if not all(map(store.has, steps)):
+            run.load(frozen_at=checkpoint)
+        for step in steps:
+            self.step, exists = step - 1, store.has(step)
+            if not exists and self.step == store.first_step and (not self.step or self._is_due(run.config.eval.every)):
+                store.evaluation = self._evaluation()
+            self.step, run.steps_done = step, step - 1
+            self._fresh_sheet("train")
+            (store.recall if exists else store.make)(run.data.batch(step, run.config.step_size))
+            reward = run.sheet.metrics().get("reward")
+            figure = "" if reward is None else f", with reward {reward:.3f},"
+            self.terminal.say(f"Step {step}{figure} {'was already' if exists else 'is'} in {store.file(step).path}")
+
+    @property
+    def _is_over(self) -> bool:
+        most = self.run.config.train.max_updates
+        return self.step == self.run.total_steps or bool(most and self.run.learners["policy"].updates >= most)
+
+    @property
+    def _must_wait(self) -> bool:
+        return bool(self._store and self.run.learns_only and not self._store.has(self.step + 1))
 
     def _find_start(self) -> tuple[bool, Checkpoint | None]:
         """Whether there is nothing left to do, and otherwise the checkpoint to go on from."""
         run, folder = self.run, self.folder
         self._fingerprints = run.fingerprints()
+        if self._store and run.learns_only:
+            step = next(iter(folder.checkpoints.by_step()), 0)
+            self._fingerprints |= (
+                self._store.rollout_fingerprints(step + 1)
+                if step < run.total_steps
+                else {key: value for key, value in folder.facts()["fingerprints"].items() if only_rolls_out(key)}
+            )
         if not folder.has_trained():
             return False, None
         facts = folder.facts()
@@ -79,7 +149,7 @@ class Loop:
             raise UserError(
                 f"{folder.path} is at step {step}, past the {run.total_steps} asked for. Raise train.max_steps."
             )
-        if checkpoint and facts["total_steps"] != run.total_steps and run.config.optimizer.schedule != "constant":
+        if checkpoint and facts["total_steps"] != run.total_steps and run.config.optimizer.follows_run_length:
             logger.warning(
                 f"The learning rate now follows a schedule of {run.total_steps} steps, not {facts['total_steps']}."
             )
@@ -91,33 +161,42 @@ class Loop:
     def _take_over_folder(self) -> None:
         self.folder.begin(self.run.config.tree, self.step)
         self.folder.note(ranks=self.run.ranks.size, total_steps=self.run.total_steps, fingerprints=self._fingerprints)
+        for line in self.folder.lines("metrics.jsonl"):
+            self._smoothed = line.get("reward_smoothed", self._smoothed)
 
     def _train_to_the_end(self) -> None:
         run, saving, watch = self.run, self.run.config.checkpoint, CollapseWatch()
-        while self.step < run.total_steps:
+        waits = False
+        while not (self._is_over or waits):
             self.step += 1
-            last = self.step == run.total_steps
             for warning in watch.warnings(self._take_step()):
                 logger.warning(warning)
+            last = self._is_over
+            waits = not last and self._must_wait
             is_best = (last or self._is_due(run.config.eval.every)) and self._is_best(self._evaluate())
             signal = 0 if last else max(run.ranks.gather(self.stop.signal))
-            if signal or is_best or self._is_due(saving.every) or (last and saving.at_end):
+            if signal or waits or is_best or self._is_due(saving.every) or (last and saving.at_end):
                 self._save()
             if signal:
                 run.ranks.on_main(lambda: self.folder.note(status="interrupted", ended=now()))
                 raise Interrupted(signal)
 
     def _is_due(self, every: int | str | None) -> bool:
-        steps = self.run.data.steps_per_epoch(self.run.config.train.batch_size) if isinstance(every, str) else every
+        steps = self.run.data.steps_per_epoch(self.run.config.step_size) if isinstance(every, str) else every
         return steps is not None and self.step % steps == 0
 
     def _take_step(self) -> dict[str, float]:
         run, step, started = self.run, self.step, time.perf_counter()
         self._fresh_sheet("train")
         run.steps_done = step - 1
-        batch = run.data.batch(step, run.config.train.batch_size)
+        batch = run.data.batch(step, run.config.step_size)
         run.config.algorithm.step(run, batch)
         metrics = run.sheet.metrics()
+        if self._store and self._store.evaluation and step - 1 not in (line["step"] for line in self._evaluations()):
+            self._record(self._store.evaluation)
+        if "reward" in metrics:
+            earlier = metrics["reward"] if self._smoothed is None else self._smoothed
+            metrics["reward_smoothed"] = self._smoothed = SMOOTHING * earlier + (1 - SMOOTHING) * metrics["reward"]
         # A step that found nothing to learn from still has every common key.
         line = {
             "step": step,
@@ -131,27 +210,40 @@ class Loop:
             samples = run.sheet.samples[: run.config.log.samples]
             self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))
             self.folder.append("metrics.jsonl", [line])
-        self.terminal.step(line)
-        if not run.data.held_out and (step - 1) % max(1, run.total_steps // SAMPLE_SHOWINGS) == 0:
-            self.terminal.samples(run.sheet.samples)
+        shown = run.sheet.samples if (step - 1) % max(1, run.total_steps // SAMPLE_SHOWINGS) == 0 else []
+        if self._is_due(run.config.log.every) or self._is_over:
+            self.terminal.step(line)
+            self._trackers.log(line)
+        if shown:
+            self._trackers.log({"step": step}, shown[: run.config.log.samples])
+            self.terminal.samples([] if run.data.held_out else shown)
         return metrics
 
     def _evaluate(self) -> dict[str, float]:
-        run, step = self.run, self.step
+        evaluation = None if self.run.learns_only else self._evaluation()
+        return self._record(evaluation) if evaluation else {}
+
+    def _evaluation(self) -> dict[str, Any] | None:
+        run = self.run
         if not run.data.held_out:
-            return {}
+            return None
         self._fresh_sheet("eval")
         run.config.algorithm.evaluate(run, run.data.held_out_batch())
         metrics = {
             f"eval/{name}": value for name, value in (run.sheet.metrics() | scoring.measure(run, self._metrics)).items()
         }
-        if step == 0:
+        if self.step == 0:
             self._check_best_is_among(metrics)
-        if run.ranks.is_main:
-            self.folder.append("eval_samples.jsonl", ({"step": step, **sample} for sample in run.sheet.samples))
+        return {"step": self.step, "metrics": metrics, "samples": run.sheet.samples}
+
+    def _record(self, evaluation: dict[str, Any]) -> dict[str, float]:
+        step, metrics, samples = (evaluation[key] for key in ("step", "metrics", "samples"))
+        if self.run.ranks.is_main:
+            self.folder.append("eval_samples.jsonl", ({"step": step, **sample} for sample in samples))
             self.folder.append("metrics.jsonl", [{"step": step, **metrics}])
+        self._trackers.log({"step": step, **metrics})
         self.terminal.evaluation(step, metrics)
-        self.terminal.samples(run.sheet.samples)
+        self.terminal.samples(samples)
         return metrics
 
     def _fresh_sheet(self, purpose: str) -> None:
@@ -209,6 +301,8 @@ class Loop:
             terminal.say(
                 "\nNo rows were held out. To compare before and after, set data.eval_path or data.eval_fraction."
             )
+        elif run.learns_only:
+            terminal.say(f"\nTo score the result on the held-out rows: alignlib eval {shlex.quote(str(folder.path))}")
         elif run.ranks.is_main and (evaluations := self._evaluations()):
             terminal.comparison(evaluations[0], evaluations[-1])
         if self.best:

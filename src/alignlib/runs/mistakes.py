@@ -1,9 +1,7 @@
-"""The messages for wrong keys and values."""
+"""The messages for wrong keys."""
 
 import difflib
-import itertools
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from alignlib.core.trees import Tree, flatten
@@ -41,6 +39,8 @@ SYNONYMS = {
     "gradient_accumulation_steps": "train.micro_batch_tokens",
     "model_name_or_path": "model.path",
     "lm_coef": "pretrain.coef",
+    "num_shared_layers": "model.frozen_layers",
+    "num_generations": "algorithm.group_size",
     "kl_coef": "algorithm.kl.coef",
     "response": "data.columns.completion",
     "answer": "data.columns.completion",
@@ -64,30 +64,3 @@ def _nearest_key(wrong: str, root: Tree, siblings: Tree, prefix: str) -> str:
         or difflib.get_close_matches(wrong, keys, n=1, cutoff=0.75)
     )
     return f"Did you mean {' or '.join(near[:3])}?" if near else f"The keys here are: {', '.join(siblings)}."
-
-
-def wrong_values(section: str, problems: Iterable[Any]) -> Iterator[str]:
-    """One message for each key, from pydantic's problems."""
-    for key, group in itertools.groupby(problems, lambda problem: _key_of(section, problem)):
-        alternatives = list(group)
-        value = alternatives[0]["input"]
-        rules = " or ".join(
-            problem["msg"].removeprefix("Input should ").partition(", unable")[0] for problem in alternatives
-        )
-        choices = re.findall(r"'(.+?)'", rules)
-        nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
-        if alternatives[0]["type"] == "unexpected_keyword_argument":
-            yield f"{key} is not a key."
-        elif value is None or alternatives[0]["type"] == "missing":
-            yield f"{key} needs a value."
-        else:
-            message = f"{key}={value}: {'it must ' * rules.startswith('be ')}{rules}."
-            yield f"{message} Did you mean {nearest[0]}?" if nearest else message
-
-
-def _key_of(section: str, problem: Any) -> str:
-    # Among the keys, pydantic lists which member of a union it tried.
-    parts = [
-        part for part in map(str, problem["loc"][1:]) if re.fullmatch(r"\w+", part) and part not in ("bool", "str")
-    ]
-    return ".".join([section, *parts])

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from alignlib.core import disk
 from alignlib.core.errors import UserError
 from alignlib.data.dialect import Dialect
+from alignlib.engines.stepping import EMA
 from alignlib.models.export import Export
 from alignlib.models.loading import Blueprint
 from alignlib.models.settings import TrainedModelSettings
@@ -29,16 +30,13 @@ def export_run(run: Session, folder: RunFolder) -> None:
         unfinished.mkdir()
     try:
         for role, learner in run.learners.items():
-            weights = ((name, weight) for name, _, weight in learner.tensors(["weight"]))
-            if not run.ranks.is_main:
-                deque(weights, maxlen=0)  # every rank joins each gather
-                continue
-            export = Export(learner.role.blueprint, weights)
-            if export.network.adapter:
-                export.save_adapter(unfinished / ("adapter" if role == "policy" else f"{role}-adapter"))
-            if export.network.value_head:
-                export.save_value_head(unfinished / "critic")
-            export.save_model(unfinished / ("model" if role == "policy" else role))
+            for averaged in (False, True)[: 1 + (learner.settings.ema_decay is not None)]:
+                if run.ranks.is_main:
+                    _save(
+                        Export(learner.role.blueprint, learner.weights(averaged)), role, unfinished, "-ema" * averaged
+                    )
+                else:
+                    deque(learner.weights(averaged), maxlen=0)  # every rank joins each gather
         if run.ranks.is_main:
             folder.set_results_aside()
             for result in list(unfinished.iterdir()):
@@ -48,13 +46,25 @@ def export_run(run: Session, folder: RunFolder) -> None:
             shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def export_checkpoint(checkpoint: Checkpoint, target: Path, role: str, adapter: bool, base: str | None) -> None:
+def _save(export: Export, role: str, folder: Path, suffix: str) -> None:
+    if export.network.adapter:
+        export.save_adapter(folder / (("adapter" if role == "policy" else f"{role}-adapter") + suffix))
+    if export.network.value_head and not suffix:
+        export.save_value_head(folder / "critic")
+    export.save_model(folder / (("model" if role == "policy" else role) + suffix))
+
+
+def export_checkpoint(
+    checkpoint: Checkpoint, target: Path, role: str, adapter: bool, base: str | None, averaged: bool = False
+) -> None:
     """`base` is where the starting model is now, if it has moved."""
     if not (saved := checkpoint.state["learners"].get(role)):
         raise UserError(f"{checkpoint.path} has no separate {role}, only {' and '.join(checkpoint.state['learners'])}.")
     settings = TypeAdapter(TrainedModelSettings).validate_python(saved["model"])
     if adapter and not settings.uses_lora:
         raise UserError(f"The {role} was trained in full, so it has no adapter. Leave out --adapter.")
+    if averaged and EMA not in saved["slots"]:
+        raise UserError(f"The {role} was trained with no ema_decay, so it has no moving average. Leave out --ema.")
     source = ModelSource("model", replace(settings, path=base, revision=None) if base else settings)
     if Path(source.path).is_absolute() and not Path(source.path).exists():
         raise UserError(f"The run started from {source.path}, which is gone. Give its new place with --base.")
@@ -65,7 +75,10 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, role: str, adapter: 
             )
         logger.warning(f"A hub model and a folder cannot be compared: make sure that {source.path} is {settings.path}.")
     source.adopt(Dialect(**saved["dialect"]))
-    weights = ((name, weight) for name, _, weight in checkpoint.tensors(role, only="weight"))
+    weights = (
+        (name, weight)
+        for name, _, weight in checkpoint.tensors(role, only=EMA if averaged and saved["updates"] else "weight")
+    )
     export = Export(Blueprint(source, saved["task"]), weights)
     unfinished = disk.unused(target.with_name(f".{target.name}"))
     try:

@@ -10,14 +10,27 @@ from alignlib.data.settings import TEMPLATE_SUFFIXES
 from alignlib.data.sources import check_exists
 from alignlib.models.settings import ADAPTER_FILE
 
-KEYS = ("path", "eval_path", "target", "adapter", "deepspeed", "nvme_path", "template", "cache_dir", "reference_file")
-WRITTEN = ("cache_dir", "reference_file")  # these need not exist yet
+KEYS = (
+    "path",
+    "eval_path",
+    "target",
+    "adapter",
+    "deepspeed",
+    "nvme_path",
+    "template",
+    "cache_dir",
+    "reference_file",
+    "folder",
+)
+WRITTEN = ("cache_dir", "reference_file", "folder")  # these need not exist yet
 
 
 def _sections(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     for section, values in tree.items():
         if isinstance(values, dict):
             yield section, values
+            if section == "reward" and isinstance(parts := values.get("parts"), dict):
+                yield from ((f"reward.parts.{label}", each) for label, each in parts.items() if isinstance(each, dict))
             if section == "data" and isinstance(sources := values.get("sources"), list):
                 sources[:] = [{"path": each} if isinstance(each, str) else each for each in sources]
                 yield from ((f"data.sources.{at}", each) for at, each in enumerate(sources) if isinstance(each, dict))

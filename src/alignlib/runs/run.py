@@ -38,6 +38,8 @@ class Run:
         """
         if isinstance(self._config.algorithm, NoTraining):
             raise UserError("algorithm=none trains nothing. It is for `alignlib eval` and `alignlib generate`.")
+        if self._config.half == "rollout":
+            return self.do(Job("rollout"), isolated).parent
         return self.do(Job(), isolated)
 
     def precompute(self, *, isolated: bool = False) -> None:
@@ -81,9 +83,8 @@ class Run:
     def _claim(self, held: ExitStack, job: Job) -> tuple[RunFolder, int]:
         config = self._config
         name = config.tree["algorithm"]["name"] if job.name == "train" else job.name
-        folder = RunFolder(
-            Path(config.output_dir).expanduser() if config.output_dir else default_path(name, config.tree)
-        )
+        path = Path(config.output_dir).expanduser() if config.output_dir else default_path(name, config.tree)
+        folder = RunFolder(path / "rollout-job" if job.name == "rollout" else path)  # for its logs and its lock
         lock = held.enter_context(folder.claimed())
         if not folder.has_trained():
             folder.begin(config.tree, step=0)

@@ -4,16 +4,16 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 import torch
 
-from alignlib.core.batch import Batch, Record, Row
+from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import RunError
 from alignlib.core.ranks import Ranks
+from alignlib.core.streams import Key
 from alignlib.data.examples import as_batch
 from alignlib.engines.learner import step_together
 from alignlib.evaluation.rollouts import describe
@@ -22,30 +22,18 @@ from alignlib.losses.language import cross_entropy
 from alignlib.runs.config import Config
 from alignlib.runs.ensemble import Ensemble
 from alignlib.runs.job import Job
+from alignlib.runs.sheet import Sheet
 from alignlib.runs.stored_responses import name_of
-from alignlib.trainers.base import Statistics
+from alignlib.trainers.base import OnPolicyTrainer, Statistics
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Sheet:
-    """What one step or one evaluation has to report."""
-
-    averaged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    counted: dict[str, int] = field(default_factory=lambda: defaultdict(int))
-    samples: list[dict[str, Any]] = field(default_factory=list)
-
-    def metrics(self) -> dict[str, float]:
-        return {name: fmean(values) for name, values in self.averaged.items()} | self.counted
 
 
 class Session(Ensemble):
     def __init__(self, config: Config, ranks: Ranks, job: Job | None = None) -> None:
         super().__init__(config, ranks, job)
         self.loss: Any = config.loss
-        self.sheet = Sheet()
-        self.steps_done = 0
+        self.stored_experience: Callable[[Batch], Batch] | None = None
 
     def with_responses(self, prompts: Batch) -> Batch:
         rows = [Row(row.prompt, *each[name_of(row)], row.record) for row in prompts.rows for each in self._responses]
@@ -73,26 +61,32 @@ class Session(Ensemble):
         sums = self._stored(batch) if self._stored else batch.row_sums(self.reference.log_probs(batch))
         return batch.with_rows(reference_log_probs=sums)
 
-    def log(self, **metrics: Any) -> None:
-        for name, value in metrics.items():
-            self.sheet.averaged[name].append(float(value))
+    def spare_prompts(self, count: int, key: Key) -> Batch:
+        return as_batch(self.data.train.spare(count, key), key)
 
-    def scores(self, records: Sequence[Record], responses: Sequence[str]) -> Sequence[float | None]:
+    def experience(self, prompts: Batch) -> Batch:
+        algorithm = self.config.algorithm
+        assert isinstance(algorithm, OnPolicyTrainer)
+        return self.stored_experience(prompts) if self.stored_experience else algorithm.experience(self, prompts)
+
+    def scores(self, rows: Sequence[Row], responses: Sequence[str]) -> Sequence[float | None]:
         assert self.config.reward
-        scores = self.config.reward(self, records, responses)
-        for record, score in zip(records, scores, strict=True):
+        scores = self.config.reward(self, rows, responses)
+        for row, score in zip(rows, scores, strict=True):
             if score is not None and not math.isfinite(score):
-                raise RunError(f"reward={self.config.tree['reward']['name']} gave {score} for {record.origin}.")
+                raise RunError(f"reward={self.config.tree['reward']['name']} gave {score} for {row.record.origin}.")
         return scores
 
-    def score(self, rollout: Batch) -> Batch:
-        records = [row.record for row in rollout.rows]
+    def score(self, rollout: Batch, logged: bool = True) -> Batch:
+        kept = self.sheet
+        kept.counted["tokens"] += rollout.token_count
+        self.sheet = kept if logged else Sheet()
         responses = [self.template.response_text(row) for row in rollout.rows]
-        scores = self.scores(records, responses)
-        for record, response, score in zip(records, responses, scores, strict=True):
-            self.sheet.samples.append({"prompt": record.prompt, "response": response, "reward": score})
+        scores = self.scores(rollout.rows, responses)
+        for row, response, score in zip(rollout.rows, responses, scores, strict=True):
+            self.sheet.samples.append({"prompt": row.record.prompt, "response": response, "reward": score})
         self.log(**describe(rollout, responses, scores))
-        self.sheet.counted["tokens"] += sum(map(len, rollout.rows))
+        self.sheet = kept
         scored = [index for index, score in enumerate(scores) if score is not None]
         if len(scored) < len(scores):
             logger.warning("The reward gave some rows no score. They are left out, and counted as `unscored`.")
@@ -110,11 +104,15 @@ class Session(Ensemble):
         own_losses: dict[str, list[Loss]] = defaultdict(list)
         for name, loss in losses.items():
             own_losses["policy" if getattr(self, name) is self.policy else name].append(loss)
+        head_alone = "policy" in own_losses and "policy" not in losses
+        if head_alone:
+            own_losses["policy"].append(_hold_trunk_still)
+        self.learners["policy"].decays = not head_alone
         learners = {name: self.learners[name] for name in own_losses}
         statistics = _added(
             [learners[name].backward(batch, partial(_joint_loss, own)) for name, own in own_losses.items()]
         )
-        if (corpus := self.inputs.corpus) and self.config.pretrain:
+        if (corpus := self.inputs.corpus) and self.config.pretrain and "policy" in losses:
             weighted = partial(_pretraining_loss, pretraining, self.config.pretrain.coef)
             statistics = _added([statistics, learners["policy"].backward(corpus.next(len(batch)), weighted)])
         rates = [learner.lr for learner in learners.values()]
@@ -141,6 +139,12 @@ class Session(Ensemble):
                 "update. Lower optimizer.lr" + ", and check the scale of the reward" * bool(self.config.reward) + "."
             )
         return statistics
+
+
+def _hold_trunk_still(outputs: Any, batch: Batch) -> dict[str, torch.Tensor]:
+    """Every weight gets a gradient, as ZeRO expects, and all but the value head's is zero."""
+    outputs.hidden.register_hook(torch.zeros_like)
+    return {"loss": outputs.log_probs.sum() * 0}
 
 
 def _pretraining_loss(loss: Loss, coef: float, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:

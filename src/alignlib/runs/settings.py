@@ -12,6 +12,7 @@ class TrainSettings:
     micro_batch_tokens: Count | None = None  # per forward pass on one device; by default 1024 on a CPU, 4096 on a GPU
     epochs: Count = 1
     max_steps: Count | None = None  # when given, it decides instead of `epochs`
+    max_updates: Count | None = None  # stop sooner, after the step in which so many updates have been applied
 
 
 @dataclass
@@ -27,3 +28,7 @@ class CheckpointSettings:
 @dataclass
 class LogSettings:
     samples: Natural = 16  # responses of each step that go to samples.jsonl
+    every: Count = 1  # steps between the lines of the terminal and the trackers; metrics.jsonl has all
+    tensorboard: bool = False
+    wandb: bool = False
+    project: str = "alignlib"  # wandb's

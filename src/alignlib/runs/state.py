@@ -16,9 +16,19 @@ def capture(run: Session) -> dict[str, Any]:
     return {
         "config": run.config.tree,
         "data": run.data.train.fingerprint,
-        "components": {key: component.state_dict() for key, component in _stateful(run)},
+        "components": component_states(run),
         "learners": {name: _describe(learner) for name, learner in run.learners.items()},
     }
+
+
+def component_states(run: Session) -> dict[str, Any]:
+    return {key: component.state_dict() for key, component in _stateful(run)}
+
+
+def restore_components(run: Session, states: dict[str, Any]) -> None:
+    for key, component in _stateful(run):
+        if key in states:
+            component.load_state_dict(states[key])
 
 
 def restore(run: Session, checkpoint: Checkpoint) -> None:
@@ -31,12 +41,15 @@ def restore(run: Session, checkpoint: Checkpoint) -> None:
         )
     for name, learner in run.learners.items():
         saved = state["learners"][name]
+        if saved["slots"] != learner.slots:
+            raise UserError(
+                f"{checkpoint.path} holds the state of another optimizer. Its name, and whether it has momentum or "
+                "an ema_decay, cannot change in a resume. Choose a new output_dir."
+            )
         learner.restore(checkpoint.tensors(name), saved["updates"])
         if learner.loss_scale and saved["loss_scale"]:
             learner.loss_scale = LossScale(**saved["loss_scale"])
-    for key, component in _stateful(run):
-        if key in state["components"]:
-            component.load_state_dict(state["components"][key])
+    restore_components(run, state["components"])
 
 
 def _shapes(learner: Learner) -> dict[str, list[int]]:
@@ -49,6 +62,7 @@ def _describe(learner: Learner) -> dict[str, Any]:
         "updates": learner.updates,
         "loss_scale": learner.loss_scale and dataclasses.asdict(learner.loss_scale),
         "shapes": _shapes(learner),
+        "slots": learner.slots,
         # Enough to build the network again, which is all that an export needs.
         "task": blueprint.task,
         "model": dataclasses.asdict(blueprint.source.settings),

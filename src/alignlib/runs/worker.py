@@ -70,7 +70,9 @@ def _do(job: Job, config: Config, folder: RunFolder, ranks: Ranks, terminal: Ter
         with capped(ranks.device, config.parallel.max_memory_gb):
             if job.name == "train":
                 return Loop(session, folder, terminal, stop).train()
-            if job.name == "precompute":
+            if job.name == "rollout":
+                Loop(session, RunFolder(folder.path.parent), terminal, stop).roll_out()
+            elif job.name == "precompute":
                 session.store_reference()
             elif job.name == "eval":
                 scoring.evaluate(session, folder, terminal)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alignlib.core.batch import Batch
+from alignlib.core.bounds import Count
+from alignlib.core.streams import Key
 from alignlib.data.settings import Kind, Stage
 from alignlib.losses.base import Loss
 from alignlib.losses.distillation import Distillation
@@ -40,8 +42,14 @@ class Run(Protocol):
     def held_out(self) -> Batch:
         """The held-out rows with their replies. It is empty if they have none."""
 
-    def score(self, rollout: Batch) -> Batch:
+    def score(self, rollout: Batch, logged: bool = True) -> Batch:
         """The rows that the reward could score, with `scores`."""
+
+    def spare_prompts(self, count: int, key: Key) -> Batch:
+        """Training prompts drawn at random, which leaves the order of the steps' own as it is."""
+
+    def experience(self, prompts: Batch) -> Batch:
+        """What an on-policy trainer's `experience` gives, or gave in the job that stored it."""
 
     def with_reference(self, batch: Batch) -> Batch:
         """With `reference_log_probs`, each row's sum, unless the loss needs no reference."""
@@ -57,6 +65,7 @@ class Run(Protocol):
         """One optimizer step of each named role on its loss, or of none if `unless` holds of the losses' statistics.
 
         Where the run has a `pretrain` corpus, the policy also learns from one batch of it, by the loss `pretraining`.
+        A critic that is a head on the policy, when it alone is named, moves only that head.
         """
 
     def log(self, **metrics: Any) -> None:
@@ -79,6 +88,15 @@ class Trainer:
         """Whether held-out rows steer its training."""
         return False
 
+    @property
+    def batches_per_step(self) -> int:
+        return 1
+
+    @property
+    def idle_steps(self) -> int:
+        """The first steps, in which the policy does not learn."""
+        return 0
+
     def contradiction(self, config: Mapping[str, Any]) -> str | None:
         """What is wrong between its settings and the run's others, with the fix."""
         return None
@@ -88,6 +106,36 @@ class Trainer:
 
     def evaluate(self, run: Run, batch: Batch, /) -> None:
         """Logs metrics of the held-out rows, and changes nothing."""
+        raise NotImplementedError
+
+
+@dataclass
+class OnPolicyTrainer(Trainer):
+    """Its step has two halves, which separate jobs can do."""
+
+    encoder_decoders: ClassVar[bool] = True
+
+    rollout_batches: Count = 1  # of `train.batch_size` prompts, gathered before any update
+
+    @property
+    def batches_per_step(self) -> int:
+        return self.rollout_batches
+
+    @property
+    def responses_per_prompt(self) -> int:
+        return 1
+
+    def step(self, run: Run, prompts: Batch) -> None:
+        if experience := run.experience(prompts):
+            run.buffer.add(experience)
+            self.learn(run)
+
+    def experience(self, run: Run, prompts: Batch) -> Batch:
+        """Responses, with all that `learn` needs to know of them. It moves no weight."""
+        raise NotImplementedError
+
+    def learn(self, run: Run) -> None:
+        """Updates on the buffer's batches. It uses neither the reward nor the reference."""
         raise NotImplementedError
 
 
@@ -105,7 +153,7 @@ class OfflineTrainer(Trainer):
 class Distiller(Trainer):
     sections: ClassVar[dict[str, Any]] = {"teacher": {}, "optimizer": {"lr": 5e-5}}
     stage: ClassVar = "sft"
-    encoder_decoders: ClassVar = True
+    encoder_decoders: ClassVar[bool] = True
     reads_teacher_logits: ClassVar = True
 
     def evaluate(self, run: Run, batch: Batch, /) -> None:

@@ -15,12 +15,12 @@ from alignlib.losses.advantages import discounted_returns, whiten
 from alignlib.losses.base import Outputs
 from alignlib.losses.distillation import Distillation
 from alignlib.losses.divergences import ForwardKL, ReverseKL, mixture
-from alignlib.trainers.base import Distiller, Run
+from alignlib.trainers.base import Distiller, OnPolicyTrainer, Run
 
 
 @register("trainer", "minillm-kd")
 @dataclass
-class MiniLLM(Distiller):
+class MiniLLM(Distiller, OnPolicyTrainer):
     sections: ClassVar = Distiller.sections | {
         "loss": {"name": "ppo-clip"},
         "buffer": {"name": "on-policy", "epochs": 4},
@@ -44,7 +44,7 @@ class MiniLLM(Distiller):
             return "Here algorithm.kd_ratio acts only on pretraining text. Set pretrain.path."
         return None
 
-    def step(self, run: Run, prompts: Batch) -> None:
+    def experience(self, run: Run, prompts: Batch) -> Batch:
         rollout = run.sample(prompts, teacher_mix=self.teacher_mix)
         log_q = rollout["old_log_probs"]
         log_p = rollout["teacher_log_probs"] if self.teacher_mix else run.teacher.log_probs(rollout)
@@ -52,7 +52,9 @@ class MiniLLM(Distiller):
         returns = discounted_returns(rewards, rollout.lengths, self.gamma, per_token_left=self.length_norm)
         run.log(reward=rewards.mean(), importance_weight=(log_q - log_sampled).exp().mean())
         # Measured from the mixture, PPO's ratio is the importance weight times the student's own ratio.
-        run.buffer.add(rollout.with_tokens(advantages=whiten(returns), old_log_probs=log_sampled))
+        return rollout.with_tokens(advantages=whiten(returns), old_log_probs=log_sampled)
+
+    def learn(self, run: Run) -> None:
         for batch in run.buffer.batches():
             run.update(batch, policy=partial(self.loss, run), pretraining=Distillation(ForwardKL(), self.kd_ratio))
 

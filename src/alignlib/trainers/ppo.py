@@ -7,19 +7,19 @@ from functools import partial
 from typing import ClassVar
 
 from alignlib.core.batch import Batch
-from alignlib.core.bounds import Fraction, NonNegative, Positive
+from alignlib.core.bounds import Fraction, Natural, NonNegative, Positive
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.advantages import ScoreShaping, gae, whiten
 from alignlib.losses.base import Outputs
 from alignlib.losses.kl import KLPenalty
 from alignlib.losses.ppo import clipped_value_loss, drift
-from alignlib.trainers.base import Run, Statistics, Trainer
+from alignlib.trainers.base import OnPolicyTrainer, Run, Statistics
 
 
 @register("trainer", "ppo")
 @dataclass
-class PPO(Trainer):
+class PPO(OnPolicyTrainer):
     sections: ClassVar = {
         "loss": {"name": "ppo-clip"},
         "buffer": {"name": "on-policy"},
@@ -27,6 +27,7 @@ class PPO(Trainer):
         "reference": {},
         "critic": {},
         "sampling": {},
+        "pretrain": {},
         "optimizer": {"lr": 9.65e-6},
         "critic_optimizer": {"lr": 5e-6},
     }
@@ -40,11 +41,16 @@ class PPO(Trainer):
     value_coef: NonNegative | None = None  # by default 1 for a separate critic, and 0.1 for a head on the policy
     ratio_threshold: Positive = 10.0  # skip an update whose mean probability ratio is higher
     target_kl: Positive | None = None  # end a step's updates once the policy has moved 1.5 times this far
+    critic_warmup_steps: Natural = 0  # the first steps, in which only the critic learns
 
-    def step(self, run: Run, prompts: Batch) -> None:
+    @property
+    def idle_steps(self) -> int:
+        return self.critic_warmup_steps
+
+    def experience(self, run: Run, prompts: Batch) -> Batch:
         rollout = self.roll_out(run, prompts)
         if not rollout:
-            return
+            return rollout
         rewards = self.kl.rewards(rollout["log_ratio"], full=partial(run.policy.kl_to, run.reference, rollout))
         rewards += rollout.at_last_token(self.score(rollout["scores"], [row.stopped for row in rollout.rows]))
         values = run.critic.values(rollout)
@@ -52,17 +58,21 @@ class PPO(Trainer):
         returns = advantages + values
         if self.whiten_advantages:
             advantages = whiten(advantages)
-        run.buffer.add(rollout.with_tokens(advantages=advantages, returns=returns, old_values=values))
+        run.log(kl_coef=self.kl.beta)
+        self.kl.adapt(rollout["log_ratio"].sum().item() / len(rollout), len(rollout))
+        return rollout.with_tokens(advantages=advantages, returns=returns, old_values=values)
 
+    def learn(self, run: Run) -> None:
         policy_loss, value_loss = partial(self.policy_loss, run), partial(self.value_loss, run)
         for index, batch in enumerate(run.buffer.batches()):
+            if run.steps_done < self.critic_warmup_steps:
+                run.update(batch, critic=value_loss)
+                continue
             statistics = run.update(batch, policy=policy_loss, critic=value_loss, unless=self.unsafe)
             if index == 0:  # nothing has moved yet, so this is the sampler's disagreement with the training pass
                 run.log(sampler_gap=statistics["log_prob_gap"])
             if self.too_far(statistics):
                 break
-        run.log(kl_coef=self.kl.beta)
-        self.kl.adapt(rollout["log_ratio"].sum().item() / len(rollout), len(rollout))
 
     def evaluate(self, run: Run, prompts: Batch) -> None:
         self.roll_out(run, prompts)

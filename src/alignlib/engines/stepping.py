@@ -1,0 +1,83 @@
+"""Building and stepping an optimizer, alike for every engine."""
+
+import torch
+from torch import Tensor
+
+from alignlib.engines.optimizers import OptimizerSettings
+from alignlib.models.loading import Blueprint
+
+# The moving average is kept among the optimizer's state, so every layout shards, offloads and saves it with the rest.
+EMA = "ema"
+
+
+def build_optimizer(
+    settings: OptimizerSettings, blueprint: Blueprint, weights: dict[str, Tensor]
+) -> torch.optim.Optimizer:
+    lora_lr = blueprint.trained.lora.lr if blueprint.trained else None
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, weight in weights.items():
+        is_matrix = len(getattr(weight, "ds_shape", weight.shape)) > 1
+        lr = lora_lr if lora_lr is not None and ".lora_" in name else settings.lr
+        groups.setdefault((lr, settings.weight_decay if is_matrix else 0.0), []).append(weight)
+    return settings.build(
+        [
+            {"params": members, "peak_lr": lr, "weight_decay": decay, "full_decay": decay, EMA: settings.ema_decay}
+            for (lr, decay), members in groups.items()
+        ]
+    )
+
+
+def slots(settings: OptimizerSettings, dimensions: int) -> list[str]:
+    """What the optimizer keeps for a weight, found by trying it on one. It works any scalars out anew."""
+    weight = torch.nn.Parameter(torch.ones([2] * dimensions))
+    optimizer = settings.build([{"params": [weight], "weight_decay": 0.0, EMA: settings.ema_decay}])
+    apply(optimizer, 1.0)
+    return [name for name, value in optimizer.state[weight].items() if isinstance(value, Tensor) and value.dim()]
+
+
+def members(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """The tensors that it would update now. Under ZeRO these are flat shards, and they change from call to call."""
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+@torch.no_grad()
+def apply(optimizer: torch.optim.Optimizer, factor: float | None) -> None:
+    """Updates with the gradient times `factor`. With None nothing moves, but the optimizer's state comes to exist."""
+    weights = members(optimizer)
+    for weight in weights:
+        if weight.grad is None:  # ZeRO treats an unused weight so too
+            weight.grad = torch.zeros_like(weight)
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    decay = optimizer.param_groups[0][EMA]
+    fresh = [weight for weight in weights if not optimizer.state[weight]]
+    starts = {weight: weight.clone() for weight in fresh if decay is not None}
+    if factor is not None:
+        if factor != 1:
+            torch._foreach_mul_(gradients, factor)
+        type(optimizer).step(optimizer)  # an engine may have put a gate in place of the method
+    elif fresh:
+        torch._foreach_zero_(gradients)
+        _step_in_place(optimizer)
+    for weight, start in starts.items():
+        optimizer.state[weight][EMA] = start
+    if factor is not None and decay is not None:
+        torch._foreach_lerp_([optimizer.state[weight][EMA] for weight in weights], weights, 1 - decay)
+
+
+def _step_in_place(optimizer: torch.optim.Optimizer) -> None:
+    settings = [{key: group[key] for key in ("lr", "weight_decay")} for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group.update(lr=0.0, weight_decay=0.0)
+    type(optimizer).step(optimizer)
+    for group, own in zip(optimizer.param_groups, settings, strict=True):
+        group.update(own)
+    set_update_count(optimizer, 0)
+
+
+def set_update_count(optimizer: torch.optim.Optimizer, updates: int) -> None:
+    """Libraries count for each weight or for each group, in a tensor or an int."""
+    for holder in (*optimizer.state.values(), *optimizer.param_groups):
+        if isinstance(holder.get("step"), Tensor):
+            holder["step"].fill_(updates)
+        elif "step" in holder:
+            holder["step"] = updates

@@ -1,0 +1,108 @@
+"""GRPO (Shao et al., 2024) and RLOO (Ahmadian et al., 2024): a prompt's other responses stand in for a critic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from alignlib.core.batch import Batch
+from alignlib.core.bounds import Several
+from alignlib.core.lazy import torch
+from alignlib.core.registry import register
+from alignlib.losses.advantages import group_relative, leave_one_out, tied
+from alignlib.losses.ppo import drift
+from alignlib.trainers.base import OnPolicyTrainer, Run
+
+
+@dataclass
+class CriticFree(OnPolicyTrainer):
+    sections: ClassVar[dict] = {
+        "buffer": {"name": "on-policy"},
+        "reward": {"name": "sentiment"},
+        "reference": {},
+        "sampling": {},
+        "pretrain": {},
+        "optimizer": {"lr": 1e-6},
+    }
+
+    group_size: Several = 8  # responses to each prompt
+
+    @property
+    def responses_per_prompt(self) -> int:
+        return self.group_size
+
+    def groups(self, run: Run, prompts: Batch) -> Batch:
+        rollout = run.score(run.policy.sample(prompts.repeated(self.group_size)))
+        run.log(tied_groups=1 - len(untied(rollout)["group"].unique()) / len(prompts))
+        return rollout
+
+    def with_reference(self, run: Run, rollout: Batch) -> Batch:
+        if not (rollout and run.loss.uses_reference):
+            return rollout
+        log_probs = run.reference.log_probs(rollout)
+        run.log(kl=(rollout["old_log_probs"] - log_probs).sum() / len(rollout))
+        return rollout.with_tokens(reference_log_probs=log_probs)
+
+    def learn(self, run: Run) -> None:
+        for index, batch in enumerate(run.buffer.batches()):
+            statistics = run.update(batch, policy=lambda outputs, part: run.loss(outputs, part) | drift(outputs, part))
+            if index == 0:
+                run.log(sampler_gap=statistics["log_prob_gap"])
+
+    def evaluate(self, run: Run, prompts: Batch) -> None:
+        self.with_reference(run, run.score(run.policy.sample(prompts)))
+
+
+@register("trainer", "grpo")
+@dataclass
+class GRPO(CriticFree):
+    sections: ClassVar = CriticFree.sections | {"loss": {"name": "grpo"}}
+    loss_family: ClassVar = "group"
+
+    def experience(self, run: Run, prompts: Batch) -> Batch:
+        rollout = self.groups(run, prompts)
+        if run.loss.resample:
+            rollout = self.resampled(run, prompts, untied(rollout))
+        if not rollout:
+            return rollout
+        rollout = rollout.with_rows(
+            advantages=group_relative(rollout["scores"], rollout["group"], run.loss.scale_by_std),
+            max_new_tokens=torch.full([len(rollout)], run.policy.sampling.max_new_tokens),
+        )
+        if run.loss.mask_truncated:
+            rollout = rollout.where(torch.tensor([row.stopped for row in rollout.rows]))
+        return self.with_reference(run, rollout)
+
+    def resampled(self, run: Run, prompts: Batch, kept: Batch) -> Batch:
+        """DAPO's dynamic sampling: other prompts take the places of tied groups, which teach nothing."""
+        drawn = 0
+        for attempt in range(run.loss.resample):
+            if missing := len(prompts) - len(kept["group"].unique()):
+                spare = run.spare_prompts(missing, (*prompts.key, "resample", attempt))
+                rollout = run.policy.sample(spare.repeated(self.group_size, first=len(prompts) + drawn))
+                kept, drawn = kept + untied(run.score(rollout, logged=False)), drawn + missing
+        run.log(resampled_groups=drawn, trained_groups=len(kept["group"].unique()))
+        return kept
+
+
+@register("trainer", "rloo")
+@dataclass
+class RLOO(CriticFree):
+    sections: ClassVar = CriticFree.sections | {"loss": {"name": "rloo"}}
+    loss_family: ClassVar = "leave-one-out"
+
+    group_size: Several = 2
+
+    def experience(self, run: Run, prompts: Batch) -> Batch:
+        if not (rollout := self.with_reference(run, self.groups(run, prompts))):
+            return rollout
+        rewards = rollout["scores"]
+        if run.loss.uses_reference:
+            rewards = rewards - run.loss.beta * rollout.row_sums(
+                rollout["old_log_probs"] - rollout["reference_log_probs"]
+            )
+        return rollout.with_rows(advantages=leave_one_out(rewards, rollout["group"]))
+
+
+def untied(rollout: Batch) -> Batch:
+    return rollout.where(~tied(rollout["scores"], rollout["group"])) if rollout else rollout
