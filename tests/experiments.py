@@ -20,6 +20,7 @@ EXTRAS = (
 )
 EXTRAS += " critic_optimizer=sgd critic_optimizer.momentum=0.5 critic_optimizer.lr=0.01 algorithm.critic_warmup_steps=1"
 GROUPS = "algorithm.group_size=3 buffer.mini_batch_size=8"  # so groups are cut by mini-batches and by ranks
+LENGTH = "reward.parts.length.weight=0.3"
 STOPS = "sampling.stop_tokens=[b,c]"
 SAMPLED = {
     "ppo-value-head": f"{PPO} model.path={{gpt2}} {{vowels}} {STATEFUL}",
@@ -31,7 +32,7 @@ SAMPLED = {
     "ppo-saved-adapter": f"{PPO} model.path={{llama}} model.adapter={{adapter}} {CRITIC} critic.lora.rank=2",
     "ppo-t5": f"{PPO} model.path={{flan_t5}} {{vowels}} model.frozen_layers=1 algorithm.critic_warmup_steps=1",
     "ppo-extras": f"{PPO} model.path={{llama}} {{vowels}} {EXTRAS} {CORPUS}",
-    "ppo-disk": f"{PPO} buffer=disk model.path={{gpt2}} {{mix}} sampling.stop=[ab,e] sampling.stop_tokens=[z]",
+    "ppo-disk": f"{PPO} buffer=disk model.path={{gpt2}} {{mix}} {LENGTH} sampling.stop=[ab,e] {STOPS}",
     "grpo": f"{GROUPS} algorithm=grpo model.path={{tied_qwen2}} {{vowels}} loss.beta=0.1",
     "dapo-t5": f"{GROUPS} algorithm=grpo loss=dapo model.path={{t5}} reward=regex reward.pattern='[aeiou]'",
     "gspo": f"{GROUPS} algorithm=grpo loss=gspo model.path={{gpt2}} {{only_the_soup}}",
@@ -91,7 +92,7 @@ def arguments_of(sampled, given, model, adapter, folder):
     names |= {name: " ".join(tiny.reward(name)) for name in ("vowels", "only_the_soup")}
     names |= {
         "adapter": adapter,
-        "mix": f"reward=mix reward.parts.own.target={tiny.TESTS}/reward_functions.py:vowels reward.parts.length.weight=0.3",
+        "mix": f"reward=mix reward.parts.own.target={tiny.TESTS}/reward_functions.py:vowels",
         "chats": tiny.write_rows(folder / "chats.jsonl", chats),
         "corpus": tiny.write_rows(folder / "corpus.jsonl", [{"text": " ".join(row)} for row in texts]),
         "wide_llama": model("llama", seed=1, vocab_size=40),

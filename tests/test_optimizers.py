@@ -14,7 +14,7 @@ from alignlib.engines.optimizers import AdamW
 
 
 class PaperLamb(torch.optim.Optimizer):
-    """Algorithm 2 of You et al. (2020)."""
+    """Algorithm 2 of You et al. (2020), less the bias correction."""
 
     def __init__(self, groups, lr):
         super().__init__(groups, {"lr": lr})
@@ -23,13 +23,9 @@ class PaperLamb(torch.optim.Optimizer):
     def step(self):
         for group in self.param_groups:
             for weight in group["params"]:
-                m, v, t = self.state[weight].get("all", (0, 0, 0))
-                m, v, t = self.state[weight]["all"] = (
-                    0.9 * m + 0.1 * weight.grad,
-                    0.999 * v + 0.001 * weight.grad**2,
-                    t + 1,
-                )
-                update = m / (1 - 0.9**t) / ((v / (1 - 0.999**t)).sqrt() + 1e-6) + group["weight_decay"] * weight
+                m, v = self.state[weight].get("moments", (0, 0))
+                m, v = self.state[weight]["moments"] = 0.9 * m + 0.1 * weight.grad, 0.999 * v + 0.001 * weight.grad**2
+                update = m / (v.sqrt() + 1e-6) + group["weight_decay"] * weight
                 weight -= group["lr"] * weight.norm() / update.norm() * update
 
 

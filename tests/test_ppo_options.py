@@ -1,6 +1,7 @@
 """Encoder-decoders, frozen layers, the moving average, the critic's warm-up, dropout and stops."""
 
 import copy
+import re
 
 import pytest
 import tiny
@@ -149,13 +150,11 @@ def test_a_response_ends_at_its_first_stop_string_or_token(architecture, ppo, mo
         return [run.template.response_text(row) for row in rows], rows
 
     texts, free = sample()
-    text = next(text for text in texts if len(text) == 12 and text[4:7].isalpha())
-    ended, rows = sample(f"sampling.stop=['{text[4:7]}']")
-    assert ended == ["".join(each.partition(text[4:7])[:2]) for each in texts]
-    assert [row.stopped for row in rows] == [
-        row.stopped or text[4:7] in each for row, each in zip(free, texts, strict=True)
-    ]
-    assert sample(f"sampling.stop_tokens=['{text[4]}']")[0] == [each.partition(text[4])[0] for each in texts]
+    stop = re.search("[a-z]{3}", max(texts, key=len)[2:])[0]
+    ended, rows = sample(f"sampling.stop=[{stop}]")
+    assert ended == ["".join(text.partition(stop)[:2]) for text in texts] != texts
+    assert [row.stopped for row in rows] == [row.stopped or stop in text for row, text in zip(free, texts, strict=True)]
+    assert sample(f"sampling.stop_tokens=[{stop[0]}]")[0] == [text.partition(stop[0])[0] for text in texts]
 
 
 def test_a_stop_token_that_is_not_one_token_is_refused(ppo):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -94,11 +95,17 @@ class Adafactor(OptimizerSettings):
 @register("optimizer", "lamb")
 @dataclass
 class LAMB(OptimizerSettings):
+    """With no bias correction of the moments, which the trust ratio all but cancels."""
+
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     eps: Positive = 1e-6
 
     def build(self, groups: Groups) -> torch.optim.Optimizer:
         from pytorch_optimizer import Lamb
 
-        # The paper's decay is part of the update that the trust ratio scales.
-        return Lamb(groups, betas=self.betas, eps=self.eps, weight_decouple=False, max_grad_norm=0, foreach=False)
+        # The paper's decay is part of the update that the trust ratio scales. Without `adam_debias` the library
+        # would make the first steps up to ten times as long as `lr` says.
+        options = {"weight_decouple": False, "adam_debias": True, "max_grad_norm": 0, "foreach": False}
+        optimizer = Lamb(groups, betas=self.betas, eps=self.eps, **options)
+        optimizer.clamp = math.inf  # of a weight's norm; its own 10 would slow every large matrix
+        return optimizer
