@@ -36,11 +36,12 @@ check-wheel: install
 	cd dist/unpacked && test -f alignlib/data/demo/train.jsonl
 	cd dist/unpacked && ../../$(BIN)/python -m alignlib model=opt-1.3b --cfg job | grep facebook/opt-1.3b
 
-# TRL gets an environment of its own, since it must not shape ours.
+# TRL gets an environment of its own, since it must not shape ours. Some work is faster in a second release.
 .venv-trl/.installed: benchmarks/requirements-trl.txt
 	$(PYTHON) -m venv .venv-trl
 	.venv-trl/bin/pip install --quiet --requirement $<
+	.venv-trl/bin/pip install --quiet --no-deps --upgrade --target .venv-trl/trl-1.20.0 trl==1.20.0
 	touch $@
 
 benchmark: install .venv-trl/.installed
-	$(BIN)/python benchmarks/ppo.py --trl-python .venv-trl/bin/python $(ARGS)
+	$(BIN)/python benchmarks/speed.py $(ARGS)

@@ -78,7 +78,9 @@ def kill_once(command: list[str], folder: Path, generator: random.Random, in_sav
 def result(folder: Path) -> tuple[object, ...]:
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     files = ("samples.jsonl", "eval_samples.jsonl", "model/model.safetensors", "critic/model.safetensors")
-    return [line | {"seconds": 0} for line in lines], *((folder / name).read_bytes() for name in files)
+    return [{key: line[key] for key in line if "second" not in key and "memory" not in key} for line in lines], *(
+        (folder / name).read_bytes() for name in files
+    )
 
 
 def soak(work: Path, kills: int, seed: int) -> Report:

@@ -1,5 +1,7 @@
 """What the layout test and the resume test run. An algorithm joins both with a line in EXPERIMENTS."""
 
+import re
+
 import pytest
 import tiny
 from torch.testing import assert_close
@@ -81,7 +83,7 @@ SPLITTABLE = [
 ]  # Llama, OPT, tied Qwen2
 # With max_in_cpu at 0, even tiny weights really go to the disk.
 NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
-UNCOMPARED = {"seconds", "staleness", "eval/exposure_bias_curve"}  # whose last point is compared
+UNCOMPARED = re.compile("second|peak_memory|staleness|exposure_bias_curve")  # whose last point is compared
 
 
 def arguments_of(sampled, given, model, adapter, folder):
@@ -113,7 +115,7 @@ def assert_same_run(actual, expected, tolerance=1e-4):
     for name in ("samples.jsonl", "eval_samples.jsonl", "metrics.jsonl"):
         if (expected / name).exists():
             for lines in zip(tiny.read_lines(actual / name), tiny.read_lines(expected / name), strict=True):
-                mine, theirs = ({key: line[key] for key in line.keys() - UNCOMPARED} for line in lines)
+                mine, theirs = ({key: line[key] for key in line if not UNCOMPARED.search(key)} for line in lines)
                 assert mine == pytest.approx(theirs, abs=tolerance)
     assert tiny.weights(expected)
     assert_close(tiny.weights(actual), tiny.weights(expected), atol=tolerance, rtol=0)

@@ -139,8 +139,8 @@ class Batch:
         part = self.select(indices)
         return replace(
             part,
-            per_token={name: values.to(device) for name, values in part.per_token.items()},
-            per_row={name: values.to(device) for name, values in part.per_row.items()},
+            per_token={name: values.to(device, non_blocking=True) for name, values in part.per_token.items()},
+            per_row={name: values.to(device, non_blocking=True) for name, values in part.per_row.items()},
             whole=self,
         )
 
@@ -157,11 +157,11 @@ class Batch:
 
     def row_means(self, per_token: torch.Tensor) -> torch.Tensor:
         sums = self.row_sums(per_token)
-        return sums / sums.new_tensor(self.lengths)
+        return sums / torch.tensor(self.lengths).to(sums.device, non_blocking=True)
 
     def spread(self, per_row: torch.Tensor) -> torch.Tensor:
         """Each row's value at all of its targets."""
-        lengths = torch.tensor(self.lengths, device=per_row.device)
+        lengths = torch.tensor(self.lengths).to(per_row.device, non_blocking=True)
         return per_row.repeat_interleave(lengths, output_size=self.target_count)
 
     def at_last_token(self, per_row: torch.Tensor) -> torch.Tensor:

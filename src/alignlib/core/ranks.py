@@ -7,10 +7,11 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from alignlib.core.clock import Clock
 from alignlib.core.errors import UserError
 from alignlib.core.lazy import torch
 
@@ -42,6 +43,7 @@ class Ranks:
     device: torch.device
     rank: int = 0
     size: int = 1
+    clock: Clock = field(default_factory=Clock, compare=False)
 
     @classmethod
     def join(cls) -> Ranks:
@@ -85,14 +87,16 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        torch.distributed.all_gather_object(values, value)
+        with self.clock.phase("waiting"):
+            torch.distributed.all_gather_object(values, value)
         return values
 
     def any(self, flag: bool) -> bool:
         if self.size == 1:
             return flag
         count = torch.tensor(int(flag), device=self.device)
-        torch.distributed.all_reduce(count)
+        with self.clock.phase("waiting"):
+            torch.distributed.all_reduce(count)
         return bool(count)
 
     def on_main(self, action: Callable[[], Value]) -> Value:

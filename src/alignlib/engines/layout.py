@@ -17,7 +17,10 @@ from alignlib.engines.placement import Placement, check_machine, place
 from alignlib.engines.settings import ParallelSettings
 from alignlib.engines.torch_engine import TorchEngine
 from alignlib.models.blocks import compile_blocks
+from alignlib.models.flex import Flex, Survey
 from alignlib.models.loading import Blueprint
+from alignlib.models.products import use_fast_products
+from alignlib.models.static_decoding import StaticDecoding
 
 logger = logging.getLogger(__name__)
 
@@ -68,15 +71,23 @@ class Layout:
         if blueprint.generates:
             with torch.no_grad():
                 engine.run(engine.network.measure_logit_transform)
-        if self.settings.compile and blueprint.packs:
-            compile_blocks(engine.network.model, "parallel.compile")
-        elif self.settings.compile:
-            logger.warning(
-                f"parallel.compile leaves {blueprint.source.path} as it is: only packed models are compiled."
-            )
+        self._speed_up(engine, blueprint)
         if placement.rests_on_cpu:
             engine.network.to("cpu")
         return engine
+
+    def _speed_up(self, engine: Engine, blueprint: Blueprint) -> None:
+        network, on_cpu = engine.network, self.ranks.device.type == "cpu"
+        if not on_cpu and self.settings.gpu_kernels and blueprint.packs:
+            use_gpu_kernels(engine, blueprint)
+        if self.settings.compile and blueprint.packs:
+            return compile_blocks(network.model, "parallel.compile")
+        if self.settings.compile:
+            logger.warning(
+                f"parallel.compile leaves {blueprint.source.path} as it is: only packed models are compiled."
+            )
+        if on_cpu:
+            use_fast_products(network)
 
     def close(self) -> None:
         for folder in self._swap_folders:
@@ -100,3 +111,14 @@ class Layout:
             )
             return False
         return True
+
+
+def use_gpu_kernels(engine: Engine, blueprint: Blueprint) -> None:
+    """Neither communicates, so ranks may come to different verdicts."""
+    network, survey = engine.network, Survey()
+    with torch.no_grad():
+        engine.run(lambda: network.packed([[network.pad_id]], survey))
+    if survey.flex_works(blueprint.learns):
+        network.layout = Flex
+    if blueprint.generates and engine.placement.tensor_parallel == 1:
+        network.static_decoding = StaticDecoding(network)

@@ -49,7 +49,7 @@ class Role:
         """
         settings = settings or self.sampling
         roles = [self, self.teacher] if teacher_mix and self.teacher else [self]
-        with ExitStack() as stack:
+        with self.ranks.clock.phase("sampling"), ExitStack() as stack:
             for role in roles:
                 stack.enter_context(role._in_use())
             engines = [role.engine for role in roles]
@@ -107,13 +107,13 @@ class Role:
     @torch.no_grad()
     def classify(self, rows: Sequence[Sequence[int]]) -> Tensor:
         """[rows, labels]: a classifier's logits for rows of its own tokens."""
-        mine: dict[int, list[float]] = {}
-        with self._in_use():
+        found: dict[int, Tensor] = {}
+        with self.ranks.clock.phase("scoring"), self._in_use():
             for indices, real in self._micro_batches([len(row) for row in rows]):
                 logits = self.engine.run(partial(self.engine.network.classify, [rows[index] for index in indices]))
                 if real:
-                    mine.update(zip(indices, logits.tolist(), strict=True))
-        return torch.tensor(self.ranks.merge(mine))
+                    found.update(zip(indices, logits, strict=True))
+            return self._gathered(found).view(len(rows), -1)
 
     def backward(self, batch: Batch, loss: Loss, scale: float = 1.0, update: int = 0) -> dict[str, float]:
         """Accumulates the gradient of `scale` times a loss over the whole batch. Returns the loss's terms."""
@@ -145,7 +145,7 @@ class Role:
     @torch.no_grad()
     def measure(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """A loss's terms over the whole batch, with no gradient."""
-        with self._in_use():
+        with self.ranks.clock.phase("scoring"), self._in_use():
             return self._terms(batch, loss, lambda *_: None, in_step=False)
 
     def _terms(self, batch: Batch, loss: Loss, use: Callable[[Tensor, bool], None], in_step: bool) -> dict[str, float]:
@@ -164,12 +164,17 @@ class Role:
 
     @torch.no_grad()
     def _per_token(self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], in_step: bool = False) -> Tensor:
-        mine: dict[int, numpy.ndarray] = {}
-        with self._in_use():
+        found: dict[int, Tensor] = {}
+        with self.ranks.clock.phase("scoring"), self._in_use():
             for indices, real, flat in self._passes(batch, read, in_step):
-                values = flat.cpu().split([batch.lengths[index] for index in indices])
                 if real:
-                    mine.update(zip(indices, (row.numpy() for row in values), strict=True))
+                    found.update(zip(indices, flat.split([batch.lengths[index] for index in indices]), strict=True))
+            return self._gathered(found)
+
+    def _gathered(self, found: dict[int, Tensor]) -> Tensor:
+        """All ranks' values, row after row. This is the call's one copy to the host."""
+        values = torch.cat([*found.values()]).cpu().split([len(each) for each in found.values()]) if found else ()
+        mine = {index: each.numpy() for index, each in zip(found, values, strict=True)}
         return torch.from_numpy(numpy.concatenate(self.ranks.merge(mine)))
 
     @contextmanager

@@ -18,6 +18,7 @@ from alignlib.engines.engine import Engine
 from alignlib.engines.planner import fill, pieces, share_out
 from alignlib.models.beams import beam_search
 from alignlib.models.loading import stop_tokens
+from alignlib.models.products import packing
 from alignlib.models.sampler import Call, Response, Sampler
 from alignlib.models.settings import DecodingSettings, SamplingSettings
 from alignlib.models.source import ModelSource
@@ -32,7 +33,8 @@ def decoding(engines: Sequence[Engine], ranks: Ranks) -> Iterator[Call | None]:
     with ExitStack() as stack:
         whole = [stack.enter_context(engine.decoding()) for engine in engines]
         if all(whole):
-            yield None
+            with packing():
+                yield None
             return
 
         def in_step(works: Sequence[Callable[[], Tensor]]) -> list[Tensor]:

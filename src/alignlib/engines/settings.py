@@ -21,6 +21,7 @@ class ParallelSettings:
     gather_for_sampling: bool | Literal["auto"] = "auto"  # under ZeRO-3; auto: when the weights fit
     max_memory_gb: Positive | None = None  # of one device, in GiB
     compile: bool = False
+    gpu_kernels: bool = True  # FlexAttention and the compiled decoding step, each once it has passed its check
     deepspeed: dict[str, Any] | str | None = None  # raw settings, or the JSON file that holds them
 
     def __post_init__(self) -> None:

@@ -58,7 +58,7 @@ class Kernel:
 
 
 class Layout(Protocol):
-    def attend(self, layer: torch.nn.Module, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+    def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Packed:
     lengths: Sequence[int]
     # A row may leave out so many opening tokens, and attend to those of the last row that left out none.
     borrowed: Sequence[int] = ()
+    read: Tensor | None = None  # the positions whose final states are used, each once; by default all
 
     def attend(self, layer: torch.nn.Module, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows = zip(*(states.split(list(self.lengths), dim=2) for states in (query, key, value)), strict=True)
@@ -82,7 +83,13 @@ class Packed:
         return torch.cat(results, dim=1)
 
 
-@torch.compiler.disable  # its loops follow the rows, so it would be compiled anew for each batch
+def _attend(layout: Layout, *arguments: Any) -> Tensor:
+    return layout.attend(*arguments)
+
+
+_attend_uncompiled = torch.compiler.disable(_attend)  # loops that follow the rows would be compiled for each batch
+
+
 def _attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -97,7 +104,8 @@ def _attention(
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    return layout.attend(module, Kernel(scaling, sliding_window, softcap, dropout), query, key, value), None
+    attend = _attend if getattr(layout, "static", False) else _attend_uncompiled
+    return attend(layout, module, Kernel(scaling, sliding_window, softcap, dropout), query, key, value), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from alignlib.core.errors import UserError
@@ -21,6 +22,31 @@ def compile_blocks(model: Any, key: str) -> None:
     """Blocks share their code, so one compilation serves them all. Attention over ragged rows stays outside it."""
     for block in _blocks(model, key):
         block.forward = torch.compile(block.forward, dynamic=True)
+
+
+def fuse_activations(model: Any) -> None:
+    """transformers spells these out in eight operations, and keeps four results for the backward pass."""
+    for module in model.modules():
+        if isinstance(module, NewGELUActivation | FastGELUActivation):
+            module.forward = partial(torch.nn.functional.gelu, approximate="tanh")
+
+
+def trim_last_block(model: Any) -> None:
+    """Nothing attends to its output, so its feed-forward runs only at the positions that the layout says are read."""
+    block, read = blocks_of(model)[-1], None
+
+    def note(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        nonlocal read
+        read = getattr(options.get("layout"), "read", None)
+        return forward(*arguments, **options)
+
+    def where_read(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
+        if read is None:
+            return forward(hidden)
+        return torch.zeros_like(hidden).index_copy_(1, read, forward(hidden.index_select(1, read)))
+
+    if hasattr(block, "mlp"):
+        block.forward, block.mlp.forward = partial(note, block.forward), partial(where_read, block.mlp.forward)
 
 
 def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

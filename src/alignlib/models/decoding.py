@@ -1,17 +1,19 @@
 """Running a network one token at a time, with a cache. A decoder returns hidden states, one per live row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache
 
 from alignlib.core.batch import Row
 from alignlib.models.attention import Kernel, Packed
 from alignlib.models.encoder_decoder import EncoderDecoderNetwork
 from alignlib.models.network import Network, Tokens
+
+Cached = dict[int, tuple[Tensor, Tensor]]  # keys and values, by layer
 
 
 class Decoder(Protocol):
@@ -31,21 +33,28 @@ class PackedDecoder:
         self.network = network
         self.rows, self.capacity = rows, capacity
         self.lengths: list[int] = []
-        self.layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self.layers: Cached = {}
 
     def prefill(self, prompts: Tokens) -> Tensor:
-        lengths = [len(prompt) for prompt in prompts]
+        tensor, lengths = self.network.tensor, [len(prompt) for prompt in prompts]
         slots = [len(self.lengths) + row for row, length in enumerate(lengths) for _ in range(length)]
         positions = [position for length in lengths for position in range(length)]
         self.lengths += lengths
-        layout = _Prefill(self, self.network.tensor(slots), self.network.tensor(positions), Packed(lengths))
-        return self.network.packed(prompts, layout)[self.network.tensor(lengths).cumsum(0) - 1]
+        ends = tensor(lengths).cumsum(0) - 1
+        layout = _Prefill(self, tensor(slots), tensor(positions), self.network.layout(lengths), ends)
+        return self.network.packed(prompts, layout)[ends]
 
     def step(self, tokens: Tensor) -> Tensor:
-        positions = self.network.tensor(self.lengths)
+        layout = self.next_step(max(self.lengths) + 1)
         self.lengths = [length + 1 for length in self.lengths]
-        layout = _Step(self, torch.arange(len(tokens), device=tokens.device), positions, max(self.lengths))
-        return self.network.trunk(tokens, positions, layout)
+        return self.network.trunk(tokens, layout.positions, layout)
+
+    def next_step(self, width: int, static: bool = False) -> "Step":
+        count = len(self.lengths)
+        layers = {
+            at: (keys[:count, :, :width], values[:count, :, :width]) for at, (keys, values) in self.layers.items()
+        }
+        return Step(layers, torch.arange(count, device=self.network.device), self.network.tensor(self.lengths), static)
 
     def keep(self, slots: Sequence[int]) -> None:
         self.lengths = [self.lengths[slot] for slot in slots]
@@ -55,13 +64,10 @@ class PackedDecoder:
                 for states in stored:
                     states[new] = states[old]
 
-    def store(self, layer: nn.Module, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
-        if layer not in self.layers:
-            # Zeros, since a masked NaN still spoils attention.
-            keys, values = (new.new_zeros(self.rows, new.shape[1], self.capacity, new.shape[3]) for new in (key, value))
-            self.layers[layer] = keys, values
-        for states, new in zip(self.layers[layer], (key, value), strict=True):
-            states[slots, :, positions] = new[0].transpose(0, 1)
+
+def _store(cached: Iterable[Tensor], slots: Tensor, positions: Tensor, key: Tensor, value: Tensor) -> None:
+    for states, new in zip(cached, (key, value), strict=True):
+        states[slots, :, positions] = new[0].transpose(0, 1)
 
 
 @dataclass(frozen=True)
@@ -70,24 +76,34 @@ class _Prefill:
     slots: Tensor
     positions: Tensor
     packed: Packed
+    read: Tensor
 
-    def attend(self, layer: nn.Module, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.decoder.store(layer, self.slots, self.positions, key, value)
+    def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        decoder = self.decoder
+        if layer.layer_idx not in decoder.layers:
+            # Zeros, since a masked NaN still spoils attention.
+            shape = decoder.rows, key.shape[1], decoder.capacity, key.shape[3]
+            decoder.layers[layer.layer_idx] = key.new_zeros(shape), value.new_zeros(shape)
+        _store(decoder.layers[layer.layer_idx], self.slots, self.positions, key, value)
         return self.packed.attend(layer, kernel, query, key, value)
 
 
 @dataclass(frozen=True)
-class _Step:
-    decoder: PackedDecoder
+class Step:
+    """The layout of one new token for each row."""
+
+    layers: Cached
     slots: Tensor
     positions: Tensor
-    longest: int
+    static: bool  # the next step has the same shapes, so it may be compiled
 
-    def attend(self, layer: nn.Module, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.decoder.store(layer, self.slots, self.positions, key, value)
-        keys, values = (states[: len(self.slots), :, : self.longest] for states in self.decoder.layers[layer])
-        mask = kernel.visible(self.positions, self.longest)[:, None, None]
-        return kernel.masked(query.transpose(0, 2), keys, values, mask).permute(2, 0, 1, 3)
+    def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self.layers[layer.layer_idx]
+        _store((keys, values), self.slots, self.positions, key, value)
+        # The heads that share keys stand as several queries of one head, so that the cache is read once.
+        queries = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
+        mask = kernel.visible(self.positions, keys.shape[2])[:, None, None]
+        return kernel.masked(queries, keys, values, mask).flatten(1, 2)[None]
 
 
 class NativeDecoder:

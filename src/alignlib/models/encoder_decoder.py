@@ -29,7 +29,8 @@ class EncoderDecoderNetwork(Network):
         # The start token is attended to even where its id is the padding's, since the mask comes from lengths.
         inputs = self.padded([[self.start_id, *row.response[:-1]] for row in rows])
         states = self.model.get_decoder()(**inputs, **encoded, use_cache=False).last_hidden_state
-        return states[inputs["attention_mask"].bool()]
+        places = [(index, at) for index, row in enumerate(rows) for at in range(len(row.response))]
+        return states[tuple(self.tensor(places).T)]
 
     @property
     def _head_input_scale(self) -> float:

@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+
+from alignlib.models.products import product
 
 CHUNK_LOGITS = 2**24  # 64 MiB in fp32
+KEPT_CHUNKS = 3  # for the backward pass, which computes any others again
+SLICE = 4096  # tokens of the vocabulary, whose gradient fits a CPU's cache
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,7 @@ class Head:
         """In fp32, with no gradient."""
         with torch.no_grad():
             weight, bias = self.weight[: self.width], None if self.bias is None else self.bias[: self.width]
-            if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-                # oneDNN is two to three times as fast as the default on the few rows of a decoding step.
-                product = linear(hidden.to_mkldnn(), weight, bias).to_dense()
-            else:
-                product = linear(hidden, weight, bias).float()
-            return self.transform.apply_(product)
+            return self.transform.apply_(product(hidden, weight, bias).float())
 
     def chunks(self, count: int, finer: int = 1) -> Iterator[slice]:
         size = max(1, CHUNK_LOGITS // finer // len(self.weight))
@@ -82,11 +80,11 @@ class HeadGradients:
 
     def add(self, chunk: slice, grad: Tensor) -> None:
         grad, width = grad.to(self.inputs.dtype), self.head.width
-        self.hidden[chunk] = grad @ self.head.weight[:width]
-        if self.weight is not None and grad.dtype == torch.float32:
-            self.weight[:width].addmm_(grad.T, self.inputs[chunk])
-        elif self.weight is not None:
-            self.weight[:width] += grad.T @ self.inputs[chunk]
+        inputs, size = self.inputs[chunk].T, SLICE if grad.is_cpu and grad.dtype == torch.float32 else grad.shape[1]
+        slices = [slice(start, min(start + size, grad.shape[1])) for start in range(0, grad.shape[1], size)]
+        self.hidden[chunk] = sum(product(grad[:, each], self.head.weight[each].T) for each in slices)  # type: ignore[assignment]
+        for each in slices if self.weight is not None else ():
+            self.weight[each].add_(product(grad[:, each].T, inputs))  # type: ignore[index]
         if self.bias is not None:
             self.bias[:width] += grad.sum(0)
 
@@ -95,13 +93,16 @@ class HeadGradients:
 
 
 class _TargetLogProbs(torch.autograd.Function):
-    """Keeps no logits for the backward pass, which computes each chunk again."""
-
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head) -> Tensor:
         log_probs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        ctx.kept = []
         for chunk in head.chunks(len(hidden)):
-            log_probs[chunk] = head.logits(hidden[chunk]).log_softmax(-1).gather(-1, targets[chunk, None])[:, 0]
+            every = head.logits(hidden[chunk])
+            torch.log_softmax(every, -1, out=every)
+            log_probs[chunk] = every.gather(-1, targets[chunk, None])[:, 0]
+            if hidden.requires_grad and len(ctx.kept) < KEPT_CHUNKS and not head.transform.cap:
+                ctx.kept.append(every)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.transform, ctx.width = head.transform, head.width
         return log_probs
@@ -112,9 +113,13 @@ class _TargetLogProbs(torch.autograd.Function):
         head = Head(weight, bias, ctx.transform, ctx.width)
         gradients = head.gradients(hidden, ctx.needs_input_grad)
         for chunk in head.chunks(len(hidden)):
-            logits = head.logits(hidden[chunk])
+            slope: Tensor | float
+            if ctx.kept:
+                grad, slope = ctx.kept.pop(0).exp_(), head.transform.scale
+            else:
+                logits = head.logits(hidden[chunk])
+                grad, slope = logits.softmax(-1), head.transform.slope(logits)
             # d log p(target) / d logits = one_hot(target) - p
-            grad = logits.softmax(-1)
             grad[torch.arange(len(grad), device=grad.device), targets[chunk]] -= 1
-            gradients.add(chunk, grad.mul_(-upstream[chunk, None] * head.transform.slope(logits)))
+            gradients.add(chunk, grad.mul_(-upstream[chunk, None] * slope))
         return *gradients.result(), None, None

@@ -11,7 +11,7 @@ from torch import nn
 
 from alignlib.core.errors import UserError
 from alignlib.models.attention import IMPLEMENTATION, PACKABLE
-from alignlib.models.blocks import checkpoint_blocks
+from alignlib.models.blocks import checkpoint_blocks, fuse_activations, trim_last_block
 from alignlib.models.encoder_decoder import EncoderDecoderNetwork
 from alignlib.models.frozen_layers import StartingTop, freeze_bottom
 from alignlib.models.network import Network, Writable
@@ -86,6 +86,10 @@ def load_network(
         if blueprint.keeps_start:
             twin = _load_model(blueprint, dtype, device)[0]  # shards cannot be copied
             start = StartingTop(model, twin, bottom)
+    for each in filter(None, (model, start)):
+        fuse_activations(each)
+    if blueprint.packs:
+        trim_last_block(model)
     if trained and trained.gradient_checkpointing:
         checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
     kind = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network

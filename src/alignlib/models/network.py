@@ -46,6 +46,8 @@ class Network(nn.Module):
         self.packs = model.config._attn_implementation == IMPLEMENTATION
         self.logit_transform = LogitTransform()
         self.width: int | None = None  # beside a teacher, the tokens that exist
+        self.layout: type[Packed] = Packed  # or one with a faster kernel
+        self.static_decoding: Any = None  # a `StaticDecoding`, on a GPU
         self.eval()  # with dropout, two passes over one text would disagree
 
     def forward(self, work: Callable[[], Result]) -> Result:
@@ -53,7 +55,7 @@ class Network(nn.Module):
         return work()
 
     def tensor(self, values: Any) -> Tensor:
-        return torch.tensor(values, device=self.device)
+        return torch.tensor(values).to(self.device, non_blocking=True)  # a blocking copy would wait for the GPU
 
     def trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
@@ -100,7 +102,8 @@ class Network(nn.Module):
             if not count:
                 lender = start
             wanted += [lender + at if at < count else start + at - count for at in own]
-        return self.packed(rows, Packed(lengths, borrowed), borrowed)[self.tensor(wanted)]
+        layout = self.layout(lengths, borrowed, self.tensor(sorted(set(wanted))))
+        return self.packed(rows, layout, borrowed).index_select(0, self.tensor(wanted))
 
     def packed(self, rows: Tokens, layout: Layout, borrowed: Sequence[int] = ()) -> Tensor:
         spans = [range(start, len(row)) for row, start in itertools.zip_longest(rows, borrowed, fillvalue=0)]  # type: ignore[arg-type]

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
-from alignlib.models.decoding import decoder_for
+from alignlib.models.decoding import Decoder, decoder_for
 from alignlib.models.network import Network, Tokens
 from alignlib.models.settings import DecodingSettings, SamplingSettings
+from alignlib.models.static_decoding import StaticDecoder
 from alignlib.models.stopping import StopStrings
+
+STATIC_INTERVAL = 16  # tokens
 
 # Runs a piece of work for each network, where it may read that one's weights.
 Call = Callable[[Sequence[Callable[[], Tensor]]], list[Tensor]]
@@ -68,7 +71,9 @@ class Sampler:
         distinct = [prompt for group in groups for prompt in group]
         prompts = [distinct[owner] for owner in owners]
         capacity = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
-        decoders = [decoder_for(network, len(prompts), capacity, in_step=bool(call)) for network in self.networks]
+        decoders = [_decoder(network, len(prompts), capacity, in_step=bool(call)) for network in self.networks]
+        static = all(isinstance(decoder, StaticDecoder) for decoder in decoders)
+        interval = STATIC_INTERVAL if static and not self.stop_strings else 1
 
         def advance(method: str, given: Any) -> list[Tensor]:
             pairs = zip(self.networks, decoders, strict=True)
@@ -97,13 +102,17 @@ class Sampler:
             )
             chosen = [each.gather(-1, drawn[:, None])[:, 0] for each in (own, *teacher)]
             records[:, live, position] = torch.stack([chosen[0], -probs.mul_(own).nansum(-1), *chosen[1:]])
-            finished = torch.isin(drawn, stop) | (ends[live] == position + 1)
+            finished = torch.isin(drawn, stop)
             if self.stop_strings:
                 finished |= self._spelt(prompts, tokens[live, : position + 1], live, spelt)
-            if any(done := finished.tolist()):
-                ends[live[finished]] = position + 1
-                if all(done):
-                    break
+            ends[live] = torch.where(finished, ends[live].clamp(max=position + 1), ends[live])
+            if position + 1 == max(limits):
+                break
+            # Asking which rows have finished makes the host wait for the device.
+            done = (ends[live] <= position + 1).tolist() if (position + 1) % interval == 0 else [False]
+            if all(done):
+                break
+            if sum(done) > (len(done) // 4 if interval > 1 else 0):  # a static step must be recorded again
                 slots = _fill_gaps(done)
                 for decoder in decoders:
                     decoder.keep(slots)
@@ -151,6 +160,12 @@ class Sampler:
         if settings.greedy:
             return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
         return logits.softmax(-1)
+
+
+def _decoder(network: Network, rows: int, capacity: int, in_step: bool) -> Decoder:
+    if network.static_decoding and not in_step and (forward := network.static_decoding.forward):
+        return StaticDecoder(forward, network, rows, capacity)
+    return decoder_for(network, rows, capacity, in_step)
 
 
 def _fill_gaps(finished: list[bool]) -> list[int]:

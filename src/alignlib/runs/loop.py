@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import time
 from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from alignlib.engines.memory import peak_gb
 from alignlib.evaluation.rollouts import CollapseWatch
 from alignlib.runs import changes, scoring, state
 from alignlib.runs.checkpoint import Checkpoint
+from alignlib.runs.costs import measured, traced
 from alignlib.runs.ensemble import only_rolls_out
 from alignlib.runs.experience import ExperienceStore
 from alignlib.runs.folder import RunFolder, now
@@ -47,6 +47,8 @@ class Loop:
         run = self.run
         if run.config.checkpoint.best and not run.data.held_out:
             raise UserError("checkpoint.best needs held-out rows. Set data.eval_path or data.eval_fraction.")
+        if (run.config.log.profile_step or 0) > run.total_steps:
+            raise UserError(f"log.profile_step is past the run's {run.total_steps} steps. Lower it.")
         self._metrics = scoring.chosen_metrics(run)
         self._trackers = Trackers()
         self._smoothed: float | None = None
@@ -186,11 +188,14 @@ class Loop:
         return steps is not None and self.step % steps == 0
 
     def _take_step(self) -> dict[str, float]:
-        run, step, started = self.run, self.step, time.perf_counter()
+        run, step = self.run, self.step
         self._fresh_sheet("train")
         run.steps_done = step - 1
-        batch = run.data.batch(step, run.config.step_size)
-        run.config.algorithm.step(run, batch)
+        trace = self.folder.path / "profile" / f"step-{step}-rank-{run.ranks.rank}.json"
+        with traced(trace) if step == run.config.log.profile_step else nullcontext(), measured(run.ranks) as costs:
+            with run.ranks.clock.phase("waiting"):
+                batch = run.data.batch(step, run.config.step_size)
+            run.config.algorithm.step(run, batch)
         metrics = run.sheet.metrics()
         if self._store and self._store.evaluation and step - 1 not in (line["step"] for line in self._evaluations()):
             self._record(self._store.evaluation)
@@ -205,7 +210,7 @@ class Loop:
             "lr": run.learners["policy"].lr,
             "tokens": batch.token_count,
         }
-        line |= {**metrics, "seconds": time.perf_counter() - started}
+        line |= metrics | costs | {"tokens_per_second": metrics.get("tokens", batch.token_count) / costs["seconds"]}
         if run.ranks.is_main:
             samples = run.sheet.samples[: run.config.log.samples]
             self.folder.append("samples.jsonl", ({"step": step, **sample} for sample in samples))

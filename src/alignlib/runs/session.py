@@ -71,7 +71,8 @@ class Session(Ensemble):
 
     def scores(self, rows: Sequence[Row], responses: Sequence[str]) -> Sequence[float | None]:
         assert self.config.reward
-        scores = self.config.reward(self, rows, responses)
+        with self.ranks.clock.phase("scoring"):
+            scores = self.config.reward(self, rows, responses)
         for row, score in zip(rows, scores, strict=True):
             if score is not None and not math.isfinite(score):
                 raise RunError(f"reward={self.config.tree['reward']['name']} gave {score} for {row.record.origin}.")
@@ -99,6 +100,15 @@ class Session(Ensemble):
         unless: Callable[[Statistics], bool] | None = None,
         pretraining: Loss = cross_entropy,
         **losses: Loss,
+    ) -> Statistics:
+        with self.ranks.clock.phase("updating"):
+            statistics = self._update(batch, unless, pretraining, losses)
+            if self.ranks.device.type == "cuda":
+                torch.cuda.synchronize()  # or the optimizer's time would count towards the next phase
+        return statistics
+
+    def _update(
+        self, batch: Batch, unless: Callable[[Statistics], bool] | None, pretraining: Loss, losses: dict[str, Loss]
     ) -> Statistics:
         # Two names for one role, as with a value head, share one pass.
         own_losses: dict[str, list[Loss]] = defaultdict(list)

@@ -29,6 +29,7 @@ class CheckpointSettings:
 class LogSettings:
     samples: Natural = 16  # responses of each step that go to samples.jsonl
     every: Count = 1  # steps between the lines of the terminal and the trackers; metrics.jsonl has all
+    profile_step: Count | None = None  # write a torch profiler trace of this step
     tensorboard: bool = False
     wandb: bool = False
     project: str = "alignlib"  # wandb's

@@ -93,7 +93,7 @@ class Terminal(logging.Handler):
         step = line["step"]
         left = (time.monotonic() - self._started) / (step - self._first) * (self._total - step)
         figures = [f"{name} {_figure(line[name])}" for name in SHOWN_IN_PROGRESS if line.get(name) is not None]
-        figures += [f"{line['tokens'] / line['seconds']:,.0f} tok/s", f"{timedelta(seconds=round(left))} left"]
+        figures += [f"{line['tokens_per_second']:,.0f} tok/s", f"{timedelta(seconds=round(left))} left"]
         if self._bar:
             self._bar.update(self._task, completed=step, description="  ".join(figures))
         else:

@@ -1,0 +1,131 @@
+"""Times six kinds of work beside TRL, in alternating runs. docs/performance.md has the method and the result."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import torch
+from work import KINDS, Work
+
+from alignlib.models.products import product
+
+HERE = Path(__file__).parent
+
+
+def peak_gib(command: list, log: Path, **environment: str) -> float:
+    """Runs a command, and returns the largest resident size that any of its processes reached."""
+    with log.open("w") as output:
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=os.environ | environment)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(log.read_text()[-3000:])
+    return usage.ru_maxrss / 2**20
+
+
+def run_alignlib(work: Work, name: str, steps: int, *arguments: str) -> dict[str, float]:
+    folder = work.folder / "run"
+    command = [sys.executable, "-m", "alignlib", *work.arguments(name, steps), *arguments, f"output_dir={folder}"]
+    memory = peak_gib(command, work.folder / "log")
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()][1:]
+    shutil.rmtree(folder)
+    sums = {key: sum(line[key] for line in lines) for key in lines[0] if key.startswith("seconds") or key == "tokens"}
+    return sums | {"gib": memory, "gflops": work.flops(name, lines) / sums["seconds"] / 1e9}
+
+
+def run_trl(work: Work, name: str, steps: int, environment: Path, micro_batch: int | None) -> dict[str, float]:
+    arguments = [name, work.folder, work.model, work.teacher, steps, micro_batch or KINDS[name].trl_micro_batch]
+    command = [environment / "bin/python", HERE / "speed_trl.py", *arguments]
+    memory = peak_gib(command, work.folder / "log", PYTHONPATH=str(environment / f"trl-{KINDS[name].trl}"))
+    return {"seconds": float((work.folder / "trl-seconds").read_text()), "gib": memory}
+
+
+def best_product_rate() -> float:
+    """In GFLOP/s, on two matrices of 2048 x 2048, by the faster of the two kernels."""
+    left, right, times = torch.randn(2048, 2048), torch.randn(2048, 2048), []
+    for multiply in (torch.mm, product) * 8:
+        started = time.perf_counter()
+        multiply(left, right)
+        times.append(time.perf_counter() - started)
+    return 2 * 2048**3 / min(times) / 1e9
+
+
+def machine() -> str:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers"))
+    cores = f"{len(os.sched_getaffinity(0))} cores of {processor[1] if processor else 'a CPU'}"
+    return f"{cores} with {torch.backends.cpu.get_cpu_capability()}, {versions}"
+
+
+def summary(runs: list[dict[str, float]]) -> str:
+    seconds = [run["seconds"] for run in runs]
+    spread = f" ({min(seconds):.1f} to {max(seconds):.1f})" * (len(runs) > 1)
+    return f"{median(seconds):.1f} s{spread}, {max(run['gib'] for run in runs):.2f} GiB"
+
+
+def ratio(ours: list[dict[str, float]], theirs: list[dict[str, float]]) -> float:
+    return median(run["seconds"] for run in theirs) / median(run["seconds"] for run in ours)
+
+
+def draw(results: dict, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(6, 2.6), layout="constrained").subplots()
+    axes.bar_label(axes.barh(list(results), [ratio(*runs) for runs in results.values()]), fmt=" %.1f")
+    axes.axvline(1, color="grey")
+    axes.set(xlabel="Times as fast as TRL, on two CPU cores", xmargin=0.1)
+    axes.invert_yaxis()
+    axes.figure.savefig(file, dpi=130)
+
+
+def add_work_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dolly", type=Path, help="databricks-dolly-15k, as gzipped JSONL")
+    parser.add_argument("pairs", type=Path, help="helpful-base/test.jsonl.gz of Anthropic's hh-rlhf")
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--teacher", default="openai-community/gpt2")
+    parser.add_argument("--skip", type=int, default=0, help="start so many rows into each file")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_work_arguments(parser)
+    parser.add_argument("--trl", type=Path, default=HERE.parent / ".venv-trl", help="TRL's environment")
+    parser.add_argument("--trl-micro-batch", type=int, help="in place of its best")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="to time, in place of each kind's own")
+    parser.add_argument("--chart", type=Path)
+    options = parser.parse_args()
+    results: dict = {name: ([], []) for name in options.kinds}
+    rates = []
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Work(Path(scratch), options.model, options.teacher)
+        work.prepare(options.dolly, options.pairs, options.skip)
+        for name, (ours, theirs) in list(results.items()) * options.repeats:
+            steps = options.steps or KINDS[name].steps
+            rates.append(best_product_rate())
+            ours.append(run_alignlib(work, name, steps))
+            theirs.append(run_trl(work, name, steps, options.trl, options.trl_micro_batch))
+            print(name, ours[-1], theirs[-1], file=sys.stderr, flush=True)
+    print(f"{machine()}. The best matrix product ran at {max(rates):.0f} GFLOP/s.\n")
+    print("| Work | alignlib | TRL | Its release, micro-batch | Ratio | Share of that rate |\n" + "|---" * 6 + "|")
+    for name, (ours, theirs) in results.items():
+        settings = f"{KINDS[name].trl}, {options.trl_micro_batch or KINDS[name].trl_micro_batch}"
+        share = median(run["gflops"] for run in ours) / max(rates)
+        print(
+            f"| {name} | {summary(ours)} | {summary(theirs)} | {settings} | {ratio(ours, theirs):.1f} | {share:.0%} |"
+        )
+    if options.chart:
+        draw(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()
