@@ -38,6 +38,10 @@ def scored(small, model):
         ("1, 2,3", "3"),
         ("\\boxed{18.0} after 3 days", "18"),
         ("about .5", "0.5"),
+        ("\\boxed{-\\frac{1}{3}}", "-1/3"),
+        ("#### Step 3: add\nThe answer is 72.", "72"),
+        ("#### 12. Add them\n48+24 = 72", "72"),
+        ("1e-05", "0.00001"),
         ("no idea", None),
     ],
 )

@@ -50,6 +50,8 @@ def _base(target: Target, typed: set[str]) -> Tree:
     if not target.tree:
         return {"algorithm": {"name": "none"}}
     tree: dict[str, Any] = {key: value for key, value in target.tree.items() if key not in ("parallel", "output_dir")}
+    if "job" in tree.get("buffer", {}):
+        tree["buffer"] = tree["buffer"] | {"job": "both", "steps": 1}
     for role in ROLES:
         if role in tree:
             layout = ("zero_stage", "offload_params", "offload_optimizer", "tensor_parallel")

@@ -1,5 +1,7 @@
 """A device's memory: how much there is, a cap on it, and what a layout needs."""
 
+import ctypes
+import platform
 import resource
 import socket
 import sys
@@ -25,6 +27,14 @@ def capacity(ranks: Ranks, cap_gb: float | None) -> float:
     else:
         total = psutil.virtual_memory().total / neighbours
     return min(ranks.gather(min(total, cap_gb * GIB) if cap_gb else total))
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands a step's tensors back to the kernel, and getting them again takes a tenth of the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2 * GIB - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it allows
 
 
 def in_use(device: torch.device) -> int:

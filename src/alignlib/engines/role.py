@@ -69,6 +69,12 @@ class Role:
     def log_probs(self, batch: Batch) -> Tensor:
         return self._per_token(batch, lambda outputs: outputs.log_probs)
 
+    def for_row_ratios(self, rollout: Batch) -> Batch:
+        """In half precision the sampler rounds otherwise than an update, by more than a whole row's ratio may move."""
+        if not rollout or self.engine.placement.precision == "fp32":
+            return rollout
+        return rollout.with_tokens(old_log_probs=self.log_probs(rollout))
+
     def values(self, batch: Batch) -> Tensor:
         return self._per_token(batch, lambda outputs: outputs.values)
 

@@ -12,6 +12,7 @@ from alignlib.engines.engine import Decide
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
 from alignlib.engines.stepping import apply, build_optimizer
+from alignlib.models.accumulation import accumulate_embeddings, in_place
 from alignlib.models.loading import Blueprint, load_network
 from alignlib.models.network import Result
 
@@ -34,6 +35,11 @@ class TorchEngine:
         ]
         if settings:
             self.optimizer = build_optimizer(settings, blueprint, self.masters)
+        self._keeps_gradients = bool(settings) and ranks.device.type == "cpu" and not self._copies
+        if self._keeps_gradients:
+            accumulate_embeddings(self.network)
+            for weight in self.weights.values():  # from the start, so that a resume adds in the same order
+                weight.grad = torch.zeros_like(weight)
 
     def run(self, work: Callable[[], Result]) -> Result:
         return work()
@@ -43,7 +49,8 @@ class TorchEngine:
         yield True
 
     def backward(self, loss: Tensor) -> None:
-        loss.backward()
+        with in_place():
+            loss.backward()
         for weight, master in self._copies:
             if weight.grad is not None:
                 master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
@@ -53,7 +60,7 @@ class TorchEngine:
         gradients = [master.grad for master in self.masters.values() if master.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients).item()
         apply(self.optimizer, decide(norm) if math.isfinite(norm) else None)
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=not self._keeps_gradients)
         for weight, master in self._copies:
             weight.data.copy_(master)
 

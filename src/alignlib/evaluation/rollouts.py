@@ -24,6 +24,9 @@ SYMPTOMS: dict[str, Callable[[Metrics], bool]] = {
         lambda metrics: metrics.get("tied_groups") == 1
     ),
     "The reward scores no row at all, so nothing is trained.": lambda metrics: "reward" not in metrics,
+    "Every response is cut off and masked, so nothing is trained. Raise sampling.max_new_tokens.": (
+        lambda metrics: "reward" in metrics and metrics.get("loss") is None and metrics.get("trained_groups") != 0
+    ),
     "The KL to the reference is clearly negative: the samples do not come from the policy. Check sampling.top_k "
     "and sampling.top_p.": lambda metrics: metrics.get("kl", 0) < -1,
 }

@@ -54,9 +54,10 @@ class GRPOLoss:
     def mean(self, batch: Batch, per_token: torch.Tensor) -> torch.Tensor:
         if self.reduction == "token":
             return batch.token_mean(per_token)
+        share = batch.per_row.get("kept_share", 1)  # a masked response counts as a row whose loss is 0
         if self.reduction == "sequence":
-            return batch.row_mean(batch.row_means(per_token))
-        return batch.row_mean(batch.row_sums(per_token) / batch["max_new_tokens"])
+            return batch.row_mean(share * batch.row_means(per_token))
+        return batch.row_mean(share * batch.row_sums(per_token) / batch["max_new_tokens"])
 
 
 @register("loss", "dr-grpo")

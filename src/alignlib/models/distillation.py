@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from alignlib.losses.base import Logits, LogitsLoss
+from alignlib.models.accumulation import handed_over
 from alignlib.models.head import Head
-
-# A divergence and its gradient keep several tensors of a chunk's size.
-CHUNKS_PER_CHUNK = 2
 
 
 class View(NamedTuple):
@@ -46,7 +44,7 @@ class _Chunked(torch.autograd.Function):
         learning: bool,
     ) -> Tensor:
         gradients = head.gradients(hidden, ctx.needs_input_grad) if learning else None
-        for chunk in head.chunks(len(hidden), CHUNKS_PER_CHUNK):
+        for chunk in head.chunks(len(hidden)):
             logits = head.logits(hidden[chunk]).requires_grad_(learning)
             with torch.set_grad_enabled(learning):
                 part = loss(Logits(logits, teacher.head.logits(teacher.hidden[chunk]), targets[chunk], chunk))
@@ -59,10 +57,11 @@ class _Chunked(torch.autograd.Function):
                 if name not in terms:
                     terms[name] = values.new_empty(len(hidden))
                 terms[name][chunk] = values.detach()
-        ctx.gradients = gradients and gradients.result()
+        ctx.gradients, ctx.weight = gradients and gradients.result(), weight
         return terms["loss"].sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
-        return *(None if each is None else each.mul_(upstream) for each in gradients), *[None] * 6
+        (hidden, weight, bias), ctx.gradients = ctx.gradients, None
+        weight = None if weight is None else handed_over(ctx.weight, weight, upstream)
+        return hidden.mul_(upstream), weight, None if bias is None else bias.mul_(upstream), *[None] * 6

@@ -2,17 +2,19 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from alignlib.models.attention import Kernel, Packed
 from alignlib.models.self_check import agrees
 
+BLOCK = 128
 FEWEST_TOKENS = 128  # below this torch would compile another kernel, and the loop over rows is short
 MOST_COMPILATIONS = 64  # each role, window and gradient mode needs its own; torch gives up after 8
 
@@ -37,7 +39,17 @@ def block_mask(rows: Packed, window: int | None, device: torch.device) -> BlockM
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return ((own[query] <= key) & (key <= query)) | ((lent[query] <= key) & (key < lent_end[query]))
 
-    return create_block_mask(visible, None, None, len(spans), len(spans), device=device)
+    # By blocks, since torch's own way passes through a matrix of all pairs of tokens.
+    touched = torch.zeros([math.ceil(len(spans) / BLOCK)] * 2, dtype=torch.int32)
+    ranges = {(at // BLOCK, span[0] // BLOCK, at // BLOCK) for at, span in enumerate(spans)}
+    ranges |= {(at // BLOCK, a // BLOCK, (b - 1) // BLOCK) for at, (_, a, b) in enumerate(spans) if a < b}
+    for block, first, last in ranges:
+        touched[block, first : last + 1] = 1
+    counts, order = (
+        each.int()[None, None].to(device, non_blocking=True)
+        for each in (touched.sum(-1), touched.argsort(dim=-1, descending=True, stable=True))
+    )
+    return BlockMask.from_kv_blocks(counts, order, BLOCK_SIZE=BLOCK, mask_mod=visible, seq_lengths=(len(spans),) * 2)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from alignlib.models.accumulation import blank_gradient, own_gradient
 from alignlib.models.products import product
 
-CHUNK_LOGITS = 2**24  # 64 MiB in fp32
-KEPT_CHUNKS = 3  # for the backward pass, which computes any others again
+CHUNK_LOGITS = 8_000_000  # just under the 32 MiB above which glibc maps fresh memory for every tensor
+LARGER_ON_A_GPU = 4
+KEPT_CHUNKS = 6  # for the backward pass, which computes any others again
 SLICE = 4096  # tokens of the vocabulary, whose gradient fits a CPU's cache
 
 
@@ -48,10 +50,10 @@ class Head:
         return replace(self, weight=self.weight.detach(), bias=None if self.bias is None else self.bias.detach())
 
     def gradients(self, hidden: Tensor, needed: Sequence[bool]) -> "HeadGradients":
-        weight, bias = (
-            torch.zeros_like(each, dtype=torch.float32) if each is not None and wanted else None
-            for each, wanted in zip((self.weight, self.bias), needed[1:3], strict=True)
-        )
+        weight = own_gradient(self.weight)
+        if weight is None and needed[1]:
+            weight = blank_gradient(self.weight)
+        bias = torch.zeros_like(self.bias, dtype=torch.float32) if self.bias is not None and needed[2] else None
         return HeadGradients(self, hidden, torch.empty_like(hidden), weight, bias)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -60,8 +62,8 @@ class Head:
             weight, bias = self.weight[: self.width], None if self.bias is None else self.bias[: self.width]
             return self.transform.apply_(product(hidden, weight, bias).float())
 
-    def chunks(self, count: int, finer: int = 1) -> Iterator[slice]:
-        size = max(1, CHUNK_LOGITS // finer // len(self.weight))
+    def chunks(self, count: int) -> Iterator[slice]:
+        size = max(1, CHUNK_LOGITS * (1 if self.weight.is_cpu else LARGER_ON_A_GPU) // len(self.weight))
         return (slice(start, start + size) for start in range(0, count, size))
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -89,7 +91,7 @@ class HeadGradients:
             self.bias[:width] += grad.sum(0)
 
     def result(self) -> tuple[Tensor | None, ...]:
-        return self.hidden, self.weight, self.bias
+        return self.hidden, None if self.weight is own_gradient(self.head.weight) else self.weight, self.bias
 
 
 class _TargetLogProbs(torch.autograd.Function):

@@ -13,10 +13,13 @@ from transformers.pytorch_utils import Conv1D
 SMALLEST = 2**16  # weights in a matrix; below this, building a kernel for each shape costs more than it saves
 MOST_PACKED = 2**30  # bytes
 FEW_ROWS = 64
+HEAD_SIZED = 2**24
 
 # The operators that torch.compile emits. The public `to_mkldnn` copies each input and output, and cannot pack.
 _ONEDNN = torch.ops.mkldnn
 _AVAILABLE = hasattr(_ONEDNN, "_linear_pointwise") and hasattr(_ONEDNN, "_reorder_linear_weight")
+# Without AVX-512 it has a fast kernel only for operands that are packed or lie row by row.
+_ANY_STRIDES = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _packed: list[dict[Any, Tensor]] = []  # by the weight's address and shape, while packing is on
 
 
@@ -30,12 +33,16 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     if not (_suits(weight) or _suits(inputs)) or not inputs.numel():
         return linear(inputs, weight, bias)
     rows = inputs.numel() // inputs.shape[-1]
+    if rows <= FEW_ROWS and weight.numel() >= HEAD_SIZED and inputs.dim() == 2 and bias is None and not _ANY_STRIDES:
+        return _ONEDNN._linear_pointwise(weight, inputs, None, "none", [], "").T.contiguous()  # streams the weight
     if _packed and rows <= FEW_ROWS:
         known, key = _packed[-1], (weight.data_ptr(), weight.shape, weight.stride())
         if key not in known:
             fits = 4 * sum(each.numel() for each in (*known.values(), weight)) <= MOST_PACKED
             known[key] = _ONEDNN._reorder_linear_weight(weight, rows) if fits else weight
         weight = known[key]
+    elif rows > FEW_ROWS and not (_ANY_STRIDES or (inputs.is_contiguous() and weight.is_contiguous())):
+        return linear(inputs, weight, bias)
     return _ONEDNN._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 

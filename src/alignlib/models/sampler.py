@@ -71,8 +71,13 @@ class Sampler:
         distinct = [prompt for group in groups for prompt in group]
         prompts = [distinct[owner] for owner in owners]
         capacity = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
-        decoders = [_decoder(network, len(prompts), capacity, in_step=bool(call)) for network in self.networks]
-        static = all(isinstance(decoder, StaticDecoder) for decoder in decoders)
+        static = not call and all(each.static_decoding and each.static_decoding.forward for each in self.networks)
+        decoders: list[Decoder] = [
+            StaticDecoder(network.static_decoding.forward, network, len(prompts), capacity)
+            if static
+            else decoder_for(network, len(prompts), capacity, in_step=bool(call))
+            for network in self.networks
+        ]
         interval = STATIC_INTERVAL if static and not self.stop_strings else 1
 
         def advance(method: str, given: Any) -> list[Tensor]:
@@ -104,7 +109,7 @@ class Sampler:
             records[:, live, position] = torch.stack([chosen[0], -probs.mul_(own).nansum(-1), *chosen[1:]])
             finished = torch.isin(drawn, stop)
             if self.stop_strings:
-                finished |= self._spelt(prompts, tokens[live, : position + 1], live, spelt)
+                finished |= self._spelt(prompts, tokens[live, : position + 1], live, ends, spelt)
             ends[live] = torch.where(finished, ends[live].clamp(max=position + 1), ends[live])
             if position + 1 == max(limits):
                 break
@@ -112,7 +117,7 @@ class Sampler:
             done = (ends[live] <= position + 1).tolist() if (position + 1) % interval == 0 else [False]
             if all(done):
                 break
-            if sum(done) > (len(done) // 4 if interval > 1 else 0):  # a static step must be recorded again
+            if sum(done) > (len(done) // 4 if static else 0):  # a static step must be recorded again
                 slots = _fill_gaps(done)
                 for decoder in decoders:
                     decoder.keep(slots)
@@ -130,13 +135,13 @@ class Sampler:
             )
         ]
 
-    def _spelt(self, prompts: Tokens, written: Tensor, live: Tensor, spelt: set[int]) -> Tensor:
+    def _spelt(self, prompts: Tokens, written: Tensor, live: Tensor, ends: Tensor, spelt: set[int]) -> Tensor:
         """Which rows have just written a stop string. They are added to `spelt`."""
         strings = self.stop_strings
         assert strings
-        rows, network = live.tolist(), self.networks[0]
+        rows, last, network = live.tolist(), ends.tolist(), self.networks[0]
         for row, tail in zip(rows, written[:, -strings.reach :].tolist(), strict=True):
-            if strings.found(network.decoder_prompt(prompts[row])[-1], tail):
+            if last[row] >= written.shape[1] and strings.found(network.decoder_prompt(prompts[row])[-1], tail):
                 spelt.add(row)
         return network.tensor([row in spelt for row in rows])
 
@@ -160,12 +165,6 @@ class Sampler:
         if settings.greedy:
             return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
         return logits.softmax(-1)
-
-
-def _decoder(network: Network, rows: int, capacity: int, in_step: bool) -> Decoder:
-    if network.static_decoding and not in_step and (forward := network.static_decoding.forward):
-        return StaticDecoder(forward, network, rows, capacity)
-    return decoder_for(network, rows, capacity, in_step)
 
 
 def _fill_gaps(finished: list[bool]) -> list[int]:

@@ -50,11 +50,11 @@ def _recorded(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """As a CUDA graph. It is recorded for each rollout, since ZeRO-3 gathers the weights to new addresses."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
+    with torch.cuda.stream(side):  # a capture that fails would leave its own stream in use
         work()  # compiles, and writes to the cache only what the step itself will
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # NCCL's watchdog goes on
+            hidden = work()
     torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL's watchdog goes on beside it
-        hidden = work()
 
     def replay() -> Tensor:
         graph.replay()

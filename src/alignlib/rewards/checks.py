@@ -16,18 +16,20 @@ from alignlib.rewards.base import Reward, RewardContext, Scores, SharedOutReward
 NUMBER = re.compile(
     r"(?P<sign>(?<![\w)])[-\u2212])?(?:\\?[$€£])?"
     r"(?P<digits>(?:\d{1,3}(?:,\d{3}){1,99}(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})"
-    r"(?:/(?P<over>[1-9]\d{0,99}))?"
+    r"(?:e(?P<power>[-+]?\d{1,2})\b)?(?:/(?P<over>[1-9]\d{0,99}))?"
 )
 
 
 def final_number(written: str) -> Fraction | None:
-    """The first after the last `####` or `\\boxed{`, and without those the last of all."""
-    *marked, rest = re.split(r"####|\\boxed\{", written.replace("{,}", ","))
+    """The first after the last `\\boxed{` or `####` that is no heading, and without those the last of all."""
+    plain = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", written.replace("{,}", ","))
+    *marked, rest = re.split(r"####(?=[^\w#]{0,20}\d[\d,]*(?![\d,]|[.)] +\w))|\\boxed\{", plain)
     found = list(NUMBER.finditer(rest))
     if not found:
         return None
     number = found[0 if marked else -1]
-    return (-1 if number["sign"] else 1) * Fraction(number["digits"].replace(",", "")) / int(number["over"] or 1)
+    size = Fraction(f"{number['digits'].replace(',', '')}e{number['power'] or 0}") / int(number["over"] or 1)
+    return -size if number["sign"] else size
 
 
 @dataclass

@@ -19,7 +19,7 @@ from alignlib.trainers.base import OnPolicyTrainer
 logger = logging.getLogger(__name__)
 
 # What shapes experience, and so must be the training job's too.
-MAKERS = ("algorithm", "loss", "sampling", "reward")
+MAKERS = ("algorithm", "loss", "sampling", "reward", "data", "seed", "train.batch_size")
 
 
 class ExperienceStore:
@@ -94,9 +94,12 @@ class ExperienceStore:
         """Leaves the step's figures and the trainer's state as making the experience did."""
         run, step = self.run, self.run.steps_done + 1
         experience, facts = run.ranks.on_main(lambda: self.read(step))
-        for change in changes.changed_settings(facts["config"], run.config):
-            if change.startswith(MAKERS):
-                logger.warning(f"The experience was made with other settings: {change}.")
+        found = [each for each in changes.changed_settings(facts["config"], run.config) if each.startswith(MAKERS)]
+        found += changes.changed_content(facts["fingerprints"], self.fingerprints)
+        if found and not run.learns_only:
+            raise UserError(f"{self.file(step).path} was made by another set-up: {found[0]}. Remove the file.")
+        for change in found:
+            logger.warning(f"The experience was made with other settings: {change}.")
         age = run.steps_done - facts["policy_step"]
         if age:
             logger.warning("Some experience is stale: older weights sampled it. `staleness` counts the steps between.")

@@ -26,10 +26,15 @@ from alignlib.runs.job import Job
 Worker = subprocess.Popen[bytes]
 
 
+def count_gpus() -> int:
+    """With no driver's device file there is none, and importing torch here would only delay the workers."""
+    return torch.cuda.device_count() if any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))) else 0
+
+
 def count_devices(settings: ParallelSettings) -> int:
     if settings.zero_stage is None or settings.devices == 1:
         return 1
-    gpus = torch.cuda.device_count()
+    gpus = count_gpus()
     if gpus and (settings.devices or 0) > gpus:
         raise UserError(f"parallel.devices={settings.devices}, but this node has {gpus} GPUs. Lower it.")
     return settings.devices or gpus or settings.tensor_parallel

@@ -3,7 +3,7 @@
 import logging
 import shlex
 from collections import deque
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from alignlib.core.errors import Interrupted, UserError, suggest
 from alignlib.core.signals import StopRequest
 from alignlib.core.streams import stream
 from alignlib.engines.memory import peak_gb
-from alignlib.evaluation.rollouts import CollapseWatch
+from alignlib.evaluation.rollouts import PATIENCE, CollapseWatch
 from alignlib.runs import changes, scoring, state
 from alignlib.runs.checkpoint import Checkpoint
 from alignlib.runs.costs import measured, traced
@@ -110,7 +110,8 @@ class Loop:
                 store.evaluation = self._evaluation()
             self.step, run.steps_done = step, step - 1
             self._fresh_sheet("train")
-            (store.recall if exists else store.make)(run.data.batch(step, run.config.step_size))
+            with self._profiled():
+                (store.recall if exists else store.make)(run.data.batch(step, run.config.step_size))
             reward = run.sheet.metrics().get("reward")
             figure = "" if reward is None else f", with reward {reward:.3f},"
             self.terminal.say(f"Step {step}{figure} {'was already' if exists else 'is'} in {store.file(step).path}")
@@ -141,7 +142,8 @@ class Loop:
         found = changes.changed_settings(folder.tree(), run.config)
         found += changes.changed_content(facts.get("fingerprints", {}), self._fingerprints)
         changes.refuse_unless_allowed(found, run.config)
-        if facts["status"] == "finished" and facts["total_steps"] == run.total_steps:
+        same_end = (facts.get("total_steps"), folder.tree()["train"].get("max_updates"))
+        if facts["status"] == "finished" and same_end == (run.total_steps, run.config.train.max_updates):
             return True, None
         if evaluations := self._evaluations():
             self._check_best_is_among(evaluations[0])
@@ -169,6 +171,8 @@ class Loop:
     def _train_to_the_end(self) -> None:
         run, saving, watch = self.run, self.run.config.checkpoint, CollapseWatch()
         waits = False
+        for line in deque((line for line in self.folder.lines("metrics.jsonl") if "loss" in line), PATIENCE - 1):
+            list(watch.warnings(line))  # a streak outlasts a job
         while not (self._is_over or waits):
             self.step += 1
             for warning in watch.warnings(self._take_step()):
@@ -187,12 +191,16 @@ class Loop:
         steps = self.run.data.steps_per_epoch(self.run.config.step_size) if isinstance(every, str) else every
         return steps is not None and self.step % steps == 0
 
+    def _profiled(self) -> AbstractContextManager[None]:
+        name = f"{self.run.job.name}-step-{self.step}-rank-{self.run.ranks.rank}.json"
+        wanted = self.step == self.run.config.log.profile_step
+        return traced(self.folder.path / "profile" / name) if wanted else nullcontext()
+
     def _take_step(self) -> dict[str, float]:
         run, step = self.run, self.step
         self._fresh_sheet("train")
         run.steps_done = step - 1
-        trace = self.folder.path / "profile" / f"step-{step}-rank-{run.ranks.rank}.json"
-        with traced(trace) if step == run.config.log.profile_step else nullcontext(), measured(run.ranks) as costs:
+        with self._profiled(), measured(run.ranks) as costs:
             with run.ranks.clock.phase("waiting"):
                 batch = run.data.batch(step, run.config.step_size)
             run.config.algorithm.step(run, batch)

@@ -1,5 +1,6 @@
 """One rank's part in a run. As a module, it is the process that our launcher starts."""
 
+import gc
 import json
 import logging
 import os
@@ -50,6 +51,10 @@ def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job
         try:
             if not quiet:
                 terminal.say(f"Run folder: {folder.path}")
+            if own_process and ranks.device.type == "cpu":
+                from alignlib.engines.memory import reuse_freed_memory
+
+                reuse_freed_memory()
             _do(job, config, folder, ranks, terminal, stop)
         except Exception as error:
             if not (explained := failure.record(error, folder, ranks.rank)):
@@ -131,6 +136,7 @@ def leave(status: int) -> NoReturn:
 
 def _main(config: str, path: str, launcher: str, lock: str, job: str) -> int:
     die_with_parent()
+    gc.set_threshold(100_000)  # at Python's 700, collecting takes a fifth of the time of the imports
     os.set_inheritable(int(lock), False)
     if os.getppid() != int(launcher):  # it died while we were starting
         return 1

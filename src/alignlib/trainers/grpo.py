@@ -70,7 +70,10 @@ class GRPO(CriticFree):
             max_new_tokens=torch.full([len(rollout)], run.policy.sampling.max_new_tokens),
         )
         if run.loss.mask_truncated:
-            rollout = rollout.where(torch.tensor([row.stopped for row in rollout.rows]))
+            stopped = torch.tensor([row.stopped for row in rollout.rows])
+            rollout = rollout.with_rows(kept_share=stopped.float().mean().expand(len(rollout))).where(stopped)
+        if run.loss.ratio == "sequence":
+            rollout = run.policy.for_row_ratios(rollout)
         return self.with_reference(run, rollout)
 
     def resampled(self, run: Run, prompts: Batch, kept: Batch) -> Batch:
@@ -94,7 +97,7 @@ class RLOO(CriticFree):
     group_size: Several = 2
 
     def experience(self, run: Run, prompts: Batch) -> Batch:
-        if not (rollout := self.with_reference(run, self.groups(run, prompts))):
+        if not (rollout := self.with_reference(run, run.policy.for_row_ratios(self.groups(run, prompts)))):
             return rollout
         rewards = rollout["scores"]
         if run.loss.uses_reference:
