@@ -3,6 +3,19 @@
 from alignlib.cli.compose import compose
 from alignlib.core.errors import RunError, UserError
 from alignlib.core.registry import register
+from alignlib.losses.preference import PreferenceLoss
+from alignlib.rewards.base import Reward
 from alignlib.runs.run import Run
+from alignlib.trainers.base import OnPolicyTrainer, Trainer
 
-__all__ = ["Run", "RunError", "UserError", "compose", "register"]
+__all__ = [
+    "OnPolicyTrainer",
+    "PreferenceLoss",
+    "Reward",
+    "Run",
+    "RunError",
+    "Trainer",
+    "UserError",
+    "compose",
+    "register",
+]

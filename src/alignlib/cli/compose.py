@@ -5,17 +5,16 @@ the dataclasses (runs/config.py), so a key is judged alike wherever it was writt
 """
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
@@ -23,23 +22,45 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from alignlib.cli.experiment import Experiment, read_experiment
-from alignlib.core.errors import UserError, first_line, suggest
-from alignlib.core.registry import registered
-from alignlib.core.trees import escaped
+from alignlib.cli import stages
+from alignlib.cli.experiment import SHIPPED, Experiment, load_yaml, read_experiment
+from alignlib.cli.overrides import forced, is_for_sweep, parse_override, picks_preset, text_of
+from alignlib.core import in_memory
+from alignlib.core.errors import Problems, UserError, suggest
+from alignlib.core.registry import load_listed, registered
+from alignlib.core.trees import Tree, escaped, merged
 from alignlib.data.settings import DEMO
-from alignlib.runs.config import COMPONENTS, ROLES, build_config
+from alignlib.runs import paths
+from alignlib.runs.config import COMPONENTS, ROLES, Config, build_config, examine
 
-PACKAGE = Path(__file__).parents[1]
-SHIPPED = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # in a wheel, or a checkout
-GROUPS = (*COMPONENTS, *ROLES, "parallel", "data")
 DEFAULT_CHOICES = {"algorithm": "ppo", "model": "distilgpt2", "parallel": "auto", "data": "demo"}
 PRIMARY = "alignlib_primary"
 
 
-def compose(arguments: Sequence[str] = (), *, config_dir: str | Path | None = None) -> DictConfig:
-    """The whole config for command-line arguments: `KEY=VALUE` overrides, and perhaps an experiment file."""
-    return OmegaConf.create(escaped(build_config(Request.parse(arguments, config_dir).compose()).tree))
+def compose(
+    arguments: Sequence[str] = (),
+    *,
+    config_dir: str | Path | None = None,
+    data: Any = None,
+    eval_data: Any = None,
+    reward: Callable[..., Any] | None = None,
+) -> DictConfig:
+    """The whole config for command-line arguments: `KEY=VALUE` overrides, and perhaps an experiment file.
+
+    `data` and `eval_data` take a `datasets.Dataset` in place of a path, and `reward` a function in place of its name.
+    """
+    if reward is not None:
+        if not callable(reward):
+            raise UserError(f"reward must be a function. To pick one by name, add reward={reward} to the arguments.")
+        arguments = [*arguments, "reward=function", f"reward.target='{in_memory.remember(reward)}'"]
+    request = Request.parse(arguments, config_dir)
+    for key, argument, rows in (("path", "data", data), ("eval_path", "eval_data", eval_data)):
+        if rows is not None:
+            from alignlib.data.in_memory import stored
+
+            path = stored(rows, argument, request.compose()["data"].get("cache_dir"))
+            request = request.with_values({"data": {key: str(path)}})
+    return OmegaConf.create(escaped(build_config(request.compose()).tree))
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,20 +73,19 @@ class Request:
     files: list[Path]
     folders: list[Path]  # where presets are looked for, in order
     overrides: list[Override]
+    values: Tree = field(default_factory=dict)  # they win over all else
+    results: Path | None = None  # where a stage finds those of earlier ones, if not in `output_dir`
 
     @classmethod
     def parse(cls, arguments: Sequence[str], config_dir: str | Path | None = None) -> "Request":
         if config_dir and not Path(config_dir).is_dir():
             raise UserError(f"--config-dir: there is no folder {config_dir}.")
-        files = [Path(word) for word in arguments if _is_file(word)]
+        files = [Path(word) for word in arguments if is_file(word)]
         folders = [*(file.parent for file in files), *([Path(config_dir)] if config_dir else []), SHIPPED]
-        return cls(files, folders, [parse_override(word) for word in arguments if not _is_file(word)])
+        return cls(files, folders, [parse_override(word) for word in arguments if not is_file(word)])
 
-    def search_path(self) -> ConfigSearchPath:
-        path = create_config_search_path(None)
-        for folder in reversed(self.folders):
-            path.prepend("alignlib", f"file://{folder.absolute()}")
-        return path
+    def with_values(self, values: Tree) -> "Request":
+        return replace(self, values=merged(self.values, escaped(values)))
 
     def presets(self, group: str) -> dict[str, Path]:
         files = (file for folder in reversed(self.folders) for file in (folder / _folder_of(group)).glob("*.yaml"))
@@ -75,57 +95,94 @@ class Request:
         files = list(self.files)
         for override in self.overrides:
             if override.key_or_group == "experiment" and not override.is_sweep_override():
-                name, presets = _preset_name(override), self.presets("experiment")
+                name, presets = text_of(override), self.presets("experiment")
                 if name not in presets:
                     raise UserError(f"experiment={name} is in no experiment/ folder. {suggest(name, presets)}")
                 files.append(presets[name])
         experiment = Experiment()
         for file in files:
-            experiment = experiment.overlaid(read_experiment(file, GROUPS))
+            experiment = experiment.overlaid(read_experiment(file))
         return experiment
 
-    def compose(self) -> dict[str, Any]:
-        """Later wins: the file's presets, the file's values, the command line's presets, the command line's values."""
+    def by_stage(self) -> dict[str, "Request"]:
+        """A request for each stage that is asked for. With no stages, itself under an empty name."""
+        names = list(self.experiment().stages)
+        if not names or stages.chosen(self.overrides):
+            return {stages.chosen(self.overrides) or "": self}
+        return {name: replace(self, overrides=[*self.overrides, parse_override(f"stage='{name}'")]) for name in names}
+
+    def examine(self, problems: Problems) -> Config | None:
+        """The config, as far as its mistakes allow."""
+        with problems.noted():
+            return examine(self.compose(problems), problems)
+        return None
+
+    def compose(self, problems: Problems | None = None) -> Tree:
+        """Later wins: the file's presets, the file's values, the command line's presets, the command line's values.
+
+        Given `problems`, it goes on past a preset that does not exist.
+        """
         for override in filter(Override.is_sweep_override, self.overrides):
             raise UserError(
                 f"{override.input_line} lists several values. Add -m to sweep, or quote a value with a comma."
             )
-        experiment = self.experiment()
-        values = {key: value for key, value in experiment.values.items() if key != "hydra"}
-        typed = {o.key_or_group: _preset_name(o) for o in self.overrides if _picks_preset(o)}
-        before: list[dict[str, str]] = []
-        after: list[dict[str, str]] = []
-        for group, name in (DEFAULT_CHOICES | experiment.choices | typed).items():
-            if group.startswith("hydra/"):
-                continue
-            section = values.get(group)
-            if (
-                group in typed
-                and group in COMPONENTS
-                and isinstance(section, dict)
-                and section.get("name", name) != name
-            ):
-                del values[group]  # it describes another component
-            entry = {f"{_folder_of(group)}@{group}": name}
-            if name in self.presets(group):
-                (after if group in typed and group not in COMPONENTS else before).append(entry)
-            elif group in COMPONENTS and name in registered(COMPONENTS[group]):
-                values[group] = {"name": name} | (values.get(group) or {})
-            else:
-                raise self._no_such_preset(group, name)
-        ConfigStore.instance().store(name=PRIMARY, node={"defaults": [*before, "_self_", *after], **values})
+        whole, found = self.experiment(), problems or Problems()
+        experiment, overrides = stages.narrowed(whole, self.overrides)
+        folders = [*(folder for folder in experiment.folders if not folder.is_relative_to(SHIPPED)), *self.folders]
+        tree = replace(self, folders=folders, overrides=overrides)._through_hydra(experiment, found)
+        if not problems:
+            found.refuse()
+        tree = merged(merged(experiment.beneath, tree), self.values)
+        if name := stages.chosen(self.overrides):
+            stages.link(tree, whole, name, self.results)
+        return _suited_to_demo(tree)
+
+    def _through_hydra(self, experiment: Experiment, problems: Problems) -> Tree:
+        values = {key: value for key, value in experiment.values.items() if key not in ("hydra", "sweep")}
+        plugins = [each.value() for each in self.overrides if each.key_or_group == "plugins"]
+        load_listed(plugins[-1] if plugins else values.get("plugins"))
+        defaults = self._defaults_list(experiment.choices, values, problems)
+        ConfigStore.instance().store(name=PRIMARY, node={"defaults": defaults, **values})
         overrides = [
             forced(override)
             for override in self.overrides
-            if not (_picks_preset(override) or override.key_or_group == "experiment" or is_for_hydra(override))
+            if not (picks_preset(override) or override.key_or_group == "experiment" or is_for_sweep(override))
         ]
         setup_globals()
+        search_path = create_config_search_path(None)
+        for folder in reversed(self.folders):
+            search_path.prepend("alignlib", f"file://{folder.absolute()}")
         try:
-            composed = ConfigLoaderImpl(self.search_path()).load_configuration(PRIMARY, overrides, RunMode.RUN, False)
+            composed = ConfigLoaderImpl(search_path).load_configuration(PRIMARY, overrides, RunMode.RUN, False)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise UserError(f"The config cannot be composed: {error}") from error
         tree: Any = OmegaConf.to_container(composed)
-        return _suited_to_demo({key: value for key, value in tree.items() if key != "hydra"})
+        return {key: value for key, value in tree.items() if key != "hydra"}
+
+    def _defaults_list(self, choices: dict[str, str], values: Tree, problems: Problems) -> list[Any]:
+        """Also puts into `values` the name of a component that has no preset."""
+        typed = {each.key_or_group: text_of(each) for each in self.overrides if picks_preset(each)}
+        before: list[dict[str, str]] = []
+        after: list[dict[str, str]] = []
+        for group, name in (DEFAULT_CHOICES | choices | typed).items():
+            if group.startswith("hydra/"):
+                continue
+            section = values.get(group)
+            if group in typed and group in COMPONENTS and isinstance(section, dict):
+                earlier = section.get("name", name if group.endswith("optimizer") else choices.get(group, name))
+                if earlier != name:
+                    del values[group]  # it describes another component
+            if file := self.presets(group).get(name):
+                entry = {f"{_folder_of(group)}@{group}": _with_paths_anchored(file, group)}
+                (after if group in typed and group not in COMPONENTS else before).append(entry)
+            elif group in COMPONENTS and name in registered(COMPONENTS[group]):
+                values[group] = {"name": name} | (values.get(group) or {})
+            elif group == "algorithm":  # it decides which keys there are
+                raise self._no_such_preset(group, name)
+            else:
+                problems.add(str(self._no_such_preset(group, name)), group)
+                values.pop(group, None)
+        return [*before, "_self_", *after]
 
     def _no_such_preset(self, group: str, name: str) -> UserError:
         choices = [*self.presets(group), *(registered(COMPONENTS[group]) if group in COMPONENTS else ())]
@@ -141,41 +198,24 @@ def _suited_to_demo(tree: dict[str, Any]) -> dict[str, Any]:
     if isinstance(data, dict) and isinstance(algorithm, dict) and data.get("path") == DEMO and not data.get("sources"):
         file = SHIPPED / "experiment" / f"demo-{algorithm.get('name')}.yaml"
         if file.is_file():
-            return read_experiment(file, GROUPS).overlaid(Experiment(values=tree)).values
+            return read_experiment(file).overlaid(Experiment(values=tree)).values
     return tree
 
 
-def parse_override(word: str) -> Override:
-    try:
-        return OverridesParser.create().parse_overrides([word])[0]
-    except HydraException as error:
-        key, equals, value = word.partition("=")
-        if equals and not set(value) & set("'\",[]{}"):
-            # A path with brackets or accents needs quotes in Hydra's grammar, but can mean only one thing.
-            return parse_override(f"{key}='{value}'")
-        raise UserError(f"{word} is neither KEY=VALUE nor an experiment file ({first_line(error)}).") from error
+def _with_paths_anchored(file: Path, group: str) -> str:
+    """The name of a team's preset, or of a copy whose paths work from any folder."""
+    if file.is_relative_to(SHIPPED):
+        return file.stem
+    tree = {group: load_yaml(file)}
+    for folder in (file.parent, file.parent.parent):
+        paths.anchor(tree, folder)
+    name = f"{file.stem}-{hashlib.sha256(bytes(file.absolute())).hexdigest()[:8]}"
+    ConfigStore.instance().store(name=name, group=_folder_of(group), node=tree[group])
+    return name
 
 
-def forced(override: Override) -> str:
-    """The override in the form that Hydra takes whether or not the key exists yet."""
-    assert override.input_line
-    return override.input_line if override.is_delete() else f"++{override.input_line.lstrip('+')}"
-
-
-def is_for_hydra(override: Override) -> bool:
-    return override.key_or_group.startswith(("hydra.", "hydra/"))
-
-
-def _is_file(word: str) -> bool:
+def is_file(word: str) -> bool:
     return word.lower().endswith((".yaml", ".yml")) and ("=" not in word or Path(word).is_file())
-
-
-def _picks_preset(override: Override) -> bool:
-    return override.key_or_group in GROUPS and not override.is_delete() and not isinstance(override.value(), dict)
-
-
-def _preset_name(override: Override) -> str:
-    return override.get_value_element_as_str().strip("'\"")
 
 
 def _folder_of(group: str) -> str:

@@ -57,7 +57,7 @@ def _base(target: Target, typed: set[str]) -> Tree:
             layout = ("zero_stage", "offload_params", "offload_optimizer", "tensor_parallel")
             tree[role] = {key: value for key, value in tree[role].items() if key not in layout}
     if typed & OTHER_DATA:
-        kept = ("model", "teacher", "reference", "reward", "reward_model", "eval", "seed")
+        kept = ("model", "teacher", "reference", "reward", "reward_model", "eval", "seed", "plugins")
         dialect = {key: tree["data"][key] for key in ("template", "end_of_turn")}
         return {"algorithm": {"name": "none"}, "data": dialect} | {key: tree[key] for key in kept if key in tree}
     if typed & {"data.eval_path", "data.eval_split"}:

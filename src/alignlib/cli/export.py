@@ -1,13 +1,11 @@
 """`alignlib export`: a checkpoint becomes a transformers folder or a peft adapter."""
 
 import argparse
-import os
 from pathlib import Path
 
 from alignlib.core.errors import UserError
+from alignlib.runs.chatter import own_terminal
 from alignlib.runs.checkpoint import Checkpoint, Checkpoints
-from alignlib.runs.terminal import Terminal
-from alignlib.runs.worker import chatter_to, keep_private
 
 
 def export(arguments: list[str]) -> None:
@@ -22,19 +20,14 @@ def export(arguments: list[str]) -> None:
     target = options.target
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} already exists. Choose a new folder.")
-    keep_private()
-    with chatter_to(Path(os.devnull)) as stream:
-        terminal = Terminal(stream, silent=False)
-        with terminal.listening():
-            checkpoint = find_checkpoint(options.source)
-            from alignlib.runs.outputs import export_checkpoint
+    with own_terminal() as terminal:
+        checkpoint = find_checkpoint(options.source)
+        from alignlib.runs.outputs import export_checkpoint
 
-            try:
-                export_checkpoint(
-                    checkpoint, target.absolute(), options.role, options.adapter, options.base, options.ema
-                )
-            except OSError as error:
-                raise UserError(f"{target} cannot be written: {error}") from error
+        try:
+            export_checkpoint(checkpoint, target.absolute(), options.role, options.adapter, options.base, options.ema)
+        except OSError as error:
+            raise UserError(f"{target} cannot be written: {error}") from error
         terminal.say(f"Wrote the {options.role} of {checkpoint.path} to {target}")
 
 

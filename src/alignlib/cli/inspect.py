@@ -1,13 +1,10 @@
 """`alignlib inspect`: a run's data as the model will see it, with no weights loaded."""
 
 import argparse
-import os
-from pathlib import Path
 
 from alignlib.cli.compose import Request, add_config_arguments
+from alignlib.runs.chatter import own_terminal
 from alignlib.runs.config import build_config
-from alignlib.runs.terminal import Terminal
-from alignlib.runs.worker import chatter_to, keep_private
 
 
 def inspect(arguments: list[str]) -> None:
@@ -16,13 +13,10 @@ def inspect(arguments: list[str]) -> None:
     parser.add_argument("--rows", type=int, default=3, metavar="N", help="how many examples to show (3)")
     options = parser.parse_intermixed_args(arguments)
     config = build_config(Request.parse(options.arguments, options.config_dir).compose())
-    keep_private()
-    with chatter_to(Path(os.devnull)) as stream:
-        terminal = Terminal(stream, silent=False)
-        with terminal.listening():
-            from alignlib.data.preview import preview
-            from alignlib.runs.inputs import read_inputs
+    with own_terminal() as terminal:
+        from alignlib.data.preview import preview
+        from alignlib.runs.inputs import read_inputs
 
-            inputs = read_inputs(config)
+        inputs = read_inputs(config)
         for line in preview(inputs.data, inputs.template, config.algorithm.takes, options.rows):
             terminal.say(line)

@@ -1,52 +1,35 @@
 """The alignlib command."""
 
 import argparse
+import importlib
 import os
 import re
 import sys
-import textwrap
 from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
-from alignlib.cli.compose import Request, add_config_arguments, compose, is_for_hydra
-from alignlib.cli.evaluate import evaluate
-from alignlib.cli.export import export
-from alignlib.cli.generate import generate
-from alignlib.cli.inspect import inspect
-from alignlib.cli.precompute import precompute
-from alignlib.cli.resume import resume
-from alignlib.core.errors import Interrupted, RunError, UserError
+from alignlib.cli.compose import Request, add_config_arguments
+from alignlib.cli.overrides import is_for_sweep
+from alignlib.cli.train import rehearse, train
+from alignlib.core.errors import Interrupted, Problems, RunError, UserError, suggest
 from alignlib.core.signals import die_with_parent
-from alignlib.runs.run import Run
+from alignlib.core.trees import escaped
 from alignlib.runs.terminal import printable
 from alignlib.runs.worker import LaterFailure, leave
 
-EXAMPLES = """\
-examples:
-  alignlib algorithm=ppo parallel=zero3 model=distilgpt2
-  alignlib team/experiment.yaml optimizer.lr=1e-5
-  alignlib -m optimizer.lr=1e-6,1e-5
-  alignlib inspect algorithm=sft data.path=chats.jsonl
-  alignlib precompute algorithm=dpo data=hh-rlhf
-  alignlib eval RUN_OR_MODEL [data.path=FILE]
-  alignlib generate RUN_OR_MODEL --prompt TEXT
-  alignlib resume RUN [KEY=VALUE ...]
-  alignlib export RUN_OR_CHECKPOINT FOLDER [--adapter]
-"""
-
-
-COMMANDS = {
-    "resume": resume,
-    "export": export,
-    "inspect": inspect,
-    "precompute": precompute,
-    "eval": evaluate,
-    "generate": generate,
+# Each is the function of that name in the module of that name.
+COMMANDS = {"eval": "evaluate"} | {
+    name: name
+    for name in "init check plan doctor inspect precompute completion resume compare generate export".split()  # noqa: SIM905
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        from alignlib.cli.completion import answer_the_shell
+
+        answer_the_shell(COMMANDS)
     # The deepspeed launcher puts this first, and sets LOCAL_RANK too.
     words = [
         word for word in (sys.argv[1:] if arguments is None else arguments) if not re.match("--local[_-]rank=", word)
@@ -62,7 +45,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _status(words: list[str]) -> int:
     try:
         if words and words[0] in COMMANDS:
-            COMMANDS[words[0]](words[1:])
+            name = COMMANDS[words[0]]
+            getattr(importlib.import_module(f"alignlib.cli.{name}"), name)(words[1:])
+        elif words and words[0].isalpha():
+            raise UserError(f"{words[0]} is not a command. {suggest(words[0], COMMANDS)}")
         else:
             _train(_parser().parse_intermixed_args(words))
     except (UserError, RunError) as error:
@@ -77,38 +63,38 @@ def _status(words: list[str]) -> int:
 
 def _train(options: argparse.Namespace) -> None:
     request = Request.parse(options.arguments, options.config_dir)
-    if options.cfg:
-        print(printable(OmegaConf.to_yaml(compose(options.arguments, config_dir=options.config_dir))), end="")
+    if options.help:
+        from alignlib.cli.usage import usage
+
+        print(printable(usage(request)))
+    elif options.cfg:
+        _print_configs(request)
     elif options.multirun:
         from alignlib.cli.sweep import sweep
 
         sweep(request)
-    elif any(map(is_for_hydra, request.overrides)) or "hydra" in request.experiment().values:
-        raise UserError("The hydra keys set up a sweep. Add -m, or remove them; a run's folder is output_dir.")
+    elif any(map(is_for_sweep, request.overrides)) or request.experiment().values.keys() & {"hydra", "sweep"}:
+        raise UserError(
+            "The hydra and sweep keys set up a sweep. Add -m, or remove them; a run's folder is output_dir."
+        )
     else:
-        Run(request.compose()).train(isolated=True)
+        train(request)
+
+
+def _print_configs(request: Request) -> None:
+    problems = Problems()
+    documents = [
+        f"--- # {name}\n" * bool(name) + OmegaConf.to_yaml(escaped(config.tree)).replace(f"{results.parent}/", "stage:")
+        for name, config, _, results in rehearse(request, problems)
+    ]
+    problems.refuse()
+    print(printable("".join(documents)), end="")
 
 
 def _parser() -> argparse.ArgumentParser:
-    shipped = Request.parse([])
-    groups = [
-        textwrap.fill(
-            f"{group}= {' '.join(sorted(shipped.presets(group)))}",
-            100,
-            initial_indent="  ",
-            subsequent_indent=" " * 6,
-            break_on_hyphens=False,
-        )
-        for group in ("algorithm", "loss", "parallel", "data", "reward", "optimizer", "experiment", "model")
-    ]
-    parser = argparse.ArgumentParser(
-        prog="alignlib",
-        usage="alignlib [FILE.yaml] [KEY=VALUE ...] [-m] [--config-dir DIR] [--cfg job]",
-        description="Align a language model.",
-        epilog="\n".join([EXAMPLES, "groups:", *groups]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = argparse.ArgumentParser(prog="alignlib", usage="alignlib [FILE.yaml] [KEY=VALUE ...] [-m]", add_help=False)
     add_config_arguments(parser)
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values separated by commas")
-    parser.add_argument("--cfg", "-c", choices=["job"], help="print every key with its value, and stop")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--help", "-h", action="store_true")
     return parser

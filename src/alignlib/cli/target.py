@@ -10,7 +10,7 @@ from pathlib import Path
 
 from alignlib.cli.export import find_checkpoint
 from alignlib.core.trees import Tree
-from alignlib.runs.worker import chatter_to, keep_private
+from alignlib.runs.chatter import chatter_to, keep_private
 
 
 @dataclass(frozen=True)

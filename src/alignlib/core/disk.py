@@ -1,7 +1,13 @@
 """Writing so that a crash, or a loss of power, leaves the old state or the new one."""
 
+import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from alignlib.core.errors import UserError
+from alignlib.core.signals import not_inherited
 
 
 def sync(path: Path) -> None:
@@ -35,3 +41,16 @@ def unused(path: Path) -> Path:
         number += 1
         candidate = path.with_name(f"{path.name}-{number}")
     return candidate
+
+
+@contextmanager
+def one_at_a_time(path: Path, key: str) -> Iterator[None]:
+    """Ranks and jobs wait here while the first makes `path`. The kernel frees the lock however that one ends."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = path.with_name(f".{path.name}.lock").open("a")
+    except OSError as error:
+        raise UserError(f"{path.parent} cannot be written to ({error.strerror}). Set {key}.") from error
+    with lock, not_inherited(lock.fileno()):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -2,8 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 
 class UserError(Exception):
@@ -42,3 +43,29 @@ def under_key(usual: str, actual: str) -> Iterator[None]:
     except (UserError, RunError) as error:
         error.args = (re.sub(rf"(?<![\w./-]){usual}\.(?!parts\.)(?=[a-z]{{3}})", lambda _: f"{actual}.", str(error)),)
         raise
+
+
+Tolerance = Callable[[], AbstractContextManager[Any]]  # around work that later checks can do without
+
+
+class Problems:
+    """Mistakes that are reported together."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+        self.broken: set[str] = set()  # the config sections that cannot be used as they stand
+
+    def add(self, message: str, *broken: str) -> None:
+        self.found += [message] * (message not in self.found)
+        self.broken.update(broken)
+
+    @contextmanager
+    def noted(self, *broken: str) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.add(str(error), *broken)
+
+    def refuse(self) -> None:
+        if self.found:
+            raise UserError("\n".join(self.found))

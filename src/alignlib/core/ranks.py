@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import re
 import sys
@@ -82,6 +83,10 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def has_bf16(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         if self.size == 1:
@@ -116,3 +121,17 @@ class Ranks:
         """The results of all rows in order, from each rank's results by row index."""
         merged = {index: value for share in self.gather(mine) for index, value in share.items()}
         return [merged[index] for index in range(len(merged))]
+
+
+@dataclass(frozen=True)
+class ImaginedRanks(Ranks):
+    """A machine that a run is checked or planned for, and that need not be this one."""
+
+    memory: float = math.inf  # bytes in one device
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.device.type == "cuda"
+
+    def gather(self, value: Value) -> list[Value]:
+        return [value] * self.size

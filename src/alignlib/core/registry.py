@@ -53,6 +53,12 @@ def _load_plugins(listed: str) -> None:
             import_source(source.strip(), "ALIGNLIB_PLUGINS")
 
 
+def load_listed(sources: object) -> None:
+    """The files and modules of the `plugins` key."""
+    for source in sources if isinstance(sources, list) else [sources] * bool(sources):
+        import_source(str(source), "plugins")
+
+
 def import_source(source: str, key: str) -> ModuleType:
     """Imports a `.py` file or a module that the user named under `key`."""
     if source.endswith(".py") and not Path(source).is_file():

@@ -15,6 +15,12 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def merged(tree: Mapping[str, Any], other: Mapping[str, Any]) -> Tree:
+    """`other` wins."""
+    both = [key for key in other if isinstance(tree.get(key), Mapping) and isinstance(other[key], Mapping)]
+    return {**tree, **other} | {key: merged(tree[key], other[key]) for key in both}
+
+
 def escaped(value: Any) -> Any:
     """Text that looks like an interpolation must still be text when the config is read again."""
     if isinstance(value, Mapping):

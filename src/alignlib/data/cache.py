@@ -1,7 +1,6 @@
 """Tokenised sources on disk, mapped into memory. docs/data.md describes the format."""
 
 import collections
-import fcntl
 import hashlib
 import itertools
 import json
@@ -12,7 +11,6 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,8 +19,9 @@ import numpy
 
 from alignlib.core import disk
 from alignlib.core.batch import Record, Row
+from alignlib.core.disk import one_at_a_time
 from alignlib.core.errors import UserError
-from alignlib.core.signals import die_with_parent, not_inherited
+from alignlib.core.signals import die_with_parent
 from alignlib.data.account import Account
 from alignlib.data.examples import Example
 from alignlib.data.files import Rows
@@ -80,19 +79,6 @@ def content_of(example: Example) -> str:
 def cache_folder(settings: DataSettings) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "alignlib"
     return Path(settings.cache_dir or os.environ.get("ALIGNLIB_CACHE") or usual).expanduser()
-
-
-@contextmanager
-def one_at_a_time(path: Path, key: str) -> Iterator[None]:
-    """Ranks and jobs wait here while the first makes `path`. The kernel frees the lock however that one ends."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.with_name(f".{path.name}.lock").open("a")
-    except OSError as error:
-        raise UserError(f"{path.parent} cannot be written to ({error.strerror}). Set {key}.") from error
-    with lock, not_inherited(lock.fileno()):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 def load_table(reader: Reader, recipe: Recipe) -> Table:

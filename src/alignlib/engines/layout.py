@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from alignlib.core.errors import UserError
-from alignlib.core.ranks import Ranks
+from alignlib.core.ranks import ImaginedRanks, Ranks
 from alignlib.engines import auto, memory
 from alignlib.engines.engine import Engine
 from alignlib.engines.optimizers import OptimizerSettings
@@ -42,8 +42,10 @@ class Layout:
         self.raw: dict[str, Any] = {}
         self._swap_folders: list[tempfile.TemporaryDirectory[str]] = []
         placements = [self.place(blueprint) for blueprint in blueprints]
-        for placement in placements:
-            check_machine(placement, self.settings, ranks)
+        for blueprint, placement in (
+            () if isinstance(ranks, ImaginedRanks) else zip(blueprints, placements, strict=True)
+        ):
+            check_machine(blueprint, placement, self.settings, ranks)
             if placement.stage is not None:
                 from alignlib.engines.deepspeed_config import check_precision
 

@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from alignlib.core.errors import UserError
-from alignlib.core.ranks import Ranks
+from alignlib.core.ranks import ImaginedRanks, Ranks
 from alignlib.engines.placement import Placement
 from alignlib.models.loading import Blueprint
 
@@ -22,7 +22,9 @@ GIB = 2**30
 def capacity(ranks: Ranks, cap_gb: float | None) -> float:
     """The bytes of the smallest device. Ranks on one CPU share its memory."""
     neighbours = ranks.gather(socket.gethostname()).count(socket.gethostname())
-    if ranks.device.type == "cuda":
+    if isinstance(ranks, ImaginedRanks):
+        total = ranks.memory
+    elif ranks.device.type == "cuda":
         total = torch.cuda.get_device_properties(ranks.device).total_memory
     else:
         total = psutil.virtual_memory().total / neighbours

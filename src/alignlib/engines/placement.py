@@ -83,10 +83,9 @@ def place(blueprint: Blueprint, run: ParallelSettings, ranks: Ranks) -> Placemen
 
 
 def _precision(asked: str, ranks: Ranks) -> str:
-    has_bf16 = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if asked == "bf16" and ranks.device.type == "cuda" and not has_bf16:
+    if asked == "bf16" and ranks.device.type == "cuda" and not ranks.has_bf16:
         raise UserError("This GPU has no bf16. Use parallel.precision=fp16.")
-    return asked if asked != "auto" else "bf16" if has_bf16 else "fp32"
+    return asked if asked != "auto" else "bf16" if ranks.has_bf16 else "fp32"
 
 
 def _check_quantization(blueprint: Blueprint, placement: Placement) -> None:
@@ -99,13 +98,18 @@ def _check_quantization(blueprint: Blueprint, placement: Placement) -> None:
         raise UserError(f"{key}: quantised weights cannot be split. Set {key}.tensor_parallel=1.")
     if placement.rests_on_cpu:
         raise UserError(f"{key}: quantised weights cannot be moved between devices. Set {key}.offload_params=none.")
-    if not importlib.util.find_spec("bitsandbytes"):
-        raise UserError(f"{key}.quantization needs bitsandbytes. Install it with `pip install bitsandbytes`.")
 
 
-def check_machine(placement: Placement, run: ParallelSettings, ranks: Ranks) -> None:
+def has_libaio() -> bool:
+    return bool(ctypes.util.find_library("aio") or ctypes.util.find_library("aio1t64"))
+
+
+def check_machine(blueprint: Blueprint, placement: Placement, run: ParallelSettings, ranks: Ranks) -> None:
+    source = blueprint.source
+    if source.settings.quantization != "none" and not importlib.util.find_spec("bitsandbytes"):
+        raise UserError(f"{source.key}.quantization needs bitsandbytes. Install it with `pip install bitsandbytes`.")
     if "nvme" in (placement.offload_optimizer, placement.offload_params):
-        if not ctypes.util.find_library("aio") and not ctypes.util.find_library("aio1t64"):
+        if not has_libaio():
             raise UserError(
                 "Offload to NVMe needs libaio: install libaio-dev or libaio-devel. Or use parallel=zero3-offload."
             )

@@ -86,12 +86,16 @@ class ModelSource:
             return file.get_slice(heads[0]).get_shape()[0] if heads else 0
 
     @cached_property
-    def weight_sizes(self) -> list[int]:
-        """The elements of each weight, from the config alone."""
+    def weight_shapes(self) -> dict[str, torch.Size]:
+        """From the config alone."""
         generates = self.is_causal or (self.config.is_encoder_decoder and not self.labels)
         kind = self.generator if generates else transformers.AutoModelForSequenceClassification
         with torch.device("meta"):
-            return [weight.numel() for weight in kind.from_config(copy.deepcopy(self.config)).parameters()]
+            return {name: each.shape for name, each in kind.from_config(copy.deepcopy(self.config)).named_parameters()}
+
+    @property
+    def weight_sizes(self) -> list[int]:
+        return [shape.numel() for shape in self.weight_shapes.values()]
 
     @property
     def dropout_keys(self) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from alignlib.core import in_memory
 from alignlib.core.batch import Record, Row
 from alignlib.core.bounds import Positive
 from alignlib.core.errors import RunError, UserError, suggest
@@ -40,14 +41,21 @@ class FunctionReward(SharedOutReward):
     def title(self) -> str:
         return f"The reward function {self.target}"
 
-    def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
+    @functools.cached_property
+    def _function(self) -> Any:
+        if self._source == in_memory.SOURCE:
+            if self._name not in in_memory.functions:
+                raise UserError(f"reward.target: {self._name} was given from Python. Give it again, or name its file.")
+            return in_memory.functions[self._name]
         module = import_source(self._source, "reward.target")
         functions = {name: value for name, value in vars(module).items() if callable(value)}
         if self._name not in functions:
             raise UserError(
                 f"reward.target: {self._source} has no function {self._name}. {suggest(self._name, functions)}"
             )
-        self._function = functions[self._name]
+        return functions[self._name]
+
+    def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
         parameters = inspect.signature(self._function).parameters.values()
         offered = OFFERED | {name.strip().lower() for name in columns}
         self._arguments = set()
@@ -66,6 +74,9 @@ class FunctionReward(SharedOutReward):
         self._written_for_trl = any(parameter.name == "completions" for parameter in parameters)
 
     def fingerprint(self) -> str:
+        function = self._function
+        if self._source == in_memory.SOURCE:
+            return in_memory.fingerprint(function)
         file = import_source(self._source, "reward.target").__file__
         return f"{self._name}:{hashlib.sha256(Path(file).read_bytes() if file else b'').hexdigest()}"
 

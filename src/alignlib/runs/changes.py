@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 _ROLE = "|".join(ROLES)
 FREE = re.compile(
-    r"(parallel|eval|checkpoint|log)\..*|output_dir|train\.(micro_batch_tokens|max_steps|max_updates|epochs)"
+    r"(parallel|eval|checkpoint|log)\..*|output_dir|plugins|train\.(micro_batch_tokens|max_steps|max_updates|epochs)"
     r"|reward\.(parts\.[\w-]+\.)?(timeout|retries|pause|batch_size|url|token_variable)|buffer\.(job|folder|steps)"
     r"|sampling\.cache_tokens|data\.(eval_(path|split)|cache_dir|workers)"
     r"|algorithm\.(precompute|reference_file)"

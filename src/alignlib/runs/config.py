@@ -1,6 +1,8 @@
 """From a tree of plain values to checked settings and components. Nothing heavy is imported."""
 
 import dataclasses
+import functools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +13,10 @@ from pydantic_core import to_jsonable_python
 
 from alignlib.buffers.base import Buffer
 from alignlib.buffers.disk import DiskBuffer
+from alignlib.core import secrets
 from alignlib.core.bounds import Natural
-from alignlib.core.errors import UserError, first_line, suggest, under_key
-from alignlib.core.registry import registered
+from alignlib.core.errors import Problems, UserError, first_line, suggest, under_key
+from alignlib.core.registry import load_listed, registered
 from alignlib.core.trees import Tree
 from alignlib.core.validation import validated
 from alignlib.data.settings import DataSettings, PretrainSettings
@@ -26,7 +29,7 @@ from alignlib.rewards.base import Reward
 from alignlib.rewards.mix import Mix, part_schema
 from alignlib.runs import components, paths  # noqa: F401
 from alignlib.runs.contradictions import contradictions
-from alignlib.runs.mistakes import unknown_keys
+from alignlib.runs.mistakes import known_part
 from alignlib.runs.settings import CheckpointSettings, LogSettings, TrainSettings
 from alignlib.trainers.base import OfflineTrainer, Trainer
 
@@ -50,7 +53,11 @@ SETTINGS: dict[str, type] = {
     "checkpoint": CheckpointSettings,
     "log": LogSettings,
 }
-SCALARS: dict[str, tuple[Any, Any]] = {"seed": (Natural, 0), "output_dir": (str | None, None)}  # type and default
+SCALARS: dict[str, tuple[Any, Any]] = {  # type and default
+    "seed": (Natural, 0),
+    "output_dir": (str | None, None),
+    "plugins": (list[str], []),
+}
 ALWAYS = ("algorithm", "model", "data", "parallel", "train", "optimizer", "eval", "checkpoint", "log")
 
 
@@ -68,6 +75,7 @@ class Config:
     log: LogSettings
     seed: int
     output_dir: str | None
+    plugins: list[str]
     # These exist where the algorithm or its reward asks for them.
     loss: Loss | None = None
     buffer: Buffer | None = None
@@ -110,34 +118,77 @@ class Config:
 
 
 def build_config(given: Mapping[str, Any]) -> Config:
-    """Fills in the defaults and resolves interpolations. One error lists every wrong key, or every wrong value."""
+    """Fills in the defaults and resolves interpolations. One error lists every wrong key, value and path."""
+    problems = Problems()
+    with problems.noted():
+        config = examine(given, problems)
+    problems.refuse()
+    return config
+
+
+def examine(given: Mapping[str, Any], problems: Problems) -> Config:
+    """Goes on past a mistake, with the default in its place. Raises only what it cannot go past."""
+    load_listed(given.get("plugins"))
     schemas, defaults = _shape(given)
-    _refuse(list(unknown_keys(given, defaults, defaults, [*COMPONENTS, *SETTINGS])))
-    try:
-        tree: Any = OmegaConf.to_container(OmegaConf.merge(defaults, given), resolve=True)
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {first_line(error)}") from error
+    tree = _resolved(known_part(given, defaults, [*COMPONENTS, *SETTINGS], problems), defaults, problems)
     if "teacher" in tree and not tree["teacher"]["path"]:
         tree["teacher"]["path"] = DEFAULT_TEACHERS.get(str(tree["model"]["path"]))
     paths.anchor(tree)
-    built: dict[str, Any] = {}
-    problems: list[str] = []
-    for section, schema in schemas.items():
-        values = {k: v for k, v in tree[section].items() if k != "name"} if section in COMPONENTS else tree[section]
-        try:
-            with under_key(section.removeprefix("critic_"), section):
-                built[section] = validated(section, schema, values)
-        except UserError as error:
-            problems.append(str(error))
-    _refuse(problems)
+    for message in secrets.leaks(tree):
+        problems.add(message)
+    paths.check(tree, problems)
+    built = {section: _built(section, schemas[section], tree, defaults, problems) for section in schemas}
     for section, value in built.items():  # as they were understood, so that "0.1" and 0.1 are one setting
-        tree[section] = tree[section] | _plain(value) if dataclasses.is_dataclass(value) else value
+        if section in SCALARS or value is not None:
+            tree[section] = value if section in SCALARS else tree[section] | _plain(value)
+    if not all(built[section] for section in ALWAYS):
+        problems.refuse()
     config = Config(tree=tree, **built)
-    _refuse(list(contradictions(config, ROLES)))
-    paths.check(tree)
+    wrong = set(re.findall(r"^[\w.]*\w", "\n".join(problems.found), re.M))
+    for message in contradictions(config, ROLES):
+        if not wrong & set(re.findall(r"[\w.]*\w", message)):  # or it may follow from a default that stands in
+            problems.add(message, *{message.partition(".path needs")[0]} & set(ROLES))
     if not (getattr(config.loss, "uses_reference", True) or "reference" in config.metric_sections):
         config.reference = None  # a value has turned it off, such as loss.beta=0
     return config
+
+
+def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:
+    try:
+        tree: Any = OmegaConf.to_container(OmegaConf.merge(defaults, given), resolve=True)
+    except OmegaConfBaseException as error:
+        problems.add(f"{error.full_key}: {first_line(error)}")
+        *parents, last = str(error.full_key).partition("[")[0].split(".")
+        holder = functools.reduce(lambda values, key: values.get(key) or {}, parents, given)
+        if holder.pop(last, None) is None:
+            problems.refuse()
+        if last == "path":
+            problems.broken.update(parents[:1])
+        return _resolved(given, defaults, problems)
+    return tree
+
+
+def _built(section: str, schema: Any, tree: Tree, defaults: Tree, problems: Problems) -> Any:
+    """With defaults for the keys that a message blames, or None if that does not help."""
+    values, usual = tree[section], defaults[section]
+    if section in COMPONENTS:
+        values = {key: value for key, value in values.items() if key != "name"}
+    while True:
+        try:
+            with under_key(section.removeprefix("critic_"), section):
+                return validated(section, schema, values)
+        except UserError as error:
+            for line in str(error).splitlines():
+                problems.add(line)
+            if section in SCALARS:
+                return usual
+            named = re.findall(rf"(?:\b{section}| )\.(\w+)", str(error))
+            blamed = {key: usual[key] for key in named if key in values and values[key] != usual[key]}
+            if not blamed or "path" in blamed or "sources" in blamed:
+                problems.broken.add(section)
+            if not blamed:
+                return None
+            values = values | blamed
 
 
 def with_defaults(tree: Tree) -> Tree:
@@ -237,8 +288,3 @@ def _defaults(schema: Any) -> Tree:
         value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         values[field.name] = None if value is dataclasses.MISSING else to_jsonable_python(value)
     return values
-
-
-def _refuse(problems: list[str]) -> None:
-    if problems:
-        raise UserError("\n".join(problems))

@@ -1,7 +1,9 @@
 """A run's models on one rank: which of them load, in what order, and what is stored in their place."""
 
 import gc
+import hashlib
 import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -12,21 +14,21 @@ from typing import Any
 import torch
 
 from alignlib.core.batch import Record
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Tolerance, UserError
 from alignlib.core.ranks import Ranks
 from alignlib.data.files import Malformed
 from alignlib.data.layouts import Item
 from alignlib.engines.layout import Layout
 from alignlib.engines.learner import Learner
 from alignlib.engines.optimizers import OptimizerSettings
-from alignlib.engines.role import Role
+from alignlib.engines.role import Role, default_micro_batch
 from alignlib.models.loading import Blueprint
 from alignlib.models.settings import SamplingSettings
 from alignlib.models.source import ModelSource
 from alignlib.models.stopping import extra_stop_tokens
 from alignlib.runs import stored_reference
 from alignlib.runs.checkpoint import Checkpoint
-from alignlib.runs.config import Config
+from alignlib.runs.config import COMPONENTS, Config
 from alignlib.runs.inputs import read_inputs
 from alignlib.runs.job import Job
 from alignlib.runs.sheet import Sheet
@@ -43,21 +45,28 @@ def only_rolls_out(key: str) -> bool:
     return key.startswith(("reward", "reference"))
 
 
+def _plugin_file(component: object) -> Path | None:
+    module = type(component).__module__
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return Path(file) if file and module.partition(".")[0] not in ("alignlib", "__main__") else None
+
+
 class Ensemble:
     reference: Role
     critic: Role
     teacher: Role
 
-    def __init__(self, config: Config, ranks: Ranks, job: Job | None = None) -> None:
+    def __init__(self, config: Config, ranks: Ranks, job: Job | None = None, tolerant: Tolerance = nullcontext) -> None:
         """Reads and checks all that can be, short of loading weights."""
         self.config, self.ranks, self.job = config, ranks, job or Job()
         self.buffer: Any = config.buffer
-        inputs = self.inputs = read_inputs(config, self.job)
-        if config.algorithm.validates and not (self.job.only_reads or inputs.data.held_out):
-            raise UserError(
-                "The schedule follows the loss on held-out rows. Set data.eval_path or data.eval_fraction, or keep the "
-                "threshold fixed with algorithm.validate_every=null."
-            )
+        inputs = self.inputs = read_inputs(config, self.job, tolerant)
+        with tolerant():
+            if config.algorithm.validates and not (self.job.only_reads or inputs.data.held_out):
+                raise UserError(
+                    "The schedule follows the loss on held-out rows. Set data.eval_path or data.eval_fraction, or keep "
+                    "the threshold fixed with algorithm.validate_every=null."
+                )
         self.cast, self.template, self.data = inputs.cast, inputs.template, inputs.data
         train = config.train
         self.total_steps = train.max_steps or train.epochs * self.data.steps_per_epoch(config.step_size)
@@ -69,10 +78,13 @@ class Ensemble:
             self._freeze_trained_roles()
         self.blueprints = list(filter(self._stays, self.cast.blueprints))
         if config.reward and not self.learns_only:
-            config.reward.prepare(self, self.data.columns)
+            with tolerant():
+                config.reward.prepare(self, self.data.columns)
         for settings in filter(None, (config.sampling, config.eval.sampling)):
-            extra_stop_tokens(settings, self.template.tokenizer)
-        self.layout = Layout(config.parallel, self.blueprints, ranks, config.optimizer.clip_norm)
+            with tolerant():
+                extra_stop_tokens(settings, self.template.tokenizer)
+        with tolerant():
+            self.layout = Layout(config.parallel, self.blueprints, ranks, config.optimizer.clip_norm)
         if (
             "reward" in config.algorithm.sections
             and config.sampling
@@ -187,6 +199,10 @@ class Ensemble:
         if self.config.algorithm.validates:
             found["the held-out rows"] = self.data.held_out_fingerprint
         found |= {"reward": code} if code else {}
+        for section in COMPONENTS:
+            file = _plugin_file(getattr(self.config, section))
+            if file and not (self.learns_only and only_rolls_out(section)):
+                found[f"{section}.code"] = hashlib.sha256(file.read_bytes()).hexdigest()
         return {key: value for key, value in found.items() if not self.config.only_measures(key.partition(".")[0])}
 
     def some_records(self) -> list[Record]:
@@ -242,7 +258,7 @@ class Ensemble:
             logger.warning(
                 f"{source.config.model_type} models cannot run packed, so their rows are padded: slower, same results."
             )
-        tokens = self.config.train.micro_batch_tokens or (1024 if self.ranks.device.type == "cpu" else 4096)
+        tokens = self.config.train.micro_batch_tokens or default_micro_batch(self.ranks)
         engine = self.layout.start(blueprint, optimizer)
         if blueprint is self.cast.teacher:
             engine.network.width = len(source.tokenizer)

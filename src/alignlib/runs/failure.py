@@ -7,6 +7,7 @@ import traceback
 from contextlib import suppress
 
 from alignlib.core.errors import RunError, UserError, first_line
+from alignlib.core.secrets import redacted
 from alignlib.runs.folder import RunFolder
 
 # By their words, since torch, safetensors and C++ each raise these as types of their own.
@@ -33,7 +34,7 @@ def explain(error: BaseException, folder: RunFolder, rank: int) -> UserError | R
 def record(error: BaseException, folder: RunFolder, rank: int) -> UserError | RunError | None:
     """Marks the run as failed and returns the error to show, unless another rank already has."""
     explained = explain(error, folder, rank)
-    explained = type(explained)(f"{explained}{folder.way_back()}")
+    explained = type(explained)(redacted(f"{explained}{folder.way_back()}"))
     claim = folder.failure_file.with_name(f".failure.{rank}")
     with suppress(OSError):
         folder.reserve_file.unlink()

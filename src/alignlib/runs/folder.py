@@ -136,13 +136,13 @@ class RunFolder:
         kept = {
             key: value
             for key, value in self.facts().items()
-            if earlier and key in ("total_steps", "fingerprints", "best", "wandb_id")
+            if earlier and key in ("total_steps", "fingerprints", "best", "wandb_id", "warnings")
         }
         facts = {
             "format_version": FORMAT_VERSION,
             "status": "running",
             "started": now(),
-            "versions": _versions(),
+            "versions": versions(),
             "git": _git(),
         }
         disk.replace_text(self.path / "run.json", json.dumps(facts | kept | {"config": tree}, indent=2) + "\n")
@@ -233,7 +233,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in PACKAGES}
 
 

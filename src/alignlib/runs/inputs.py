@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Tolerance, UserError
 from alignlib.data.corpus import Corpus
-from alignlib.data.dialect import choose_dialect
+from alignlib.data.dialect import Dialect, choose_dialect
 from alignlib.data.limits import Limits
 from alignlib.data.loading import Data, first_layout, load_data, train_readers
 from alignlib.data.recipe import Recipe
@@ -33,19 +34,51 @@ class Inputs:
     teacher_template: Template  # the policy's, unless the teacher has other tokens
 
 
-def read_inputs(config: Config, job: Job | None = None) -> Inputs:
+def read_inputs(config: Config, job: Job | None = None, tolerant: Tolerance = nullcontext) -> Inputs:
     job = job or Job()
-    settings, kind = config.data, config.algorithm.takes
+    cast, recipe, teacher_template = settle_terms(config, job, tolerant)
+    corpus = None
+    with tolerant():
+        corpus = None if job.only_reads else _corpus(config, cast, recipe)
+    data = load_data(train_readers(config.data, recipe.kind), recipe, config.seed, _all_held_out(config, job))
+    return Inputs(cast, recipe.template, recipe.limits, data, corpus, teacher_template)
+
+
+def settle_terms(config: Config, job: Job, tolerant: Tolerance) -> tuple[Cast, Recipe, Template]:
+    """The roles, how rows become tokens, and the teacher's template. At most the first rows are read."""
+    settings, kind, all_held_out = config.data, config.algorithm.takes, _all_held_out(config, job)
     cast = choose_cast(config, job)
-    policy, teacher = cast.policy.source, cast.teacher and cast.teacher.source
     layout = partial(first_layout, train_readers(settings, kind)[0], settings)
-    all_held_out = job.name == "eval" and isinstance(config.algorithm, NoTraining)
     if all_held_out and not cast.policy.generates:
         kind = "whole pairs"
     elif all_held_out and layout() == "plain text" and set(config.eval.metrics) <= {ALL_METRICS, "perplexity"}:
         kind = "text"
-    if settings.eval_limit and not (settings.eval_fraction or settings.held_out_sources or all_held_out):
-        raise UserError("data.eval_limit needs held-out rows. Set data.eval_path, .eval_split or .eval_fraction.")
+    with tolerant():
+        if settings.eval_limit and not (settings.eval_fraction or settings.held_out_sources or all_held_out):
+            raise UserError("data.eval_limit needs held-out rows. Set data.eval_path, .eval_split or .eval_fraction.")
+
+    chosen = None
+    with tolerant():
+        chosen = _template(config, cast, layout, kind)
+    plain = replace(config, data=replace(settings, template="plain", end_of_turn=None))
+    template, dialect = chosen or _template(plain, cast, layout, kind)
+    teacher_template, limits = template, Limits(cast.context(config) if kind != "text" else USUAL_LENGTH)
+    with tolerant():
+        cast.adopt(dialect)
+    with tolerant():
+        teacher_template = _teacher_template(config, cast, template, layout)
+    with tolerant():
+        limits = _limits(config, cast.context(config), kind)
+    stage = settings.share or config.algorithm.stage
+    return cast, Recipe(kind, template, limits, settings, stage=stage), teacher_template
+
+
+def _all_held_out(config: Config, job: Job) -> bool:
+    return job.name == "eval" and isinstance(config.algorithm, NoTraining)
+
+
+def _template(config: Config, cast: Cast, layout: Callable[[], str], kind: Kind) -> tuple[Template, Dialect]:
+    settings, policy, teacher = config.data, cast.policy.source, cast.teacher and cast.teacher.source
     own_template = policy.tokenizer.chat_template
     dialect = choose_dialect(settings, policy.tokenizer, layout, policy.is_causal)
     taught = teacher and "teacher" in config.algorithm.sections and _has_same_tokens(teacher, policy)
@@ -61,13 +94,7 @@ def read_inputs(config: Config, job: Job | None = None) -> Inputs:
         )
     if kind == "text" and settings.template == "auto" and not own_template:
         dialect = replace(dialect, chat_template=None)  # it has learnt no way to chat, so the next stage chooses
-    cast.adopt(dialect)
-    teacher_template = _teacher_template(config, cast, template, layout)
-    limits = _limits(config, cast.context(config), kind)
-    recipe = Recipe(kind, template, limits, settings, stage=settings.share or config.algorithm.stage)
-    data = load_data(train_readers(settings, kind), recipe, config.seed, all_held_out)
-    corpus = None if job.only_reads else _corpus(config, cast, recipe)
-    return Inputs(cast, template, limits, data, corpus, teacher_template)
+    return template, dialect
 
 
 def _has_same_tokens(teacher: ModelSource, student: ModelSource) -> bool:

@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from alignlib.core import in_memory
 from alignlib.core.errors import Interrupted, RunError, UserError
 from alignlib.core.lazy import torch
 from alignlib.core.ranks import LOOPBACK_ONLY, STORE_VARIABLE
@@ -47,6 +48,7 @@ def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: Job) -> 
     with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch, handling(STOP_SIGNALS, stop):
         config = Path(scratch) / "config.json"
         config.write_text(json.dumps(escaped(tree)))
+        in_memory.send(tree, config.with_suffix(".pickle"))
         command = [
             sys.executable,
             "-m",

@@ -12,6 +12,7 @@ import transformers
 
 from alignlib.buffers.disk import DiskBuffer
 from alignlib.core.errors import Interrupted, UserError, suggest
+from alignlib.core.secrets import redacted
 from alignlib.core.signals import StopRequest
 from alignlib.core.streams import stream
 from alignlib.engines.memory import peak_gb
@@ -23,6 +24,7 @@ from alignlib.runs.ensemble import only_rolls_out
 from alignlib.runs.experience import ExperienceStore
 from alignlib.runs.folder import RunFolder, now
 from alignlib.runs.outputs import export_run
+from alignlib.runs.report import write_report
 from alignlib.runs.session import Session
 from alignlib.runs.sheet import Sheet
 from alignlib.runs.terminal import Terminal
@@ -290,6 +292,11 @@ class Loop:
         self.best = {**self._contest, "value": value, "step": self.step}
         return True
 
+    @property
+    def _warnings(self) -> list[str]:
+        """Those of earlier attempts too."""
+        return list(dict.fromkeys([*self.folder.facts().get("warnings", ()), *map(redacted, self.terminal.warnings)]))
+
     def _save(self) -> None:
         run, checkpoints = self.run, self.folder.checkpoints
         tensors = {name: learner.tensors() for name, learner in run.learners.items()}
@@ -297,7 +304,8 @@ class Loop:
             self.folder.sync_lines()  # a checkpoint must never be ahead of the metrics
             checkpoints.write(self.step, {"step": self.step, "best": self.best, **state.capture(run)}, tensors)
             checkpoints.prune(run.config.checkpoint.keep, self.best["step"] if self.best else None)
-            self.folder.note(best=self.best)
+            self.folder.note(best=self.best, warnings=self._warnings)
+            write_report(self.folder)
         else:
             for each in tensors.values():
                 deque(each, maxlen=0)  # every rank joins each gather
@@ -305,10 +313,10 @@ class Loop:
     def _finish(self) -> None:
         run, folder, terminal = self.run, self.folder, self.terminal
         run.data.report_streams()
-        export_run(run, folder)
+        export_run(run, folder, self.step)
         peaks = run.ranks.gather(round(peak_gb(run.ranks.device), 2))
         run.ranks.on_main(
-            lambda: folder.note(status="finished", ended=now(), peak_memory_gb=peaks, warnings=terminal.warnings)
+            lambda: folder.note(status="finished", ended=now(), peak_memory_gb=peaks, warnings=self._warnings)
         )
         if not run.data.held_out:
             terminal.say(

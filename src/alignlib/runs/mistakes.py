@@ -4,30 +4,37 @@ import difflib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from alignlib.core.errors import Problems
 from alignlib.core.trees import Tree, flatten
 
 
-def unknown_keys(
-    given: Mapping[str, Any], known: Tree, root: Tree, sections: Collection[str], prefix: str = ""
-) -> Iterator[str]:
-    for key, value in given.items():
-        dotted = f"{prefix}{key}"
-        if key not in known and dotted in sections:
-            users = " and ".join(
-                f"{section}={root[section]['name']}"
-                for section in ("algorithm", "loss" if dotted == "reference" else "reward")
-                if section in root
-            )
-            instead = ", or add reward=model" * (dotted == "reward_model" and "reward" in root)
-            yield f"{dotted} is not used with {users}. Remove it{instead}."
-        elif key not in known:
-            leaf = next(iter(flatten(value, f"{dotted}.")), dotted) if isinstance(value, Mapping) else dotted
-            yield f"{leaf} is not a key. {_nearest_key(leaf, root, known, prefix)}"
-        elif isinstance(known[key], dict) and known[key]:
-            if isinstance(value, Mapping):
-                yield from unknown_keys(value, known[key], root, sections, f"{dotted}.")
+def known_part(given: Mapping[str, Any], root: Tree, sections: Collection[str], problems: Problems) -> Tree:
+    """What is given, less the keys that `root` does not have."""
+
+    def sift(values: Mapping[str, Any], known: Tree, prefix: str) -> Iterator[tuple[str, Any]]:
+        for key, value in values.items():
+            dotted = f"{prefix}{key}"
+            if key not in known and dotted in sections:
+                problems.add(_unused(dotted, root))
+            elif key not in known:
+                leaves = flatten(value, f"{dotted}.") if isinstance(value, Mapping) and value else [dotted]
+                for leaf in leaves:
+                    problems.add(f"{leaf} is not a key. {_nearest_key(leaf, root, known, prefix)}")
+            elif not (isinstance(known[key], dict) and known[key]):
+                yield key, value
+            elif isinstance(value, Mapping):
+                yield key, dict(sift(value, known[key], f"{dotted}."))
             else:
-                yield f"{dotted} is a section, not a value. Set its keys: {', '.join(known[key])}."
+                problems.add(f"{dotted} is a section, not a value. Set its keys: {', '.join(known[key])}.", dotted)
+
+    return dict(sift(given, root, ""))
+
+
+def _unused(section: str, root: Tree) -> str:
+    deciders = ("algorithm", "loss" if section == "reference" else "reward")
+    users = " and ".join(f"{each}={root[each]['name']}" for each in deciders if each in root)
+    instead = ", or add reward=model" * (section == "reward_model" and "reward" in root)
+    return f"{section} is not used with {users}. Remove it{instead}."
 
 
 # What other trainers call our keys.

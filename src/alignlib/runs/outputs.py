@@ -16,6 +16,7 @@ from alignlib.models.export import Export
 from alignlib.models.loading import Blueprint
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
+from alignlib.runs.card import write_card
 from alignlib.runs.checkpoint import Checkpoint
 from alignlib.runs.folder import RunFolder
 from alignlib.runs.session import Session
@@ -23,7 +24,7 @@ from alignlib.runs.session import Session
 logger = logging.getLogger(__name__)
 
 
-def export_run(run: Session, folder: RunFolder) -> None:
+def export_run(run: Session, folder: RunFolder, step: int) -> None:
     unfinished = folder.path / ".export"
     if run.ranks.is_main:
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -38,6 +39,8 @@ def export_run(run: Session, folder: RunFolder) -> None:
                 else:
                     deque(learner.weights(averaged), maxlen=0)  # every rank joins each gather
         if run.ranks.is_main:
+            for result in (*unfinished.glob("model*"), *unfinished.glob("adapter*")):
+                write_card(result, run.config.tree, step, folder.path, averaged=result.name.endswith("-ema"))
             folder.set_results_aside()
             for result in list(unfinished.iterdir()):
                 disk.publish(result, folder.path / result.name)
@@ -83,6 +86,9 @@ def export_checkpoint(
     unfinished = disk.unused(target.with_name(f".{target.name}"))
     try:
         (export.save_adapter if adapter else export.save_model)(unfinished)
+        if role == "policy":
+            state = checkpoint.state
+            write_card(unfinished, state["config"], state["step"], checkpoint.path.absolute().parents[1], averaged)
         disk.publish(unfinished, target)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)

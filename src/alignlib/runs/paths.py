@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Problems, UserError
 from alignlib.data.settings import TEMPLATE_SUFFIXES
 from alignlib.data.sources import check_exists
 from alignlib.models.settings import ADAPTER_FILE
@@ -36,7 +36,7 @@ def _sections(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
                 yield from ((f"data.sources.{at}", each) for at, each in enumerate(sources) if isinstance(each, dict))
 
 
-def _places(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, str]]:
+def places(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, str]]:
     """The section's name and values, the key, and the path with which its value starts."""
     for section, values in _sections(tree):
         for key in KEYS:
@@ -48,26 +48,35 @@ def _places(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, st
 
 def anchor(tree: dict[str, Any], folder: Path = Path()) -> None:
     """Makes absolute each path that exists in `folder`, so that the config means the same from any other."""
-    for _, values, key, path in _places(tree):
+    for _, values, key, path in places(tree):
         if os.path.exists(local := folder / os.path.expanduser(path)) or (key in WRITTEN and "${" not in path):
             values[key] = os.path.abspath(local) + values[key].removeprefix(path)
+    if isinstance(plugins := tree.get("plugins"), str | list):
+        listed = map(str, [plugins] if isinstance(plugins, str) else plugins)
+        tree["plugins"] = [os.path.abspath(folder / each) if (folder / each).is_file() else each for each in listed]
 
 
-def check(tree: dict[str, Any]) -> None:
-    for section, _, key, path in _places(tree):
-        if key in WRITTEN:
-            continue
-        if section.startswith(("data", "pretrain")) and key != "template":
-            check_exists(path, f"{section}.{key}")
-        elif key in ("target", "deepspeed", "template") and not os.path.isfile(path):
-            raise UserError(f"{section}.{key}: there is no file {path}.")
-        elif key == "nvme_path" and not os.path.isdir(path):
-            raise UserError(f"{section}.{key}: there is no folder {path}.")
-        elif key == "adapter" and not os.path.isfile(os.path.join(path, ADAPTER_FILE)):
-            raise UserError(f"{section}.{key}: {path} is not a folder with an {ADAPTER_FILE}, as peft saves it.")
-        elif key == "path" and os.path.isabs(path) and os.path.exists(path) and section != "reward":
-            if not os.path.isfile(os.path.join(path, "config.json")):
-                inside = f" Did you mean {path}/model?" if os.path.isdir(os.path.join(path, "model")) else ""
-                raise UserError(f"{section}.path: {path} is not a model's folder, as it has no config.json.{inside}")
-        elif not os.path.exists(path) and (path.startswith(("/", ".", "~")) or path.count("/") > 1):
-            raise UserError(f"{section}.{key}: there is no folder {path}.")
+def check(tree: dict[str, Any], problems: Problems) -> None:
+    for section, _, key, path in places(tree):
+        if key not in WRITTEN:
+            with problems.noted(
+                section.partition(".")[0] if key in ("path", "target", "adapter") else f"{section}.{key}"
+            ):
+                _check(section, key, path)
+
+
+def _check(section: str, key: str, path: str) -> None:
+    if section.startswith(("data", "pretrain")) and key != "template":
+        check_exists(path, f"{section}.{key}")
+    elif key in ("target", "deepspeed", "template") and not os.path.isfile(path):
+        raise UserError(f"{section}.{key}: there is no file {path}.")
+    elif key == "nvme_path" and not os.path.isdir(path):
+        raise UserError(f"{section}.{key}: there is no folder {path}.")
+    elif key == "adapter" and not os.path.isfile(os.path.join(path, ADAPTER_FILE)):
+        raise UserError(f"{section}.{key}: {path} is not a folder with an {ADAPTER_FILE}, as peft saves it.")
+    elif key == "path" and os.path.isabs(path) and os.path.exists(path) and section != "reward":
+        if not os.path.isfile(os.path.join(path, "config.json")):
+            inside = f" Did you mean {path}/model?" if os.path.isdir(os.path.join(path, "model")) else ""
+            raise UserError(f"{section}.path: {path} is not a model's folder, as it has no config.json.{inside}")
+    elif not os.path.exists(path) and (path.startswith(("/", ".", "~")) or path.count("/") > 1):
+        raise UserError(f"{section}.{key}: there is no folder {path}.")

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from alignlib.core.errors import UserError
 from alignlib.core.ranks import Ranks, is_launched
+from alignlib.core.secrets import redact_file
 from alignlib.core.trees import escaped
 from alignlib.runs import changes
 from alignlib.runs.config import build_config
 from alignlib.runs.folder import RunFolder, default_path
 from alignlib.runs.job import Job
 from alignlib.runs.launch import count_devices, launch
+from alignlib.runs.report import write_report
 from alignlib.runs.terminal import printable
 from alignlib.trainers.base import OfflineTrainer
 from alignlib.trainers.nothing import NoTraining
@@ -78,6 +80,9 @@ class Run:
                 if ranks and ranks.size > 1 and not ranks.is_main:
                     time.sleep(1)  # a launcher kills the main rank as soon as another has left
                 raise
+            finally:
+                if not ranks or ranks.is_main:
+                    _leave_in_order(folder, job)
         return folder.path
 
     def _claim(self, held: ExitStack, job: Job) -> tuple[RunFolder, int]:
@@ -101,3 +106,12 @@ class Run:
                 f"parallel.devices={asked}, but the launcher started {here} processes on this node. "
                 "Make them agree, or set parallel.devices=null."
             )
+
+
+def _leave_in_order(folder: RunFolder, job: Job) -> None:
+    """However the job ended."""
+    for log in (folder.path / "logs").glob("*.log"):
+        with suppress(OSError):
+            redact_file(log)
+    if job.name == "train" and (folder.path / "metrics.jsonl").exists():
+        write_report(folder)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from alignlib.core.batch import Batch, Row
-from alignlib.core.errors import RunError
+from alignlib.core.errors import RunError, Tolerance
 from alignlib.core.ranks import Ranks
 from alignlib.core.streams import Key
 from alignlib.data.examples import as_batch
@@ -30,8 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class Session(Ensemble):
-    def __init__(self, config: Config, ranks: Ranks, job: Job | None = None) -> None:
-        super().__init__(config, ranks, job)
+    def __init__(self, config: Config, ranks: Ranks, job: Job | None = None, tolerant: Tolerance = nullcontext) -> None:
+        super().__init__(config, ranks, job, tolerant)
         self.loss: Any = config.loss
         self.stored_experience: Callable[[Batch], Batch] | None = None
 

@@ -33,3 +33,4 @@ class LogSettings:
     tensorboard: bool = False
     wandb: bool = False
     project: str = "alignlib"  # wandb's
+    group: str | None = None  # wandb's; a sweep, or a file of stages, gives its runs one

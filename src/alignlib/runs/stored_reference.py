@@ -14,9 +14,10 @@ from safetensors.numpy import save_file
 
 from alignlib.core import disk
 from alignlib.core.batch import Batch, Row
+from alignlib.core.disk import one_at_a_time
 from alignlib.core.errors import UserError
 from alignlib.core.ranks import Ranks
-from alignlib.data.cache import cache_folder, one_at_a_time
+from alignlib.data.cache import cache_folder
 from alignlib.data.examples import as_batch, hash_of
 from alignlib.data.loading import Data
 from alignlib.data.settings import DataSettings

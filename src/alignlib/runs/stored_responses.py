@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from alignlib.core.batch import Batch, Row
+from alignlib.core.disk import one_at_a_time
 from alignlib.core.errors import UserError
 from alignlib.core.ranks import Ranks
-from alignlib.data.cache import cache_folder, one_at_a_time
+from alignlib.data.cache import cache_folder
 from alignlib.data.examples import hash_of
 from alignlib.data.files import Malformed
 from alignlib.data.limits import Limits

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from alignlib.core.errors import first_line
+from alignlib.core.secrets import redacted
 from alignlib.runs.config import Config
 from alignlib.runs.folder import RunFolder
 
@@ -51,7 +52,8 @@ class Wandb:
             project=config.log.project,
             id=name,
             resume="allow",
-            name=folder.path.name,
+            name="/".join(filter(None, (config.log.group, folder.path.name))),
+            group=config.log.group,
             dir=folder.path,
             config=config.tree,
             reinit="create_new",
@@ -99,5 +101,5 @@ class Trackers:
         try:
             yield
         except Exception as error:
-            logger.warning(f"log.{name} failed, and the run goes on without it: {first_line(error)}")
+            logger.warning(f"log.{name} failed, and the run goes on without it: {redacted(first_line(error))}")
             self._open.pop(name, None)

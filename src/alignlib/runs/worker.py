@@ -7,31 +7,26 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
+from alignlib.core import in_memory
 from alignlib.core.errors import Interrupted
 from alignlib.core.ranks import Ranks
 from alignlib.core.signals import STOP_SIGNALS, StopRequest, die_with_parent, handling, not_inherited
 from alignlib.runs import failure
+from alignlib.runs.chatter import chatter_to, keep_private
 from alignlib.runs.config import Config, build_config
 from alignlib.runs.folder import RunFolder
 from alignlib.runs.job import Job
 from alignlib.runs.terminal import Terminal
 
-# Nothing leaves the machine unasked.
-PRIVATE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "DISABLE_SAFETENSORS_CONVERSION": "1"}
 GRACE_SECONDS = 3  # for the rank that failed to say why, before another's exit makes a launcher kill it
 
 
 class LaterFailure(Exception):
     """This rank failed after another, which reports the cause."""
-
-
-def keep_private() -> None:
-    for name, value in PRIVATE.items():
-        os.environ.setdefault(name, value)
 
 
 def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job: Job) -> None:
@@ -105,28 +100,6 @@ def _leaving_when_another_fails(folder: RunFolder) -> Iterator[None]:
         done.set()
 
 
-@contextmanager
-def chatter_to(log: Path, kept: int = 1) -> Iterator[TextIO]:
-    """Redirects the descriptors, since compiled libraries write to them directly. Yields the real `kept` one."""
-    sys.stdout.flush()
-    saved = os.dup(1), os.dup(2)
-    with (
-        log.open("a") as file,
-        open(os.dup(kept), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as real,
-    ):
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-        try:
-            yield real
-        finally:
-            with suppress(OSError):  # the log's disk may be full
-                sys.stdout.flush()
-                sys.stderr.flush()
-            for number, descriptor in enumerate(saved, 1):
-                os.dup2(descriptor, number)
-                os.close(descriptor)
-
-
 def leave(status: int) -> NoReturn:
     """Ends a rank with no clean-up. A process group's tear-down may wait for ranks that are gone, or abort."""
     sys.stdout.flush()
@@ -143,6 +116,7 @@ def _main(config: str, path: str, launcher: str, lock: str, job: str) -> int:
     folder = RunFolder(Path(path))
     try:
         with not_inherited(int(lock)):
+            in_memory.receive(Path(config).with_suffix(".pickle"))
             work(
                 build_config(json.loads(Path(config).read_text())),
                 folder,

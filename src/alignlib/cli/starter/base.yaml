@@ -1,0 +1,8 @@
+# yaml-language-server: $schema=alignlib.schema.json
+# What the team's experiments have in common. They are sized for a laptop: change the model and the steps for real work.
+model: distilgpt2
+data: reviews # data/reviews.yaml
+plugins: [losses.py]
+train:
+  batch_size: 8
+  max_steps: 10

@@ -1,0 +1,97 @@
+"""A sweep's command, taken apart: what varies, what every job gets, and what is for Hydra."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.types import Override
+from omegaconf import OmegaConf
+
+from alignlib.cli.compose import Request
+from alignlib.cli.overrides import is_for_hydra, is_for_sweep, parse_override, text_of
+from alignlib.core.bounds import Count
+from alignlib.core.errors import UserError
+from alignlib.core.trees import Tree, flatten
+from alignlib.core.validation import validated
+
+# A job is the same one when these change, and so goes on where it was.
+INCIDENTAL = re.compile(
+    r"(stages\.[\w-]+\.)?((parallel|log|checkpoint)(\..*)?|train\.(max_\w+|epochs|micro_batch_tokens))|output_dir"
+)
+
+
+@dataclass
+class SweepSettings:
+    metric: str | None = None  # what a job returns to Hydra, and what the table is sorted by
+    best_is: Literal["highest", "lowest"] | None = None  # by default what the metric's name suggests
+    jobs: Count | None = None  # the most at once; by default as many as the GPUs allow, or 1 on a CPU
+
+
+@dataclass(frozen=True)
+class SweepRequest:
+    common: Request
+    swept: list[Override]
+    settings: SweepSettings
+    hydra: Tree  # from the file
+    hydra_words: list[str]  # from the command
+    plugins: dict[str, str]  # Hydra's groups, such as hydra/sweeper
+
+    @classmethod
+    def of(cls, request: Request) -> "SweepRequest":
+        experiment, typed = request.experiment(), {each.key_or_group: each for each in request.overrides}
+        hydra, own = (experiment.values.get(key) or {} for key in ("hydra", "sweep"))
+        if not (isinstance(hydra, dict) and isinstance(own, dict)):
+            raise UserError("hydra and sweep are sections, as in `sweep: {metric: eval/reward}`.")
+        listed = flatten((hydra.get("sweeper") or {}).pop("params", None) or {})
+        overrides = [
+            parse_override(f"{key}={values}") for key, values in listed.items() if key.lstrip("+") not in typed
+        ]
+        overrides += [each for each in request.overrides if not is_for_sweep(each)]
+        swept = list(filter(Override.is_sweep_override, overrides))
+        if any(each.key_or_group == "output_dir" for each in swept):
+            raise UserError("output_dir cannot be swept: it is the folder that holds all the jobs.")
+        own |= {key.removeprefix("sweep."): each.value() for key, each in typed.items() if key.startswith("sweep.")}
+        plugins = {group: name for group, name in experiment.choices.items() if group.startswith("hydra/")}
+        return cls(
+            replace(request, overrides=[each for each in overrides if each not in swept]),
+            swept,
+            validated("sweep", SweepSettings, own),
+            hydra,
+            [str(each.input_line) for key, each in typed.items() if key.startswith("hydra.")],
+            plugins | {key: text_of(each) for key, each in typed.items() if is_for_hydra(each) and "/" in key},
+        )
+
+    @property
+    def is_grid(self) -> bool:
+        return self.plugins.get("hydra/sweeper", "basic") == "basic"
+
+    def job(self, words: Sequence[str]) -> Request:
+        return replace(self.common, overrides=[*self.common.overrides, *map(parse_override, words)])
+
+    def known_jobs(self) -> list[Request]:
+        """All of a grid. Of a search, one at the start of each range."""
+        ranges = [each for each in self.swept if each.is_interval_sweep()]
+        if ranges and self.is_grid:
+            raise UserError(f"{ranges[0].input_line} is no list. List the values, or add hydra/sweeper=optuna.")
+        starts = [f"{each.key_or_group}={each.value().start}" for each in ranges]  # type: ignore[union-attr]
+        grid = BasicSweeper.split_arguments([each for each in self.swept if each not in ranges], None)[0]
+        return [self.job([*words, *starts]) for words in grid[: None if self.is_grid else 1]]
+
+    def identity(self, words: Sequence[str]) -> list[str]:
+        lasting = [each for each in self.common.overrides if not INCIDENTAL.fullmatch(each.key_or_group)]
+        return sorted(str(word).lstrip("+") for word in (*words, *(each.input_line for each in lasting)))
+
+    def folder(self) -> Path:
+        """By default it follows from the command, so that the same command finds its jobs again."""
+        experiment = self.common.experiment()
+        typed = [text_of(each) for each in self.common.overrides if each.key_or_group == "output_dir"]
+        if given := (typed[-1] if typed else experiment.values.get("output_dir")):
+            resolved: Any = OmegaConf.create([str(given)])[0]
+            return Path(resolved).expanduser()
+        command = [self.identity([each.key_or_group for each in self.swept]), [file.name for file in self.common.files]]
+        usual = experiment.output_dir or Path("runs/sweep")
+        return usual.with_name(f"{usual.name}-{hashlib.sha256(ascii(command).encode()).hexdigest()[:8]}")
