@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow lint check-wheel benchmark
+.PHONY: install demo test test-slow lint docs check-wheel benchmark
 
 install: $(INSTALLED)
 
@@ -16,7 +16,7 @@ demo: install
 	$(BIN)/python -m alignlib algorithm=ppo model=distilgpt2 data=demo
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # These compile code, and need a C++ compiler and libaio.
 test-slow: install
@@ -28,13 +28,23 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Builds the wheel, and composes a config from its own presets.
+# Writes the config reference, and builds the site into dist/site.
+docs: install
+	$(BIN)/python docs/make_reference.py > docs/reference.md
+	$(BIN)/mkdocs build --strict
+
+# Installs the wheel outside the checkout, where it must start a repository and train PPO on two ZeRO-3 ranks.
 check-wheel: install
-	rm -rf dist
+	rm -f dist/*.whl
 	$(BIN)/python -m build --quiet --wheel
-	$(BIN)/python -m zipfile --extract dist/*.whl dist/unpacked
-	cd dist/unpacked && test -f alignlib/data/demo/train.jsonl
-	cd dist/unpacked && ../../$(BIN)/python -m alignlib model=opt-1.3b --cfg job | grep facebook/opt-1.3b
+	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; python=$(abspath $(BIN))/python; \
+	$$python -m pip install --quiet --no-deps --target $$away/site dist/*.whl; \
+	cd $$away; export PYTHONPATH=$$away/site; \
+	$$python -c 'import alignlib; print(alignlib.__file__)' | grep $$away/site; \
+	$$python -m alignlib init team; \
+	$$python -m alignlib team/stages.yaml model=opt-1.3b stage=sft --cfg job | grep facebook/opt-1.3b; \
+	test -f site/alignlib/runs/templates/report.html -a -f site/hydra_plugins/alignlib_launcher.py; \
+	$$python -m alignlib doctor
 
 # TRL gets an environment of its own, since it must not shape ours. Some work is faster in a second release.
 .venv-trl/.installed: benchmarks/requirements-trl.txt

@@ -8,32 +8,19 @@ import tempfile
 from multiprocessing import get_context
 from pathlib import Path
 
-VOCABULARY, PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 50272, 4, 64, 32
+from random_models import save_model, text
 
-
-def save_model(folder: Path) -> None:
-    import torch
-    import transformers
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    backend = Tokenizer(models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, unk_token="w3"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
-    config = transformers.OPTConfig(
-        vocab_size=VOCABULARY, hidden_size=2048, ffn_dim=8192, num_hidden_layers=24, num_attention_heads=32
-    )
-    transformers.OPTForCausalLM(config).to(torch.float16).save_pretrained(folder)  # as the real one is stored
+PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 4, 64, 32
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         # In a process of its own, so that its memory is free again.
-        maker = get_context("spawn").Process(target=save_model, args=[work / "start"])
+        maker = get_context("spawn").Process(target=save_model, args=[work / "start", "1.3b"])
         maker.start()
         maker.join()
-        words = [f"w{index}" for index in range(4, VOCABULARY)]
-        prompts = (" ".join(random.Random(row).sample(words, PROMPT_TOKENS)) for row in range(PROMPTS))
+        prompts = (text(PROMPT_TOKENS, random.Random(row)) for row in range(PROMPTS))
         (work / "prompts.txt").write_text("\n".join(prompts))
         (work / "reward.py").write_text(
             "def sevens(responses):\n    return [text.count('7') / 32 for text in responses]\n"

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import pygal
 import torch
 from work import KINDS, Work
 
@@ -34,11 +35,13 @@ def peak_gib(command: list, log: Path, **environment: str) -> float:
 def run_alignlib(work: Work, name: str, steps: int, *arguments: str) -> dict[str, float]:
     folder = work.folder / "run"
     command = [sys.executable, "-m", "alignlib", *work.arguments(name, steps), *arguments, f"output_dir={folder}"]
+    began = time.time()
     memory = peak_gib(command, work.folder / "log")
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()][1:]
+    first, *lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    start = (folder / "metrics.jsonl").stat().st_mtime - began - sum(line["seconds"] for line in (first, *lines))
     shutil.rmtree(folder)
     sums = {key: sum(line[key] for line in lines) for key in lines[0] if key.startswith("seconds") or key == "tokens"}
-    return sums | {"gib": memory, "gflops": work.flops(name, lines) / sums["seconds"] / 1e9}
+    return sums | {"gib": memory, "start": start, "gflops": work.flops(name, lines) / sums["seconds"] / 1e9}
 
 
 def run_trl(work: Work, name: str, steps: int, environment: Path, micro_batch: int | None) -> dict[str, float]:
@@ -75,15 +78,12 @@ def ratio(ours: list[dict[str, float]], theirs: list[dict[str, float]]) -> float
     return median(run["seconds"] for run in theirs) / median(run["seconds"] for run in ours)
 
 
-def draw(results: dict, file: Path) -> None:
-    from matplotlib.figure import Figure
-
-    axes = Figure(figsize=(6, 2.6), layout="constrained").subplots()
-    axes.bar_label(axes.barh(list(results), [ratio(*runs) for runs in results.values()]), fmt=" %.1f")
-    axes.axvline(1, color="grey")
-    axes.set(xlabel="Times as fast as TRL, on two CPU cores", xmargin=0.1)
-    axes.invert_yaxis()
-    axes.figure.savefig(file, dpi=130)
+def draw(ratios: dict[str, float], file: Path) -> None:
+    title = "Times as fast as TRL, on two CPU cores"
+    style = pygal.style.Style(font_family="sans-serif", label_font_size=14, value_font_size=14, colors=["#56b4e9"])
+    chart = pygal.HorizontalBar(title=title, width=560, height=280, explicit_size=True, js=[], style=style)
+    chart.config(show_legend=False, print_values=True, x_labels=list(ratios)[::-1], max_scale=6)
+    chart.add("", [round(each, 1) for each in ratios.values()][::-1]).render_to_file(file)
 
 
 def add_work_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,7 +102,7 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, help="to time, in place of each kind's own")
-    parser.add_argument("--chart", type=Path)
+    parser.add_argument("--chart", type=Path, help="an SVG file")
     options = parser.parse_args()
     results: dict = {name: ([], []) for name in options.kinds}
     rates = []
@@ -124,7 +124,7 @@ def main() -> None:
             f"| {name} | {summary(ours)} | {summary(theirs)} | {settings} | {ratio(ours, theirs):.1f} | {share:.0%} |"
         )
     if options.chart:
-        draw(results, options.chart)
+        draw({name: ratio(*runs) for name, runs in results.items()}, options.chart)
 
 
 if __name__ == "__main__":

@@ -246,3 +246,8 @@ def test_export_refuses_what_it_cannot_do(finished, tmp_path, capsys):
     assert all(
         words in shown for words in ("already exists", "neither a checkpoint", "no separate critic", "no run.json")
     )
+
+
+def test_a_run_that_max_updates_ended_can_go_on(ppo):
+    assert len(tiny.steps(tiny.train(*ppo, "train.max_updates=1"))) == 1
+    assert len(tiny.steps(tiny.train(*ppo))) == 3

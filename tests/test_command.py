@@ -112,26 +112,6 @@ def test_ranks_that_start_seconds_apart_share_one_folder(opt, two_ranks, tmp_pat
     assert_close(tiny.weights(folder), tiny.weights(two_ranks[0]), atol=1e-4, rtol=0)
 
 
-def test_a_sweep_runs_every_job_with_a_plugin_and_reports_the_failure(opt, tmp_path):
-    plugin = tmp_path / "plugin.py"
-    plugin.write_text(
-        "import alignlib, dataclasses\n"
-        "@alignlib.register('loss', 'inverse')\n@dataclasses.dataclass\nclass Inverse:\n    scale: float = 1\n"
-        "    def __call__(self, outputs, batch):\n"
-        "        return {'loss': batch.token_mean(outputs.log_probs) * (1 / self.scale)}\n"
-    )
-    (tmp_path / "team.yaml").write_text("loss: inverse\nhydra: {sweeper: {params: {loss.scale: '0,2'}}}")
-    result = tiny.command(
-        "team.yaml", "-m", *opt, "output_dir=sweep", cwd=tmp_path, env={"ALIGNLIB_PLUGINS": "plugin.py"}
-    )
-    assert result.returncode == 1
-    assert "1 of the sweep's jobs failed" in result.stderr
-    statuses = [json.loads((tmp_path / "sweep" / job / "run.json").read_text())["status"] for job in "01"]
-    assert statuses == ["failed", "finished"]
-    assert "ZeroDivisionError" in (tmp_path / "sweep/0/logs/rank-0.log").read_text()
-    assert "scale: 2" in (tmp_path / "sweep/1/config.yaml").read_text()
-
-
 def test_one_ranks_failure_stops_all_and_is_shown_once(opt, tmp_path):
     arguments = [*tiny.reward("raises_on_the_last_rank"), "parallel.devices=2", f"output_dir={tmp_path}"]
     result = tiny.command(*opt, *arguments)

@@ -9,7 +9,8 @@ import pytest
 import tiny
 
 from alignlib import Run, UserError, compose, register
-from alignlib.cli.compose import SHIPPED
+from alignlib.cli.compose import SHIPPED, Request
+from alignlib.cli.train import checked
 
 PRESETS = [f"{file.parent.name}={file.stem}" for file in sorted(SHIPPED.glob("*/*.yaml"))]
 NEEDS = {"reward=model": ["reward_model=gpt2"], "reward=function": ["reward.target=module:name"]}
@@ -240,14 +241,10 @@ def test_a_registered_loss_is_chosen_by_name_with_its_fields_as_keys(ppo):
         compose(["loss=scaled-reinforce", "loss.epsilon=0.1"])
 
 
-@pytest.mark.parametrize(
-    "file", sorted((SHIPPED.parent / "examples").glob("*/[0-9]*.yaml")), ids=lambda file: file.stem
-)
-def test_every_example_composes(file, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for stage in ("sft", "reward-model"):
-        write(tmp_path / "runs/hh-rlhf" / stage / "model/config.json", "{}")
-    assert compose([str(file)]).algorithm.name == file.stem[2:]
+@pytest.mark.parametrize("file", sorted((SHIPPED.parent / "examples").glob("*.yaml")), ids=lambda file: file.stem)
+def test_every_stage_of_every_example_composes(file):
+    request = Request.parse([str(file)])
+    assert len(checked(request)) == len(request.by_stage())
 
 
 @pytest.mark.parametrize(
@@ -255,7 +252,8 @@ def test_every_example_composes(file, tmp_path, monkeypatch):
     [preset for preset in PRESETS if preset.startswith(("algorithm", "loss", "buffer", "reward", "optimizer"))],
 )
 def test_the_docs_list_every_key(preset):
-    reference = "".join(page.read_text() for page in (Path(__file__).parents[1] / "docs").glob("*.md"))
+    pages = (Path(__file__).parents[1] / "docs").glob("*.md")
+    reference = "".join(page.read_text() for page in pages if page.stem != "reference")
 
     def keys(tree, prefix=""):
         for key, value in tree.items():

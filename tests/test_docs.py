@@ -1,12 +1,23 @@
 """What the docs tell users to type."""
 
+import contextlib
 import re
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import tiny
 
 from alignlib import compose
+from alignlib.cli.compose import Request
+from alignlib.cli.experiment import GROUPS
+from alignlib.cli.keys import all_keys
+from alignlib.cli.main import COMMANDS, main
+from alignlib.cli.sweep_request import SweepRequest
+from alignlib.cli.train import checked
+from alignlib.runs import paths
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -34,3 +45,55 @@ def migrations():
 def test_every_setting_of_the_migration_page_composes(command, setting, users_folder):
     unused = ["teacher=gpt2-xl"] * ("algorithm=sft" in setting)
     assert compose([*(word for word in command if word not in unused), *setting]).model.path
+
+
+def commands():
+    for page in (*sorted(DOCS.glob("*.md")), DOCS.parent / "README.md", DOCS.parent / "CONTRIBUTING.md"):
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text().replace("\\\n", ""), re.S):
+            for line in re.findall(r"(?:^|-m |\$\(|^\S+=\S+ |^srun )alignlib( [^;\n]*)", block, re.M):
+                yield pytest.param(shlex.split(line.removesuffix(')"'), comments=True), id=f"{page.stem}:{line[:40]}")
+
+
+@pytest.fixture(scope="module")
+def readers_folder(tmp_path_factory):
+    """What `init` writes, the examples, and each file that a page shows under its name."""
+    folder = tmp_path_factory.mktemp("reader")
+    assert main(["init", str(folder)]) == 0
+    shutil.copytree(DOCS.parent / "examples", folder / "examples")
+    for page in DOCS.glob("*.md"):
+        for name, text in re.findall(r"```yaml\n# (\S+\.yaml)\n(.*?)```", page.read_text(), re.S):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+    return folder
+
+
+@pytest.mark.parametrize("words", list(commands()))
+def test_every_command_of_the_docs_composes(words, readers_folder, monkeypatch, capsys):
+    monkeypatch.chdir(readers_folder)
+    monkeypatch.setattr(paths, "check", lambda *_: None)  # the reader's data and models
+    command = words.pop(0) if words[0] in COMMANDS else None
+    with contextlib.suppress(SystemExit):
+        main([command, "--help"] if command else ["--help"])
+    usage = capsys.readouterr().out
+    assert [word for word in words if word.startswith("--") and word not in usage] == []
+    settings = [word for word in words if re.match(r"[\w./+-]+=", word)]
+    files = [word for word in words if word.endswith(".yaml")]
+    if command in ("eval", "generate", "resume"):  # their other settings come from a run
+        known = {*GROUPS, *(key.name.removeprefix("eval.") for key in all_keys())}
+        assert {word.partition("=")[0].removeprefix("eval.") for word in settings} <= known
+    elif command in (None, "check", "plan", "inspect", "precompute"):
+        folder = words[words.index("--config-dir") + 1] if "--config-dir" in words else None
+        for own in [[file] for file in files] or [[]]:
+            assert all(map(checked, SweepRequest.of(Request.parse([*own, *settings], folder)).known_jobs()))
+
+
+def test_the_config_reference_is_current():
+    result = tiny.command(DOCS / "make_reference.py", launcher=[sys.executable])
+    assert result.stdout == (DOCS / "reference.md").read_text(), "run `make docs`"
+
+
+def test_the_contributors_example_trains(ppo, tmp_path):
+    code = (DOCS.parent / "CONTRIBUTING.md").read_text().partition("```python\n")[2].partition("```")[0]
+    (tmp_path / "best.py").write_text(code)
+    lines = tiny.steps(tiny.train(*ppo, f"plugins=[{tmp_path / 'best.py'}]", "algorithm=best-of-n"))
+    assert all(line["grad_norm"] > 0 for line in lines)

@@ -142,6 +142,19 @@ def test_responses_that_were_cut_off_count_in_the_mean_but_are_not_trained_on(gr
     stopped = [row.stopped for row in whole.rows]
     assert 0 < sum(stopped) < len(stopped)
     assert masked["advantages"].tolist() == list(itertools.compress(whole["advantages"].tolist(), stopped))
+    expected = -(masked["advantages"] * torch.tensor(masked.lengths)).sum() / (len(whole) * 12)
+    assert runs[1].sheet.metrics()["loss"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_a_run_whose_responses_are_all_masked_says_so(grpo, caplog):
+    tiny.train(*grpo, "loss.mask_truncated=true", "sampling.max_new_tokens=1", "sampling.top_k=1")
+    assert "Every response is cut off" in caplog.text
+
+
+@pytest.mark.parametrize("variant", ["loss=gspo", "algorithm=rloo"])
+def test_rounding_in_half_precision_clips_no_whole_response(variant, grpo):
+    metrics = tiny.take_step(tiny.session(*grpo, variant, "parallel.precision=bf16"), 1)
+    assert (metrics["clip_fraction"], metrics["log_prob_gap"]) == (0, 0)
 
 
 def test_the_bias_correction_weighs_the_kl_by_the_ratio(grpo):

@@ -9,6 +9,7 @@ from experiments import assert_same_run
 from together import run_together
 
 from alignlib import UserError
+from alignlib.cli.main import main
 
 ROLLOUT, TRAIN = (["buffer=disk", f"buffer.job={job}"] for job in ("rollout", "train"))
 
@@ -89,3 +90,16 @@ def test_the_rollout_jobs_evaluate_for_the_training_jobs(ppo, prompts_file, tmp_
         [line for line in tiny.read_lines(each / "metrics.jsonl") if "loss" not in line] for each in (staged, whole)
     )
     assert mine == theirs[:3]
+
+
+def test_a_rollout_job_does_not_take_another_rewards_experience_for_its_own(ppo):
+    tiny.train(*ppo, *ROLLOUT)
+    with pytest.raises(UserError, match="content of reward is different"):
+        tiny.train(*ppo, *ROLLOUT, *tiny.reward("constant"))
+
+
+def test_a_collapse_is_noticed_across_jobs_and_the_result_can_be_scored(ppo, prompts_file, tmp_path, caplog):
+    for job in (ROLLOUT, TRAIN) * 3:
+        folder = tiny.train(*ppo, *job, *tiny.reward("constant"), f"data.eval_path={prompts_file}")
+    assert "the same reward" in caplog.text
+    assert main(["eval", str(folder), "eval.metrics=[length]", f"output_dir={tmp_path / 'scores'}", "eval.sampling.max_new_tokens=4"]) == 0
