@@ -83,7 +83,15 @@ def main() -> None:
         )
         prompts = [{"prompt": text(length, generator)} for _ in range(count)]
         words = f"model.path={large} reward=model reward_model.path={scorer} sampling.max_new_tokens={length}"
-        lines = ours(work, "ppo", prompts, batch, *words.split(), f"sampling.cache_tokens={batch * 2 * length}", *options.arguments)
+        lines = ours(
+            work,
+            "ppo",
+            prompts,
+            batch,
+            *words.split(),
+            f"sampling.cache_tokens={batch * 2 * length}",
+            *options.arguments,
+        )
         sums = {key: sum(line[key] for line in lines) for key in lines[0] if key.startswith(("seconds", "tokens"))}
         phases = ", ".join(f"{key[8:]} {value / sums['seconds']:.0%}" for key, value in sums.items() if "/" in key)
         report.append(f"PPO: {sums['tokens'] / sums['seconds']:,.0f} tokens/s against a goal of {GOAL:,} ({phases})")
@@ -91,12 +99,17 @@ def main() -> None:
             ("dpo", large, ["chosen", "rejected"], ""),
             ("kd", small, ["completion"], f"teacher.path={large} algorithm.kd_ratio=1"),
         ):
-            rows = [{key: text(generator.randint(length // 8, length), generator) for key in ("prompt", *sides)} for _ in range(count)]
+            rows = [
+                {key: text(generator.randint(length // 8, length), generator) for key in ("prompt", *sides)}
+                for _ in range(count)
+            ]
             lines = ours(work, name, rows, batch, f"model.path={learner}", *words.split(), *options.arguments)
             mine = sum(line["seconds"] for line in lines)
             theirs = padded_loop(name, learner, large, rows, batch, options.micro_batch)
             torch.cuda.empty_cache()
-            report.append(f"{name.upper()}: {mine:.2f} s against {theirs:.2f} s padded, {theirs / mine:.1f} times as fast")
+            report.append(
+                f"{name.upper()}: {mine:.2f} s against {theirs:.2f} s padded, {theirs / mine:.1f} times as fast"
+            )
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "A CPU", *report, sep="\n")
 
 

@@ -20,14 +20,19 @@ CASES = {
     "PPO with a critic and a reward model": ("ppo", ""),
     "GRPO": ("grpo", ""),
     "SFT of SmolLM2-135M with LoRA": ("sft", f"{SMOL} model.lora.rank=8"),
-    "Reward model of SmolLM2-135M, with gradient checkpointing": ("reward-model", f"{SMOL} model.gradient_checkpointing=true"),
+    "Reward model of SmolLM2-135M, with gradient checkpointing": (
+        "reward-model",
+        f"{SMOL} model.gradient_checkpointing=true",
+    ),
     "SFT on two ZeRO-2 ranks": ("sft", "parallel=zero2 parallel.devices=2"),
     "DPO on two ZeRO-3 ranks": ("dpo", "parallel=zero3 parallel.devices=2"),
 }
 
 
 def alignlib(*words: str) -> str:
-    return subprocess.run([sys.executable, "-m", "alignlib", *words], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(
+        [sys.executable, "-m", "alignlib", *words], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
 
 
 def main() -> None:

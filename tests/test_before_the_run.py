@@ -16,7 +16,9 @@ from alignlib.cli.main import main
 @pytest.fixture
 def no_weights(model, tmp_path):
     def copy(name, *arguments, **options):
-        return shutil.copytree(model(*arguments, **options), tmp_path / name, ignore=shutil.ignore_patterns("*.safetensors"))
+        return shutil.copytree(
+            model(*arguments, **options), tmp_path / name, ignore=shutil.ignore_patterns("*.safetensors")
+        )
 
     return copy
 
@@ -62,7 +64,9 @@ def test_check_goes_on_past_missing_data_and_a_missing_model(no_weights, tmp_pat
     no_weights("policy", "gpt2")
     (tmp_path / "score.py").write_text("def f(responses): ...")
     tiny.write_rows(tmp_path / "rows.jsonl", [{"title": "a", "body": "b"}])
-    no_data = "model.path: policy\ndata: {path: gone.jsonl, max_length: 999}\nreward: {name: function, target: 'score.py:g'}"
+    no_data = (
+        "model.path: policy\ndata: {path: gone.jsonl, max_length: 999}\nreward: {name: function, target: 'score.py:g'}"
+    )
     _, shown = check(tmp_path, capfd, no_data, "algorithm: sft\nmodel.path: ./gone\ndata.path: rows.jsonl")
     assert re.findall(r"yaml: (\d) problems", shown) == ["3", "2"], shown
 
@@ -80,10 +84,18 @@ def test_plan_needs_only_configs_and_follows_zeros_arithmetic(no_weights, prompt
     folder = no_weights("large", "opt")
     shape = {"hidden_size": 2048, "ffn_dim": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
     transformers.OPTConfig(vocab_size=50272, **shape).save_pretrained(folder)  # 1,315,758,080 weights
-    words = [f"model.path={folder}", f"data.path={prompts_file}", "reward=length", "train.batch_size=4", "train.epochs=3"]
+    words = [
+        f"model.path={folder}",
+        f"data.path={prompts_file}",
+        "reward=length",
+        "train.batch_size=4",
+        "train.epochs=3",
+    ]
     assert main(["plan", *words, "parallel=zero3", "--memory", "16", "--devices", "4"]) == 0
     shown = capfd.readouterr().out
-    rows = {row[0]: row[-5:] for row in map(str.split, shown.splitlines()) if row and row[-1] in ("yes", "no", "barely")}
+    rows = {
+        row[0]: row[-5:] for row in map(str.split, shown.splitlines()) if row and row[-1] in ("yes", "no", "barely")
+    }
     gib = 1_315_758_080 / 2**30
     # bf16 weights, with an fp32 gradient, master and two moments
     assert [float(each) for each in rows["zero0"][:2]] == pytest.approx([18 * gib, 2 * gib], abs=0.01)

@@ -10,7 +10,7 @@ import tiny
 
 from alignlib import Run, UserError, compose, register
 from alignlib.cli.compose import SHIPPED, Request
-from alignlib.cli.train import checked
+from alignlib.cli.rehearsal import checked
 
 PRESETS = [f"{file.parent.name}={file.stem}" for file in sorted(SHIPPED.glob("*/*.yaml"))]
 NEEDS = {"reward=model": ["reward_model=gpt2"], "reward=function": ["reward.target=module:name"]}

@@ -15,8 +15,8 @@ from alignlib.cli.compose import Request
 from alignlib.cli.experiment import GROUPS
 from alignlib.cli.keys import all_keys
 from alignlib.cli.main import COMMANDS, main
+from alignlib.cli.rehearsal import checked
 from alignlib.cli.sweep_request import SweepRequest
-from alignlib.cli.train import checked
 from alignlib.runs import paths
 
 DOCS = Path(__file__).parents[1] / "docs"

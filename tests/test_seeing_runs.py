@@ -39,7 +39,9 @@ def wandb_records(folder):
                     found |= {"id": record.run.run_id, "group": record.run.run_group, "config": config}
                 elif record.HasField("history"):
                     items = record.history.item
-                    found["history"].append({each.key or ".".join(each.nested_key): json.loads(each.value_json) for each in items})
+                    found["history"].append(
+                        {each.key or ".".join(each.nested_key): json.loads(each.value_json) for each in items}
+                    )
                 elif record.HasField("exit"):
                     found["exit"] = record.exit.exit_code
         attempts.append(found)
@@ -96,7 +98,9 @@ def test_the_report_is_current_at_each_checkpoint_and_text_stays_text(small, mod
     alignlib.Run(alignlib.compose(words, data=rows, reward=score)).train()
     page = report.read_text()
     assert seen == [None, ["1"], ["2"]]
-    assert all(text in page for text in ("finished", "Step 1<", "Step 3<", html.escape(HOSTILE[:-5]), "max_new_tokens: 12"))
+    assert all(
+        text in page for text in ("finished", "Step 1<", "Step 3<", html.escape(HOSTILE[:-5]), "max_new_tokens: 12")
+    )
     assert "\x1b" not in page
     assert [tag for tag, own in tags(page) if tag in ("script", "link") or own.keys() & {"src", "href"}] == []
     assert sum(tag == "svg" for tag, _ in tags(page)) > 10
@@ -168,7 +172,8 @@ def scaled(by):
 
 rows = datasets.Dataset.from_dict({"prompt": list("abcdefg"), "stars": range(7)}).select([6, 5, 4, 3, 2])
 words = [*sys.argv[1:], "optimizer.schedule=halving"]
-configs = [alignlib.compose([*words, f"parallel.devices={by}", f"output_dir={by}"], data=rows, reward=scaled(by)) for by in (1, 2)]
+places = {by: [f"parallel.devices={by}", f"output_dir={by}"] for by in (1, 2)}
+configs = [alignlib.compose([*words, *own], data=rows, reward=scaled(by)) for by, own in places.items()]
 for config in configs:
     alignlib.Run(config).train()
 """
@@ -181,3 +186,10 @@ def test_rows_a_closure_and_a_component_from_memory_reach_every_rank(small, mode
         (4, 5e-4),
         (8, 5e-4),
     ]
+
+
+def test_an_edited_function_does_not_continue_a_run(ppo):
+    alignlib.Run(alignlib.compose(ppo, reward=lambda responses: [len(each) for each in responses])).train()
+    alignlib.Run(alignlib.compose(ppo, reward=lambda responses: [len(each) for each in responses])).train()
+    with pytest.raises(alignlib.UserError, match="content of reward is different"):
+        alignlib.Run(alignlib.compose(ppo, reward=lambda responses: [-len(each) for each in responses])).train()

@@ -27,7 +27,9 @@ PROMPTS = Batch([Row(row.prompt) for row in random_rows()] * 4, key=(0,))
 
 @pytest.mark.parametrize("any_strides", [False, True])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_fast_products_and_gradients_added_in_place_match_transformers(architecture, any_strides, model, ppo, monkeypatch):
+def test_fast_products_and_gradients_added_in_place_match_transformers(
+    architecture, any_strides, model, ppo, monkeypatch
+):
     for name, value in (("_ANY_STRIDES", any_strides), ("HEAD_SIZED", 300 * 256), ("FEW_ROWS", 16)):
         monkeypatch.setattr(products, name, value)
     monkeypatch.setattr(head, "SLICE", 280)
@@ -93,7 +95,9 @@ def test_a_kernel_that_is_wrong_or_fails_is_not_used_and_says_so(ppo, caplog):
     expected, network = policy.sample(PROMPTS), policy.engine.network
     use_gpu_kernels(policy.engine, policy.blueprint)  # a CPU has no backward pass for FlexAttention
     torch._dynamo.reset()
-    network.static_decoding = StaticDecoding(network, lambda graph, _: lambda *inputs: [-each for each in graph(*inputs)])
+    network.static_decoding = StaticDecoding(
+        network, lambda graph, _: lambda *inputs: [-each for each in graph(*inputs)]
+    )
     assert policy.sample(PROMPTS).rows == expected.rows
     assert network.layout is Packed
     assert "FlexAttention failed its check" in caplog.text

@@ -102,4 +102,15 @@ def test_a_collapse_is_noticed_across_jobs_and_the_result_can_be_scored(ppo, pro
     for job in (ROLLOUT, TRAIN) * 3:
         folder = tiny.train(*ppo, *job, *tiny.reward("constant"), f"data.eval_path={prompts_file}")
     assert "the same reward" in caplog.text
-    assert main(["eval", str(folder), "eval.metrics=[length]", f"output_dir={tmp_path / 'scores'}", "eval.sampling.max_new_tokens=4"]) == 0
+    assert (
+        main(
+            [
+                "eval",
+                str(folder),
+                "eval.metrics=[length]",
+                f"output_dir={tmp_path / 'scores'}",
+                "eval.sampling.max_new_tokens=4",
+            ]
+        )
+        == 0
+    )

@@ -11,7 +11,9 @@ import tiny
 import yaml
 from test_seeing_runs import wandb_records
 
+from alignlib.cli.compose import Request
 from alignlib.cli.main import main
+from alignlib.cli.sweep_request import SweepRequest
 from alignlib.runs.side_by_side import Devices, side_by_side
 
 PLUGIN = """
@@ -45,9 +47,15 @@ def test_a_failure_stops_no_other_job_and_the_same_command_mends_it(sweep, tmp_p
     result = sweep(*words, env={"WANDB_MODE": "offline"})
     (folder,) = (tmp_path / "runs").iterdir()
     assert result.returncode == 1
-    assert re.match(r"Job 1 \(loss.beta=0.2\) failed: ZeroDivisionError(.|\n)*1 of the sweep's jobs failed", result.stderr)
+    assert re.match(
+        r"Job 1 \(loss.beta=0.2\) failed: ZeroDivisionError(.|\n)*1 of the sweep's jobs failed", result.stderr
+    )
     assert "ZeroDivisionError" in (folder / "1/logs/rank-0.log").read_text()
-    assert [(row["run"], row["status"]) for row in table(folder)] == [("2", "finished"), ("0", "finished"), ("1", "failed")]
+    assert [(row["run"], row["status"]) for row in table(folder)] == [
+        ("2", "finished"),
+        ("0", "finished"),
+        ("1", "failed"),
+    ]
     assert re.search(r"By loss, lowest first\s+run +status +steps +loss.beta +loss", result.stdout)
     assert result.stdout.index("Job 1 (loss.beta=0.2) starts") < result.stdout.index("has finished")
 
@@ -78,7 +86,9 @@ def test_optuna_gets_the_metric_and_its_direction(sweep, tmp_path):
 
 
 def test_submitit_runs_the_jobs_on_several_ranks_and_a_failure_comes_back(sweep, tmp_path):
-    result = sweep("hydra/launcher=submitit_local", "loss.beta=0.1,0.2", "parallel=zero3", "parallel.devices=2", "output_dir=out")
+    result = sweep(
+        "hydra/launcher=submitit_local", "loss.beta=0.1,0.2", "parallel=zero3", "parallel.devices=2", "output_dir=out"
+    )
     assert result.returncode == 1
     assert "Job 1 (loss.beta=0.2) failed: ZeroDivisionError" in result.stderr
     facts = [json.loads((tmp_path / "out" / job / "run.json").read_text()) for job in "01"]
@@ -101,14 +111,15 @@ def test_no_two_jobs_have_a_gpu_at_once(tmp_path):
             (tmp_path / gpu).unlink()
         return sorted(own)
 
-    devices = Devices(["2", "5", "7"], None)
+    devices, died = Devices(["2", "5", "7"], None), []
     assert not devices.allow_two([(2, job), (2, job)])
-    assert side_by_side([(2, job), (1, job), (3, job), (1, lambda: os._exit(1))], devices) == [
+    assert side_by_side([(2, job), (1, job), (3, job), (1, lambda: os._exit(1))], devices, died.append) == [
         ["2", "5"],
         ["7"],
         ["2", "5", "7"],
         None,
     ]
+    assert died == [3]
 
 
 @pytest.mark.parametrize(
@@ -125,3 +136,12 @@ def test_a_sweep_that_cannot_work_starts_no_job(words, message, tmp_path, monkey
     assert main(["-m", *words.split()]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_grid_may_grow_and_a_files_paths_are_found_beside_it(tmp_path):
+    (tmp_path / "a.txt").touch()
+    (tmp_path / "grid.yaml").write_text("hydra: {sweeper: {params: {data.path: 'a.txt,team/rows'}}}")
+    fixed, swept = (SweepRequest.of(Request.parse([word])) for word in ("optimizer.lr=1e-5", "optimizer.lr=1e-5,1"))
+    assert fixed.identity([]) == swept.identity(["++optimizer.lr=1e-05"])
+    jobs = SweepRequest.of(Request.parse([str(tmp_path / "grid.yaml")])).known_jobs()
+    assert [job.compose()["data"]["path"] for job in jobs] == [str(tmp_path / "a.txt"), "team/rows"]

@@ -14,7 +14,8 @@ from torch.testing import assert_close
 from alignlib import UserError, compose
 from alignlib.cli.compose import SHIPPED, Request
 from alignlib.cli.main import main
-from alignlib.cli.train import checked, train
+from alignlib.cli.rehearsal import checked
+from alignlib.cli.train import train
 from alignlib.runs.run import Run
 
 
@@ -86,10 +87,16 @@ def test_a_file_extends_one_in_another_folder_with_its_presets_and_paths(tmp_pat
     assert (config.model.path, config.model.lora.rank) == ("openai-community/gpt2", 4)
 
 
-def test_another_component_drops_the_keys_of_the_bases(tmp_path):
-    write(tmp_path / "base.yaml", "algorithm: dpo\nloss: sigmoid\nloss.label_smoothing: 0.1\noptimizer.lr: 0.5")
-    config = compose([write(tmp_path / "a.yaml", "extends: base\nloss: ipo\noptimizer: sgd")])
-    assert (config.loss.name, config.optimizer.name, config.optimizer.lr) == ("ipo", "sgd", 0.5)
+def test_another_component_keeps_the_keys_that_it_has_too(tmp_path):
+    write(
+        tmp_path / "base.yaml",
+        "algorithm: dpo\nloss: sigmoid\nloss.label_smoothing: 0.1\nloss.beta: 0.5\noptimizer.lr: 1",
+    )
+    write(tmp_path / "optimizer/slow.yaml", "name: sgd\nlr: 0.25")
+    file = write(tmp_path / "a.yaml", "extends: base\nloss: ipo\noptimizer: slow")
+    config = compose([file])
+    assert (config.loss.name, config.loss.beta, config.optimizer.name, config.optimizer.lr) == ("ipo", 0.5, "sgd", 0.25)
+    assert compose([str(tmp_path / "base.yaml"), "loss=ipo", "optimizer=slow"]) == config
 
 
 STAGES = """
@@ -128,6 +135,8 @@ def test_stages_equal_separate_runs_and_go_on_where_they_were(offline, model, tm
 def test_an_override_is_for_every_stage_or_for_one(tmp_path):
     words = [write(tmp_path / "a.yaml", STAGES), "stages.judge.seed=2", "seed=1", f"output_dir={tmp_path}"]
     assert [config.seed for config in checked(Request.parse(words))] == [1, 2, 1]
+    paths = [config.model.path for config in checked(Request.parse([*words, "model=gpt2"]))]
+    assert paths[0] == "openai-community/gpt2" and all(path.endswith("/sft/model") for path in paths[1:])
     assert compose([*words, "stage=sft"]).output_dir == f"{tmp_path}/sft"
 
 

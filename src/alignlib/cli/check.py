@@ -1,18 +1,24 @@
 """`alignlib check`: all that is wrong with experiment files, found with no weights and no GPU."""
 
 import argparse
+import importlib
 import logging
 import math
+import multiprocessing
+import sys
+from functools import partial
 
 from alignlib.cli.compose import Request, add_config_arguments, is_file
+from alignlib.cli.rehearsal import rehearse
+from alignlib.cli.sweep_hydra import check_hydra_settings
 from alignlib.cli.sweep_request import SweepRequest
-from alignlib.cli.train import rehearse
-from alignlib.core.errors import Problems, UserError
+from alignlib.core.errors import Problems, UserError, first_line
 from alignlib.core.lazy import torch
 from alignlib.core.ranks import ImaginedRanks
 from alignlib.runs.chatter import own_terminal
-from alignlib.runs.config import ROLES, Config
+from alignlib.runs.config import Config
 from alignlib.runs.stand_ins import describe_models
+from alignlib.runs.terminal import Terminal
 
 USUAL_NODE = 8  # GPUs
 
@@ -31,33 +37,45 @@ def check(arguments: list[str]) -> None:
         raise UserError("Name the experiment files to check, as in `alignlib check *.yaml`.")
     failed = 0
     with own_terminal(logging.WARNING) as terminal:
+        importlib.import_module("alignlib.runs.preflight")  # once, for all the processes
         for given in [[file] for file in files] or [[]]:
-            problems = Problems()
-            with problems.noted():
-                for request in SweepRequest.of(Request.parse([*given, *words], options.config_dir)).known_jobs():
-                    _check(request, problems)
-            count, name = len(problems.found), "".join(given) or "The settings"
-            verdict = f"{count} problem{'s' * (count > 1)}" if count else "ok"
-            terminal.say(f"{name}: {verdict}", style="red" if count else "green")
-            for message in problems.found:
-                terminal.say("  - " + message.replace("\n", "\n    "))
-            failed += bool(count)
+            # In a process of its own, so that no file finds the plugins of another.
+            work = partial(_check_file, given, words, options.config_dir, terminal)
+            process = multiprocessing.get_context("fork").Process(target=work)
+            process.start()
+            process.join()
+            failed += bool(process.exitcode)
     if failed:
         raise UserError(f"{failed} of {len(files) or 1} did not pass.")
 
 
-def _check(request: Request, everything: Problems) -> None:
+def _check_file(given: list[str], words: list[str], config_dir: str | None, terminal: Terminal) -> None:
+    problems = Problems()
+    try:
+        with problems.noted():
+            sweep = SweepRequest.of(Request.parse([*given, *words], config_dir))
+            with problems.noted():
+                check_hydra_settings(sweep)
+            for request in sweep.known_jobs():
+                _check_job(request, problems)
+    except Exception as error:
+        problems.add(f"The check itself failed with {type(error).__name__}: {first_line(error)}")
+    count, name = len(problems.found), "".join(given) or "The settings"
+    verdict = f"{count} problem{'s' * (count > 1)}" if count else "ok"
+    terminal.say(f"{name}: {verdict}", style="red" if count else "green")
+    for message in problems.found:
+        terminal.say("  - " + message.replace("\n", "\n    "))
+    sys.exit(bool(count))
+
+
+def _check_job(request: Request, everything: Problems) -> None:
     from alignlib.runs.preflight import preflight
 
-    undescribed: list[str] = []
     for _, config, problems, results in rehearse(request, everything):
-        for role in filter(lambda role: getattr(config, role), ROLES):
-            if str(getattr(config, role).path).startswith(tuple(undescribed)):
-                problems.broken.add(role)
         if cast := preflight(config, _machine(config), problems):
             describe_models(cast, results)
         else:
-            undescribed.append(f"{results}/")
+            problems.broken.add("model")
 
 
 def _machine(config: Config) -> ImaginedRanks:

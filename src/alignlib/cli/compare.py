@@ -22,9 +22,11 @@ def compare(arguments: list[str]) -> None:
         # A shell's `sweep/*` also names the files that stand beside the jobs.
         if not (found := Result.all_in(path)) and not (path.is_file() and len(options.runs) > 1):
             raise UserError(f"{path} is not a run's folder, and holds none.")
-        results |= {each.folder.path.resolve(): each for each in found}
+        results |= {
+            each.folder.path.resolve(): each for each in found if each.steps or each.facts["status"] != "finished"
+        }
     if not results:
-        raise UserError("These are files. Name the runs' folders.")
+        raise UserError("None of these is a training run. Name the runs' folders.")
     comparison = Comparison(list(results.values()), options.metric, options.best_is)
     comparison.show()
     stems = itertools.chain(["comparison"], (f"comparison-{number}" for number in itertools.count(2)))

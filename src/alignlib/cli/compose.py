@@ -34,7 +34,7 @@ from alignlib.runs import paths
 from alignlib.runs.config import COMPONENTS, ROLES, Config, build_config, examine
 
 DEFAULT_CHOICES = {"algorithm": "ppo", "model": "distilgpt2", "parallel": "auto", "data": "demo"}
-PRIMARY = "alignlib_primary"
+PRIMARY, BENEATH = "alignlib_primary", "alignlib_beneath"
 
 
 def compose(
@@ -75,6 +75,7 @@ class Request:
     overrides: list[Override]
     values: Tree = field(default_factory=dict)  # they win over all else
     results: Path | None = None  # where a stage finds those of earlier ones, if not in `output_dir`
+    group: str | None = None  # for the trackers, unless the settings name one
 
     @classmethod
     def parse(cls, arguments: Sequence[str], config_dir: str | Path | None = None) -> "Request":
@@ -104,12 +105,24 @@ class Request:
             experiment = experiment.overlaid(read_experiment(file))
         return experiment
 
+    def output_dir(self) -> Path | None:
+        """That of several runs. It is resolved once, or the time in it would differ from run to run."""
+        typed = [text_of(each) for each in self.overrides if each.key_or_group == "output_dir"]
+        given = self.values.get("output_dir") or (typed[-1] if typed else self.experiment().values.get("output_dir"))
+        setup_globals()
+        try:
+            return Path(OmegaConf.create({"path": str(given)}).path).expanduser() if given else None
+        except OmegaConfBaseException as error:
+            raise UserError(f"output_dir holds several runs, so it cannot refer to their keys: {given}") from error
+
     def by_stage(self) -> dict[str, "Request"]:
         """A request for each stage that is asked for. With no stages, itself under an empty name."""
         names = list(self.experiment().stages)
         if not names or stages.chosen(self.overrides):
             return {stages.chosen(self.overrides) or "": self}
-        return {name: replace(self, overrides=[*self.overrides, parse_override(f"stage='{name}'")]) for name in names}
+        root = self.output_dir() or self.experiment().output_dir or Path()
+        whole = replace(self.with_values({"output_dir": str(root)}), group=self.group or root.name)
+        return {name: replace(whole, overrides=[*self.overrides, parse_override(f"stage='{name}'")]) for name in names}
 
     def examine(self, problems: Problems) -> Config | None:
         """The config, as far as its mistakes allow."""
@@ -128,11 +141,14 @@ class Request:
             )
         whole, found = self.experiment(), problems or Problems()
         experiment, overrides = stages.narrowed(whole, self.overrides)
+        typed = Experiment({each.key_or_group: text_of(each) for each in overrides if picks_preset(each)})
         folders = [*(folder for folder in experiment.folders if not folder.is_relative_to(SHIPPED)), *self.folders]
-        tree = replace(self, folders=folders, overrides=overrides)._through_hydra(experiment, found)
+        tree = replace(self, folders=folders, overrides=overrides)._through_hydra(experiment.overlaid(typed), found)
         if not problems:
             found.refuse()
-        tree = merged(merged(experiment.beneath, tree), self.values)
+        tree = merged(tree, self.values)
+        if self.group and isinstance(log := tree.setdefault("log", {}), dict):
+            log.setdefault("group", escaped(self.group))
         if name := stages.chosen(self.overrides):
             stages.link(tree, whole, name, self.results)
         return _suited_to_demo(tree)
@@ -141,7 +157,9 @@ class Request:
         values = {key: value for key, value in experiment.values.items() if key not in ("hydra", "sweep")}
         plugins = [each.value() for each in self.overrides if each.key_or_group == "plugins"]
         load_listed(plugins[-1] if plugins else values.get("plugins"))
-        defaults = self._defaults_list(experiment.choices, values, problems)
+        beneath = dict(experiment.beneath)
+        defaults = [BENEATH, *self._defaults_list(experiment.choices, values, beneath, problems), "_self_"]
+        ConfigStore.instance().store(name=BENEATH, node=beneath)
         ConfigStore.instance().store(name=PRIMARY, node={"defaults": defaults, **values})
         overrides = [
             forced(override)
@@ -159,30 +177,23 @@ class Request:
         tree: Any = OmegaConf.to_container(composed)
         return {key: value for key, value in tree.items() if key != "hydra"}
 
-    def _defaults_list(self, choices: dict[str, str], values: Tree, problems: Problems) -> list[Any]:
+    def _defaults_list(self, choices: dict[str, str], values: Tree, beneath: Tree, problems: Problems) -> list[Any]:
         """Also puts into `values` the name of a component that has no preset."""
-        typed = {each.key_or_group: text_of(each) for each in self.overrides if picks_preset(each)}
-        before: list[dict[str, str]] = []
-        after: list[dict[str, str]] = []
-        for group, name in (DEFAULT_CHOICES | choices | typed).items():
+        entries = []
+        for group, name in (DEFAULT_CHOICES | choices).items():
             if group.startswith("hydra/"):
                 continue
-            section = values.get(group)
-            if group in typed and group in COMPONENTS and isinstance(section, dict):
-                earlier = section.get("name", name if group.endswith("optimizer") else choices.get(group, name))
-                if earlier != name:
-                    del values[group]  # it describes another component
             if file := self.presets(group).get(name):
-                entry = {f"{_folder_of(group)}@{group}": _with_paths_anchored(file, group)}
-                (after if group in typed and group not in COMPONENTS else before).append(entry)
+                entries.append({f"{_folder_of(group)}@{group}": _with_paths_anchored(file, group)})
             elif group in COMPONENTS and name in registered(COMPONENTS[group]):
                 values[group] = {"name": name} | (values.get(group) or {})
             elif group == "algorithm":  # it decides which keys there are
                 raise self._no_such_preset(group, name)
             else:
                 problems.add(str(self._no_such_preset(group, name)), group)
-                values.pop(group, None)
-        return [*before, "_self_", *after]
+                for each in (values, beneath):
+                    each.pop(group, None)
+        return entries
 
     def _no_such_preset(self, group: str, name: str) -> UserError:
         choices = [*self.presets(group), *(registered(COMPONENTS[group]) if group in COMPONENTS else ())]

@@ -12,7 +12,7 @@ from alignlib.cli.target import Target, opened, split_target
 from alignlib.core.errors import UserError
 from alignlib.core.trees import Tree, escaped
 from alignlib.evaluation.settings import ALL_METRICS
-from alignlib.runs.config import ROLES, sections_of
+from alignlib.runs.config import ROLES, as_one_job, sections_of
 from alignlib.runs.job import Job
 from alignlib.runs.run import Run
 
@@ -49,9 +49,9 @@ def _base(target: Target, typed: set[str]) -> Tree:
     """The run's own algorithm and data pick the very rows that it held out. Its layout is not taken over."""
     if not target.tree:
         return {"algorithm": {"name": "none"}}
-    tree: dict[str, Any] = {key: value for key, value in target.tree.items() if key not in ("parallel", "output_dir")}
-    if "job" in tree.get("buffer", {}):
-        tree["buffer"] = tree["buffer"] | {"job": "both", "steps": 1}
+    tree: dict[str, Any] = {
+        key: value for key, value in as_one_job(target.tree).items() if key not in ("parallel", "output_dir")
+    }
     for role in ROLES:
         if role in tree:
             layout = ("zero_stage", "offload_params", "offload_optimizer", "tensor_parallel")

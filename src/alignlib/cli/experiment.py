@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from alignlib.core.errors import UserError, first_line, suggest
+from alignlib.core.registry import registered
 from alignlib.core.trees import Tree, merged
 from alignlib.runs import paths
 from alignlib.runs.config import COMPONENTS, ROLES
@@ -31,25 +32,33 @@ class Experiment:
     output_dir: Path | None = None  # of stages, if no value says otherwise
 
     def overlaid(self, other: "Experiment") -> "Experiment":
-        values, beneath = dict(self.values), merged(self.beneath, other.beneath)
-        for group in filter(lambda group: isinstance(values.get(group), dict), other.choices):
-            if group not in COMPONENTS:
-                beneath = merged(beneath, {group: values.pop(group)})
-            elif values[group].get("name", self.choices.get(group)) not in (None, other.choices[group]):
-                if not group.endswith("optimizer"):  # the others' keys describe the component that has gone
-                    del values[group]
-                else:
-                    values[group] = {key: value for key, value in values[group].items() if key != "name"}
+        values, beneath = dict(self.values), dict(self.beneath)
+        for group, name in other.choices.items():
+            if isinstance(values.get(group, {}), dict):
+                section = merged(beneath.pop(group, {}), values.pop(group, {}))
+                if group in COMPONENTS:
+                    section = _carried_over(section, group, self.choices.get(group, name), name)
+                beneath |= {group: section} if section else {}
         plugins = [*values.get("plugins", ()), *other.values.get("plugins", ())]
         return Experiment(
             self.choices | other.choices,
             merged(values, other.values) | ({"plugins": list(dict.fromkeys(plugins))} if plugins else {}),
-            beneath,
+            merged(beneath, other.beneath),
             self.stages
             | {name: self.stages.get(name, Experiment()).overlaid(each) for name, each in other.stages.items()},
             [*other.folders, *self.folders],
             other.output_dir or self.output_dir,
         )
+
+
+def _carried_over(section: Tree, group: str, earlier: str, name: str) -> Tree:
+    """What stays of a component's keys when another is picked."""
+    if section.get("name", name) != name and not group.endswith("optimizer"):
+        return {}  # a whole description of the other, as in a run's config.yaml
+    component = registered(COMPONENTS[group]).get(name)
+    if section.get("name", earlier) == name or not component:
+        return section
+    return {each.name: section[each.name] for each in fields(component) if each.name in section}
 
 
 def read_experiment(path: Path, within: tuple[Path, ...] = ()) -> Experiment:

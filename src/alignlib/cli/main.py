@@ -11,7 +11,8 @@ from omegaconf import OmegaConf
 
 from alignlib.cli.compose import Request, add_config_arguments
 from alignlib.cli.overrides import is_for_sweep
-from alignlib.cli.train import rehearse, train
+from alignlib.cli.rehearsal import rehearse
+from alignlib.cli.train import train
 from alignlib.core.errors import Interrupted, Problems, RunError, UserError, suggest
 from alignlib.core.signals import die_with_parent
 from alignlib.core.trees import escaped

@@ -12,7 +12,8 @@ from rich.table import Column, Table
 
 from alignlib.cli.compose import Request, add_config_arguments
 from alignlib.cli.experiment import SHIPPED, load_yaml
-from alignlib.cli.train import checked, rehearse
+from alignlib.cli.rehearsal import checked, rehearse
+from alignlib.core.bounds import GIB
 from alignlib.core.errors import Problems, UserError
 from alignlib.core.lazy import torch
 from alignlib.core.ranks import ImaginedRanks
@@ -23,7 +24,6 @@ from alignlib.runs.launch import count_gpus
 from alignlib.runs.stand_ins import describe_models
 from alignlib.runs.terminal import Terminal
 
-GIB = 2**30
 LAYOUTS = ("single", "zero0", "zero1", "zero2", "zero3", "tp2")
 OFFLOADING = ("zero2-offload", "zero3-offload")  # on a CPU they would move nothing
 TIGHT = 0.85  # of a device; the estimate may be a fifth too low
@@ -48,7 +48,8 @@ def plan(arguments: list[str]) -> None:
 
         for name, config, _, results in rehearse(request, Problems()):
             ranks = _machine(config, options)
-            run = Session(replace(config, parallel=replace(config.parallel, devices=None)), ranks)
+            own = replace(ranks, size=1) if config.parallel.zero_stage is None else ranks
+            run = Session(replace(config, parallel=replace(config.parallel, devices=None)), own)
             describe_models(run.cast, results)
             if name:
                 terminal.say(f"\nStage {name}", style="bold")

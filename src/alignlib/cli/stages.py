@@ -7,7 +7,7 @@ from hydra.core.override_parser.types import Override
 from alignlib.cli.experiment import STAGE_RESULT, Experiment
 from alignlib.cli.overrides import parse_override, text_of
 from alignlib.core.errors import UserError, suggest
-from alignlib.core.trees import Tree, escaped
+from alignlib.core.trees import Tree, escaped, flatten
 from alignlib.runs import paths
 
 
@@ -27,6 +27,10 @@ def narrowed(experiment: Experiment, overrides: list[Override]) -> tuple[Experim
             general.append(override)
     if name:
         _check_exists(name, experiment, f"stage={name}")
+        # A model for all the stages must not take the place of an earlier one's result.
+        values = flatten(experiment.stages[name].values)
+        links = [key for key, value in values.items() if STAGE_RESULT.fullmatch(str(value))]
+        general = [each for each in general if not {each.key_or_group, f"{each.key_or_group}.path"} & set(links)]
         return experiment.overlaid(experiment.stages[name]), [*general, *own]
     if experiment.stages:
         raise UserError(f"This file has the stages {', '.join(experiment.stages)}. Pick one with stage=NAME.")
@@ -37,8 +41,6 @@ def link(tree: Tree, experiment: Experiment, name: str, results: Path | None) ->
     """Gives a stage its own folder, and the paths of the earlier results that it names."""
     root = str(tree.get("output_dir") or escaped(str(experiment.output_dir)))
     tree["output_dir"] = f"{root}/{name}"
-    if isinstance(log := tree.setdefault("log", {}), dict):
-        log.setdefault("group", Path(root).name)
     names = list(experiment.stages)
     for section, values, key, path in paths.places(tree):
         if result := STAGE_RESULT.fullmatch(path):

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
-from hydra.core.override_parser.types import Override
-from omegaconf import OmegaConf
+from hydra.core.override_parser.types import Override, ValueType
 
 from alignlib.cli.compose import Request
 from alignlib.cli.overrides import is_for_hydra, is_for_sweep, parse_override, text_of
@@ -17,6 +16,7 @@ from alignlib.core.bounds import Count
 from alignlib.core.errors import UserError
 from alignlib.core.trees import Tree, flatten
 from alignlib.core.validation import validated
+from alignlib.runs import paths
 
 # A job is the same one when these change, and so goes on where it was.
 INCIDENTAL = re.compile(
@@ -46,16 +46,25 @@ class SweepRequest:
         hydra, own = (experiment.values.get(key) or {} for key in ("hydra", "sweep"))
         if not (isinstance(hydra, dict) and isinstance(own, dict)):
             raise UserError("hydra and sweep are sections, as in `sweep: {metric: eval/reward}`.")
-        listed = flatten((hydra.get("sweeper") or {}).pop("params", None) or {})
+        plugins = {group: name for group, name in experiment.choices.items() if group.startswith("hydra/")}
+        plugins |= {
+            f"hydra/{key}": hydra.pop(key) for key in ("sweeper", "launcher") if isinstance(hydra.get(key), str)
+        }
+        listed = (hydra.get("sweeper") or {}).pop("params", None) or {}
+        if not isinstance(listed, dict):
+            raise UserError("hydra.sweeper.params must give each key its values, as in `optimizer.lr: 1e-6,1e-5`.")
         overrides = [
-            parse_override(f"{key}={values}") for key, values in listed.items() if key.lstrip("+") not in typed
+            _listed(key, values, experiment.folders[0])
+            for key, values in flatten(listed).items()
+            if key.lstrip("+") not in typed
         ]
         overrides += [each for each in request.overrides if not is_for_sweep(each)]
         swept = list(filter(Override.is_sweep_override, overrides))
+        for override in filter(lambda each: each.value_type is ValueType.GLOB_CHOICE_SWEEP, swept):
+            raise UserError(f"{override.input_line}: list the presets, with commas between them.")
         if any(each.key_or_group == "output_dir" for each in swept):
             raise UserError("output_dir cannot be swept: it is the folder that holds all the jobs.")
         own |= {key.removeprefix("sweep."): each.value() for key, each in typed.items() if key.startswith("sweep.")}
-        plugins = {group: name for group, name in experiment.choices.items() if group.startswith("hydra/")}
         return cls(
             replace(request, overrides=[each for each in overrides if each not in swept]),
             swept,
@@ -83,15 +92,24 @@ class SweepRequest:
 
     def identity(self, words: Sequence[str]) -> list[str]:
         lasting = [each for each in self.common.overrides if not INCIDENTAL.fullmatch(each.key_or_group)]
-        return sorted(str(word).lstrip("+") for word in (*words, *(each.input_line for each in lasting)))
+        overrides = (*map(parse_override, words), *lasting)  # so that 1e-5 and 0.00001 are one job
+        return sorted(f"{each.key_or_group}={'~' if each.is_delete() else text_of(each)}" for each in overrides)
 
     def folder(self) -> Path:
         """By default it follows from the command, so that the same command finds its jobs again."""
-        experiment = self.common.experiment()
-        typed = [text_of(each) for each in self.common.overrides if each.key_or_group == "output_dir"]
-        if given := (typed[-1] if typed else experiment.values.get("output_dir")):
-            resolved: Any = OmegaConf.create([str(given)])[0]
-            return Path(resolved).expanduser()
-        command = [self.identity([each.key_or_group for each in self.swept]), [file.name for file in self.common.files]]
-        usual = experiment.output_dir or Path("runs/sweep")
+        if given := self.common.output_dir():
+            return given
+        swept = sorted(each.key_or_group for each in self.swept)
+        command = [swept, self.identity([]), [file.name for file in self.common.files]]
+        usual = self.common.experiment().output_dir or Path("runs/sweep")
         return usual.with_name(f"{usual.name}-{hashlib.sha256(ascii(command).encode()).hexdigest()[:8]}")
+
+
+def _listed(key: str, values: Any, folder: Path) -> Override:
+    """An entry of a file's grid. Its paths are looked for beside the file, as the file's others are."""
+    override, last = parse_override(f"{key}={values}"), key.rpartition(".")[2]
+    if last not in paths.KEYS or not override.is_choice_sweep():
+        return override
+    trees = {str(number): {last: value} for number, value in enumerate(override.sweep_iterator())}
+    paths.anchor(trees, folder)
+    return parse_override(f"{key}=" + ",".join(repr(each[last]) for each in trees.values()))

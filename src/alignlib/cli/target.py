@@ -1,6 +1,5 @@
 """The model that `eval` or `generate` is given: a hub name, or the folder of a model, a checkpoint or a run."""
 
-import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from alignlib.cli.export import find_checkpoint
 from alignlib.core.trees import Tree
 from alignlib.runs.chatter import chatter_to, keep_private
+from alignlib.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def split_target(words: list[str]) -> tuple[str | None, list[str]]:
 def opened(name: str | None) -> Iterator[Target]:
     """A checkpoint is exported for the length of the block. So is the newest of a run that has no model yet."""
     folder = Path(name or "")
-    facts = json.loads((folder / "run.json").read_bytes()) if name and (folder / "run.json").is_file() else {}
+    facts = RunFolder(folder).facts() if name else {}
     if facts.get("status") == "finished" and (folder / "model").is_dir():
         yield Target(str((folder / "model").absolute()), facts["config"], facts["fingerprints"]["data"])
     elif facts or (name and (folder / "manifest.json").is_file()):

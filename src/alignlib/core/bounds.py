@@ -18,3 +18,5 @@ Fraction = Annotated[float, Field(ge=0, le=1), _NotBool]
 PositiveFraction = Annotated[float, Field(gt=0, le=1), _NotBool]
 BelowHalf = Annotated[float, Field(ge=0, lt=0.5), _NotBool]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NotBool]
+
+GIB = 2**30

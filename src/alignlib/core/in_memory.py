@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from alignlib.core.errors import UserError, first_line
-from alignlib.core.registry import KINDS, register, registered
+from alignlib.core.registry import KINDS, is_from_file, register, registered
 from alignlib.core.trees import Tree, flatten
 
 SOURCE = "in-memory"  # in `reward.target`, in place of a file or a module
@@ -27,10 +27,22 @@ def remember(function: Callable[..., Any]) -> str:
 
 def fingerprint(function: Any) -> str:
     """Of its own code. What it captures or calls cannot be compared."""
+    given = [getattr(function, name, None) for name in ("args", "keywords")]
     function = getattr(function, "func", function)
-    code = (function if inspect.isroutine(function) else type(function).__call__).__code__
-    constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
-    return hashlib.sha256(code.co_code + ascii([constants, code.co_names]).encode()).hexdigest()
+    routine = function if inspect.isroutine(function) else type(function).__call__
+    parts = [given, *(getattr(routine, name, None) for name in ("__code__", "__defaults__", "__kwdefaults__"))]
+    return hashlib.sha256(ascii(_described(parts)).encode()).hexdigest()
+
+
+def _described(value: Any) -> Any:
+    """Alike in every process, so with no addresses, line numbers or order of a set."""
+    if inspect.iscode(value):
+        return [value.co_code, value.co_names, _described(value.co_consts)]
+    if isinstance(value, dict | frozenset):
+        return sorted(ascii(_described(each)) for each in (value.items() if isinstance(value, dict) else value))
+    if isinstance(value, list | tuple):
+        return list(map(_described, value))
+    return value if isinstance(value, int | float | str | bytes) else type(value).__name__
 
 
 def send(tree: Tree, file: Path) -> None:
@@ -41,7 +53,7 @@ def send(tree: Tree, file: Path) -> None:
         (kind, name, each)
         for kind in KINDS
         for name, each in registered(kind).items()
-        if name in named and each.__module__ == "__main__"
+        if name in named and not each.__module__.startswith("alignlib.") and not is_from_file(each)
     ]
     if not (own or components):
         return

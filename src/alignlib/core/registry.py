@@ -7,6 +7,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -69,6 +70,11 @@ def import_source(source: str, key: str) -> ModuleType:
         raise
     except (Exception, SystemExit) as error:
         raise UserError(f"{key}: importing {source} failed with {type(error).__name__}: {error}") from error
+
+
+def is_from_file(component: type) -> bool:
+    """Whether it came from a file by its path, as a worker's will."""
+    return bool(re.search("_[0-9a-f]{8}$", component.__module__))
 
 
 @functools.cache

@@ -10,17 +10,22 @@ from alignlib.core.trees import Tree, flatten
 
 _NAME = re.compile(r"(^|_)(token|(api)?key|secret|password)$", re.I)
 _VALUE = re.compile(r"[^\s/<\[]\S{11,}")  # neither a path nor a model's special token
-_KNOWN_SHAPES = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,})|://.*[?&](api_?key|key|(access_)?token)=[^&]", re.I)
+_KNOWN_SHAPES = re.compile(
+    r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,})|://.*[?&](api_?key|key|(access_)?token)=[^&]|://[^/\s]+:[^/\s]+@", re.I
+)
+
+declared: set[str] = set()  # variables that the settings say hold one
 
 
 def _in_environment() -> list[str]:
-    return [value for name, value in os.environ.items() if _NAME.search(name) and _VALUE.fullmatch(value)]
+    named = (value for name, value in os.environ.items() if _NAME.search(name) or name in declared)
+    return list(filter(_VALUE.fullmatch, named))
 
 
 def leaks(tree: Tree) -> Iterator[str]:
     secrets = _in_environment()
     for key, value in flatten(tree).items():
-        named = _NAME.search(key.rpartition(".")[2]) and re.fullmatch(r"(?=.*\d)[\w+/=.-]{16,}", str(value))
+        named = _NAME.search(key.rpartition(".")[2]) and re.fullmatch(r"(?=.*\d)[\w+=-]{16,}", str(value))
         if named or _KNOWN_SHAPES.search(str(value)) or any(secret in str(value) for secret in secrets):
             yield (
                 f"{key} holds a token or a key, and settings are saved with the run. Keep it in an environment "

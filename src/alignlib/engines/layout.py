@@ -106,8 +106,7 @@ class Layout:
     def _may_gather(self, size: float) -> bool:
         if self.settings.gather_for_sampling != "auto":
             return self.settings.gather_for_sampling
-        # A tenth is left for the key-value cache.
-        if self.ranks.any(memory.in_use(self.ranks.device) + size > 0.9 * self.capacity):
+        if self.ranks.any(memory.in_use(self.ranks.device) + size > memory.FOR_GATHERING * self.capacity):
             logger.warning(
                 "The gathered weights would not fit, so sampling gathers them for each token: slower, same results."
             )

@@ -11,12 +11,13 @@ from contextlib import contextmanager
 import psutil
 import torch
 
+from alignlib.core.bounds import GIB
 from alignlib.core.errors import UserError
 from alignlib.core.ranks import ImaginedRanks, Ranks
 from alignlib.engines.placement import Placement
 from alignlib.models.loading import Blueprint
 
-GIB = 2**30
+FOR_GATHERING = 0.9  # of a device; the rest is left for the key-value cache
 
 
 def capacity(ranks: Ranks, cap_gb: float | None) -> float:

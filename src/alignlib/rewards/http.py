@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from alignlib.core import secrets
 from alignlib.core.batch import Row
 from alignlib.core.bounds import Count, Natural, NonNegative, Positive
 from alignlib.core.errors import RunError, UserError
+from alignlib.core.ranks import ImaginedRanks
 from alignlib.core.registry import register
 from alignlib.core.signals import TimeIsUp, time_limit
 from alignlib.rewards.base import RewardContext, Scores, SharedOutReward, cell, check_column
@@ -38,6 +40,7 @@ class HTTPReward(SharedOutReward):
             valid = False
         if not valid:
             raise UserError("reward.url must look like http://HOST:PORT/PATH.")
+        secrets.declared.add(self.token_variable or "")
         if address.username or address.password:
             raise UserError("reward.url is saved with the run, so it must hold no password. Use reward.token_variable.")
 
@@ -49,7 +52,7 @@ class HTTPReward(SharedOutReward):
         for name in self.columns:
             check_column("reward.columns", name, columns)
         self._headers = {}
-        if self.token_variable:
+        if self.token_variable and not isinstance(run.ranks, ImaginedRanks):
             token = os.environ.get(self.token_variable, "").strip()
             if not (token and token.isascii() and token.isprintable()):
                 raise UserError("reward.token_variable must name an environment variable that holds the token. Set it.")

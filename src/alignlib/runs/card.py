@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from alignlib.core.trees import Tree, escaped
 from alignlib.data.settings import DEMO
+from alignlib.runs.config import as_one_job
 from alignlib.runs.pages import render
 from alignlib.runs.results import Result
 
@@ -36,9 +37,7 @@ def write_card(target: Path, tree: Tree, step: int, run: Path, averaged: bool) -
         averaged=averaged,
     )
     (target / "README.md").write_text(card, encoding="utf-8")
-    settings = {key: value for key, value in tree.items() if key != "output_dir"}
-    if "job" in settings.get("buffer", {}):  # two jobs train as one does
-        settings["buffer"] = settings["buffer"] | {"job": "both", "steps": 1, "folder": None}
+    settings = {key: value for key, value in as_one_job(tree).items() if key != "output_dir"}
     (target / "training.yaml").write_text(OmegaConf.to_yaml(escaped(settings)), encoding="utf-8")
 
 

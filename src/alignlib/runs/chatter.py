@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -39,13 +39,6 @@ def chatter_to(log: Path, kept: int = 1) -> Iterator[TextIO]:
             for number, descriptor in enumerate(saved, 1):
                 os.dup2(descriptor, number)
                 os.close(descriptor)
-
-
-@contextmanager
-def output_to(log: Path | None) -> Iterator[None]:
-    """All that this process and its workers print, if a log is given."""
-    with chatter_to(log) if log else nullcontext():
-        yield
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from alignlib.runs.terminal import printable
 
 BESIDE = 3  # metrics in the table beside the one that ranks; the CSV has all
 MOST_LINES = 10  # in a chart, as more cannot be told apart
+OPEN_SECTIONS = ("reward.parts.", "parallel.deepspeed.", "optimizer.schedule_options.")  # users choose their keys
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -35,7 +36,11 @@ class Comparison:
         self.settings = [flatten(result.facts["config"]) for result in self.results]
         keys = dict.fromkeys(key for each in self.settings for key in each if key not in ("output_dir", "log.group"))
         # A key that only some runs have follows from their algorithm, which is shown.
-        self.differing = [key for key in keys if len({repr(each[key]) for each in self.settings if key in each}) > 1]
+        self.differing = [
+            key
+            for key in keys
+            if len({repr(each.get(key)) for each in self.settings if key in each or key.startswith(OPEN_SECTIONS)}) > 1
+        ]
         measured = dict.fromkeys(name for result in self.results for name in result.final if name != self.metric)
         self.others = sorted(by_importance(list(measured)), key=lambda name: not name.startswith("eval/"))
 

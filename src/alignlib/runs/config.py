@@ -30,12 +30,12 @@ from alignlib.rewards.mix import Mix, part_schema
 from alignlib.runs import components, paths  # noqa: F401
 from alignlib.runs.contradictions import contradictions
 from alignlib.runs.mistakes import known_part
+from alignlib.runs.paths import ROLES
 from alignlib.runs.settings import CheckpointSettings, LogSettings, TrainSettings
 from alignlib.trainers.base import OfflineTrainer, Trainer
 
 COMPONENTS = {"algorithm": "trainer", "loss": "loss", "buffer": "buffer", "reward": "reward"}  # section: kind
 COMPONENTS |= {"optimizer": "optimizer", "critic_optimizer": "optimizer"}
-ROLES = ("model", "reference", "critic", "reward_model", "teacher")
 DEFAULT_TEACHERS = {"distilbert/distilgpt2": "openai-community/gpt2"}
 ON_REQUEST = {"teacher": {}, "reference": {}, "reward": {"name": "sentiment"}}  # sections that a metric may add
 SETTINGS: dict[str, type] = {
@@ -189,6 +189,12 @@ def _built(section: str, schema: Any, tree: Tree, defaults: Tree, problems: Prob
             if not blamed:
                 return None
             values = values | blamed
+
+
+def as_one_job(tree: Tree) -> Tree:
+    """The same experiment, where it was split into rollout jobs and training jobs."""
+    whole = {"job": "both", "steps": 1, "folder": None}
+    return tree | {"buffer": tree["buffer"] | whole} if "job" in tree.get("buffer", {}) else tree
 
 
 def with_defaults(tree: Tree) -> Tree:

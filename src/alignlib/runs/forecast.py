@@ -5,7 +5,7 @@ from functools import cached_property
 
 from alignlib.core.ranks import Ranks
 from alignlib.data.examples import as_batch
-from alignlib.engines.memory import GIB, needed
+from alignlib.engines.memory import FOR_GATHERING, GIB, needed
 from alignlib.engines.placement import Placement, place
 from alignlib.engines.role import default_micro_batch
 from alignlib.engines.sampling import CACHED_MICRO_BATCHES
@@ -126,7 +126,7 @@ class Forecast:
         whole = sum(source.weight_sizes) * width / ways
         gathers = placement.stage == 3 and settings.gather_for_sampling and placement.offload_params != "nvme"
         taken = sum(needed(each, place(each, settings, ranks), ranks.size) for each in self.run.blueprints)
-        fits = settings.gather_for_sampling is True or taken + whole <= 0.9 * self.run.layout.capacity
+        fits = settings.gather_for_sampling is True or taken + whole <= FOR_GATHERING * self.run.layout.capacity
         return cache + whole * bool(gathers and fits)
 
 

@@ -41,8 +41,11 @@ def count_devices(settings: ParallelSettings) -> int:
     return settings.devices or gpus or settings.tensor_parallel
 
 
-def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: Job) -> None:
-    """Does the job, or raises the first cause of failure. The workers hold `lock` too, for as long as any lives."""
+def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: Job) -> int:
+    """Does the job, or raises the first cause of failure. The workers hold `lock` too, for as long as any lives.
+
+    Returns any signal that came too late to stop it.
+    """
     stop = StopRequest(patient=True)
     workers: list[Worker] = []
     with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch, handling(STOP_SIGNALS, stop):
@@ -66,7 +69,7 @@ def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: Job) -> 
             for worker in workers:
                 _kill(worker)
     if not any(codes):
-        return
+        return stop.signal
     stopped_by = [code - 128 if code > 0 else -code for code in codes if code]
     if set(stopped_by) <= set(STOP_SIGNALS):
         raise Interrupted(stop.signal or stopped_by[0])

@@ -10,6 +10,7 @@ from alignlib.data.settings import TEMPLATE_SUFFIXES
 from alignlib.data.sources import check_exists
 from alignlib.models.settings import ADAPTER_FILE
 
+ROLES = ("model", "reference", "critic", "reward_model", "teacher")
 KEYS = (
     "path",
     "eval_path",
@@ -74,7 +75,7 @@ def _check(section: str, key: str, path: str) -> None:
         raise UserError(f"{section}.{key}: there is no folder {path}.")
     elif key == "adapter" and not os.path.isfile(os.path.join(path, ADAPTER_FILE)):
         raise UserError(f"{section}.{key}: {path} is not a folder with an {ADAPTER_FILE}, as peft saves it.")
-    elif key == "path" and os.path.isabs(path) and os.path.exists(path) and section != "reward":
+    elif key == "path" and os.path.isabs(path) and os.path.exists(path) and section in ROLES:
         if not os.path.isfile(os.path.join(path, "config.json")):
             inside = f" Did you mean {path}/model?" if os.path.isdir(os.path.join(path, "model")) else ""
             raise UserError(f"{section}.path: {path} is not a model's folder, as it has no config.json.{inside}")

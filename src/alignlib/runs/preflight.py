@@ -76,6 +76,6 @@ def _recognise_rows(config: Config) -> None:
     for reader in train_readers(config.data, config.algorithm.takes):
         for origin, row in itertools.islice(reader.rows(), 0 if config.data.skip_malformed else 1000):
             try:
-                _ = Item(origin, row, reader.columns, config.data.reads_as_written).layout
+                _ = Item(origin, row, reader.columns, config.data.reads_as_written).record
             except Malformed as error:
                 raise UserError(f"{origin}: {error}") from error

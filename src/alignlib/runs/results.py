@@ -82,5 +82,6 @@ def ranking_metric(results: Sequence[Result], asked: str | None, key: str) -> st
     known = {name for result in results for name in result.final}
     if asked and asked not in known:
         raise UserError(f"{key}: {asked} was not measured. {suggest(asked, known)}")
-    ended = [each for each in results if each.facts["status"] == "finished"] or [each for each in results if each.final]
+    measured = [each for each in results if each.final]
+    ended = [each for each in measured if each.facts["status"] == "finished"] or measured
     return asked or next((name for name in RANKING if all(name in each.final for each in ended)), "loss")

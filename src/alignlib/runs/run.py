@@ -31,6 +31,7 @@ class Run:
     def __init__(self, config: Mapping[Any, Any]) -> None:
         tree: Any = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
         self._config = build_config(tree)
+        self.late_signal = 0  # one that came as the run was ending, and so is for whatever would follow it
 
     def train(self, *, isolated: bool = False) -> Path:
         """Trains, or goes on with the run in `output_dir`, and returns the run folder.
@@ -72,7 +73,7 @@ class Run:
                 if ranks:
                     work(config, folder, ranks, own_process=isolated, job=job)
                 else:
-                    launch(config.tree, folder, devices, lock, job)
+                    self.late_signal = launch(config.tree, folder, devices, lock, job)
             except KeyboardInterrupt:
                 if not ranks or ranks.is_main:
                     folder.end("interrupted")

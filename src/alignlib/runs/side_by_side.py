@@ -50,7 +50,7 @@ class Devices:
             os.sched_setaffinity(0, own[0])
 
 
-def side_by_side(jobs: Sequence[Work], devices: Devices) -> list[Any]:
+def side_by_side(jobs: Sequence[Work], devices: Devices, died: Callable[[int], None]) -> list[Any]:
     """What each returned, or None if its process died. They start in order, as devices come free."""
     results: list[Any] = [None] * len(jobs)
     waiting, stop, passed_on = deque(enumerate(jobs)), StopRequest(patient=True), False
@@ -78,6 +78,8 @@ def side_by_side(jobs: Sequence[Work], devices: Devices) -> list[Any]:
                     with ended, suppress(EOFError):
                         results[index] = ended.recv()
                     process.join()
+                    if process.exitcode and not stop.signal:
+                        died(index)
                     devices.free += own
     finally:
         for _, process, _ in running.values():

@@ -47,12 +47,12 @@ class Wandb:
 
         name = folder.facts().get("wandb_id") or uuid.uuid4().hex[:16]
         folder.note(wandb_id=name)
-        self.table = wandb.Table
+        self.table, parts = wandb.Table, folder.path.absolute().parts
         self.run = wandb.init(
             project=config.log.project,
             id=name,
             resume="allow",
-            name="/".join(filter(None, (config.log.group, folder.path.name))),
+            name="/".join(parts[parts.index(config.log.group) :] if config.log.group in parts else parts[-1:]),
             group=config.log.group,
             dir=folder.path,
             config=config.tree,
