@@ -78,10 +78,12 @@ def test_the_trackers_hold_what_the_folder_does_and_no_key(ppo, tmp_path, monkey
 
 def test_a_trackers_failure_ends_no_run_and_both_are_off_by_default(ppo, tmp_path, monkeypatch):
     assert not {"wandb", "tensorboard"} & {each.name for each in tiny.train(*ppo).iterdir()}
-    monkeypatch.setenv("WANDB_MODE", "no such mode")
+    monkeypatch.setenv("WANDB_MODE", "offline")
     (tmp_path / "other").mkdir()
     (tmp_path / "other/tensorboard").touch()
-    folder = tiny.train(*ppo, "log.wandb=true", "log.tensorboard=true", f"output_dir={tmp_path / 'other'}")
+    folder = tiny.train(
+        *ppo, "log.wandb=true", "log.project=a/b", "log.tensorboard=true", f"output_dir={tmp_path / 'other'}"
+    )
     assert (folder / "model").is_dir()
     assert re.findall(r"log\.(\w+) failed", (folder / "report.html").read_text()) == ["tensorboard", "wandb"]
 

@@ -74,18 +74,20 @@ def test_one_kernel_with_a_block_mask_equals_the_loop_over_rows(seed):
     assert kernel.window or torch.equal(mask.to_dense(), dense.to_dense())
 
 
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("architecture", ["gpt2", "opt", "llama", "gemma2"])
-def test_the_static_step_is_one_graph_and_draws_the_same_text(architecture, model, ppo, caplog):
+def test_the_static_step_is_one_graph_and_draws_the_same_text(architecture, backend, model, ppo, caplog):
     stops = ["sampling.stop=[ab,e]"] * (architecture == "llama")
     policy = tiny.session(*ppo, f"model.path={model(architecture)}", "sampling.max_new_tokens=40", *stops).policy
     expected, network = policy.sample(PROMPTS), policy.engine.network
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    network.static_decoding = StaticDecoding(network, "eager")
+    network.static_decoding = StaticDecoding(network, backend)
     actual = policy.sample(PROMPTS)
     counters = torch._dynamo.utils.counters
-    assert not counters["graph_break"] and 1 <= counters["stats"]["unique_graphs"] <= 3
-    assert "failed its check" not in caplog.text
+    assert [line for line in caplog.messages if "failed its check" in line] == []
+    assert not counters["graph_break"], counters
+    assert 1 <= counters["stats"]["unique_graphs"] <= 3
     assert actual.rows == expected.rows
     assert_close(dict(actual.per_token), dict(expected.per_token), atol=1e-5, rtol=1e-5)
 
@@ -96,7 +98,12 @@ def test_a_kernel_that_is_wrong_or_fails_is_not_used_and_says_so(ppo, caplog):
     use_gpu_kernels(policy.engine, policy.blueprint)  # a CPU has no backward pass for FlexAttention
     torch._dynamo.reset()
     network.static_decoding = StaticDecoding(
-        network, lambda graph, _: lambda *inputs: [-each for each in graph(*inputs)]
+        network,
+        lambda graph, _: (
+            lambda *inputs: [
+                each * 2 if torch.is_tensor(each) and each.is_floating_point() else each for each in graph(*inputs)
+            ]
+        ),
     )
     assert policy.sample(PROMPTS).rows == expected.rows
     assert network.layout is Packed
@@ -125,8 +132,9 @@ class HostReads(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def test_the_host_waits_neither_per_token_nor_per_micro_batch(model, ppo, monkeypatch):
-    policy = tiny.session(*ppo, f"model.path={model('llama', vocab_size=5000)}", "parallel.precision=bf16").policy
+@pytest.mark.parametrize("architecture", ["gpt2", "opt", "llama"])
+def test_the_host_waits_neither_per_token_nor_per_micro_batch(architecture, model, ppo, monkeypatch):
+    policy = tiny.session(*ppo, f"model.path={model(architecture, vocab_size=5000)}", "parallel.precision=bf16").policy
     network, reads = policy.engine.network, HostReads(monkeypatch)
     network.static_decoding = StaticDecoding(network, "eager")
     network.static_decoding.forward = static_decoding._forward

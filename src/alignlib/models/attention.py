@@ -46,9 +46,10 @@ class Kernel:
 
     def masked(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         groups = query.shape[1] // key.shape[1]
+        grouped = {"enable_gqa": True} if groups > 1 else {}  # compiled, the comparison itself is no plain bool
         if not self.softcap:
             return scaled_dot_product_attention(
-                query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scaling, enable_gqa=groups > 1
+                query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scaling, **grouped
             )
         assert mask is not None
         scores = query @ key.repeat_interleave(groups, 1).mT * (self.scaling or query.shape[-1] ** -0.5)

@@ -90,6 +90,8 @@ def load_network(
         fuse_activations(each)
     if blueprint.packs:
         trim_last_block(model)
+        # GPT-2 looks for padding in every pass, which makes the host wait for the GPU. Packed rows have none.
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     if trained and trained.gradient_checkpointing:
         checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
     kind = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network

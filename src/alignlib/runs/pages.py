@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -52,4 +53,4 @@ def chart(curves: Mapping[int, Curve]) -> str:
         size = math.ceil(len(curve) / MOST_POINTS) or 1
         spans = (zip(*curve[at : at + size], strict=True) for at in range(0, len(curve), size))
         drawn.add("", [tuple(map(fmean, span)) for span in spans], show_dots=len(curve) <= FEW_POINTS)
-    return drawn.render(is_unicode=True)
+    return re.sub("<defs>.*?</defs>", "", drawn.render(is_unicode=True), flags=re.S)  # its settings, as a script
