@@ -16,9 +16,10 @@ demo: install
 	$(BIN)/python -m alignlib algorithm=ppo model=distilgpt2 data=demo
 
 test: install
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-# These compile code, and need a C++ compiler and libaio.
+# The rest of the grids of layouts and resumes, a soak, and tests that need a C++ compiler and libaio.
 test-slow: install
 	$(BIN)/python -m pytest -m slow
 

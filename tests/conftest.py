@@ -1,9 +1,11 @@
+import gc
 import json
 import os
 import tempfile
 
 # The tests make their own models and data. Set before any library reads them.
 os.environ["HF_HUB_OFFLINE"] = "1"
+gc.set_threshold(100_000)  # as a worker does
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES_FOR_TESTS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

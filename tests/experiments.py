@@ -70,6 +70,7 @@ UNSHARDED = {
     "lamb": "algorithm=sft model.path={gpt2} optimizer=lamb optimizer.lr=1e-2 optimizer.weight_decay=0.1",
 }
 DROPOUT = {"dropout": "algorithm=sft model.path={gpt2} model.dropout=0.2 model.lora.rank=2 model.lora.dropout=0.2"}
+WIDE = {"wide": "algorithm=sft model.path={wide_gpt2} optimizer.lr=1e-5"}  # matrices large enough for oneDNN
 SPLITTABLE = [
     "ppo-critic",
     "ppo-guarded",
@@ -98,6 +99,7 @@ def arguments_of(sampled, given, model, adapter, folder):
         "chats": tiny.write_rows(folder / "chats.jsonl", chats),
         "corpus": tiny.write_rows(folder / "corpus.jsonl", [{"text": " ".join(row)} for row in texts]),
         "wide_llama": model("llama", seed=1, vocab_size=40),
+        "wide_gpt2": model(hidden_size=256, vocab_size=300, initializer_range=0.05),
         "t5": model("t5"),
         "flan_t5": model("t5", tied=False),
         "tied_qwen2": model("qwen2", tie_word_embeddings=True),
@@ -106,7 +108,7 @@ def arguments_of(sampled, given, model, adapter, folder):
     }
     return lambda name: [
         *(sampled if name in SAMPLED else given),
-        *(EXPERIMENTS | UNSHARDED | DROPOUT)[name].format(**names).split(),
+        *(EXPERIMENTS | UNSHARDED | DROPOUT | WIDE)[name].format(**names).split(),
     ]
 
 

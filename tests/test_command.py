@@ -125,10 +125,10 @@ def test_a_model_that_cannot_be_downloaded_is_named_with_what_to_do(tmp_path):
         tiny.train("model=opt-66b", f"output_dir={tmp_path}")
 
 
-def test_an_encoder_decoder_is_refused(ppo, tmp_path):
+def test_an_algorithm_that_cannot_use_an_encoder_decoder_refuses_it(tmp_path):
     transformers.T5Config().save_pretrained(tmp_path / "t5")
     with pytest.raises(UserError, match="an encoder-decoder"):
-        tiny.train(*ppo, f"model.path={tmp_path / 't5'}")
+        tiny.train("algorithm=lm", f"model.path={tmp_path / 't5'}", f"output_dir={tmp_path / 'run'}")
 
 
 def test_text_cannot_steer_the_terminal(ppo, tmp_path, capsys):

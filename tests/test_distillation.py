@@ -6,7 +6,7 @@ import json
 import pytest
 import tiny
 import torch
-from test_offline import load_plain, loss_and_norm
+from test_offline import loss_and_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from alignlib import UserError, compose
@@ -58,7 +58,7 @@ def test_kd_equals_plain_transformers(student, teacher, offline, model):
         f"teacher.path={folders[1]}",
         "train.micro_batch_tokens=40",
     )
-    rows, (mine, theirs) = run.data.batch(1, 5).rows, map(load_plain, folders)
+    rows, (mine, theirs) = run.data.batch(1, 5).rows, map(tiny.plain_generator, folders)
     log_q, log_p = (torch.cat([distributions(plain, row) for row in rows]) for plain in (mine, theirs))
     targets = torch.tensor([token for row in rows for token in row.response])
     loss = (torch.nn.functional.nll_loss(log_q, targets) + kl(log_p.detach(), log_q).mean()) / 2
@@ -154,7 +154,7 @@ def test_sampled_and_replayed_rows_add_no_cross_entropy(arguments, pair, model):
         "optimizer.lr=0",
         "sampling.temperature=0.7",
     )
-    seen, plains = spied(run), (load_plain(model()), load_plain(model("llama", seed=1)))
+    seen, plains = spied(run), (tiny.plain_generator(model()), tiny.plain_generator(model("llama", seed=1)))
     for step in (1, 4):  # by the fourth step of three, DistiLLM only replays
         metrics = tiny.take_step(run, step)
         log_q, log_p = (torch.cat([distributions(plain, row) for row in seen[-1].rows]) for plain in plains)
@@ -187,7 +187,11 @@ def test_minillm_equals_a_naive_one(switches, pair, model, tmp_path):
     corpus = [f"pretrain.path={tmp_path / 'a.txt'}", "pretrain.coef=0.3", "pretrain.batch_size=1"]
     run = tiny.session(*pair, "algorithm=minillm-kd", SHORT, "buffer.epochs=1", *corpus, *switches.split())
     settings, seen = run.config.algorithm, spied(run)
-    metrics, student, teacher = tiny.take_step(run, 1), load_plain(model()), load_plain(model("llama", seed=1))
+    metrics, student, teacher = (
+        tiny.take_step(run, 1),
+        tiny.plain_generator(model()),
+        tiny.plain_generator(model("llama", seed=1)),
+    )
     ratios, returns, steps = [], [], []
     for row in seen[0].rows:
         log_q, log_p = distributions(student, row), distributions(teacher, row).detach()
@@ -215,7 +219,10 @@ def test_mixed_sampling_draws_from_the_mixture(pair, model):
     run, prompt = tiny.session(*pair, "algorithm=minillm-kd", "sampling.max_new_tokens=1"), [1, 5, 6]
     drawn = run.policy.sample(Batch([Row(prompt)] * 6000), teacher_mix=0.4).rows
     shares = torch.tensor([row.response[0] for row in drawn]).bincount(minlength=len(tiny.TOKENS)) / len(drawn)
-    q, p = (distributions(load_plain(each), Row(prompt, [0]))[0].exp() for each in (model(), model("llama", seed=1)))
+    q, p = (
+        distributions(tiny.plain_generator(each), Row(prompt, [0]))[0].exp()
+        for each in (model(), model("llama", seed=1))
+    )
     assert (shares - (0.4 * p + 0.6 * q)).abs().max() < 0.015 < 0.04 < (shares - q).abs().max()
 
 
@@ -227,7 +234,7 @@ def test_distillm2_equals_a_naive_one(pair, model):
         "optimizer.lr=0",
     ]
     run = tiny.session(*pair, "algorithm=distillm2", SHORT, *options)
-    seen, student, teacher = spied(run), load_plain(model()), load_plain(model("llama", seed=1))
+    seen, student, teacher = spied(run), tiny.plain_generator(model()), tiny.plain_generator(model("llama", seed=1))
     metrics = [tiny.take_step(run, step) for step in (1, 2)][1]
 
     def gap(row, side):
@@ -253,7 +260,7 @@ def test_an_encoder_decoder_samples_what_its_own_forward_pass_scores(tied, offli
         *offline, "algorithm=gkd", f"model.path={folder}", f"teacher.path={folder}", "sampling.max_new_tokens=30"
     )
     prompts = Batch(list(run.data.batch(1, 5).rows) * 3)
-    rollout, plain = run.policy.sample(prompts), load_plain(folder)
+    rollout, plain = run.policy.sample(prompts), tiny.plain_generator(folder)
     expected = torch.cat([tiny.at_targets(distributions(plain, row), row) for row in rollout.rows])
     torch.testing.assert_close(rollout["old_log_probs"], expected.detach(), atol=1e-4, rtol=0)
     assert tied or len(set(rollout.lengths)) > 1

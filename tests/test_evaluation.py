@@ -8,7 +8,7 @@ import tiny
 import torch
 from experiments import assert_same_run
 from test_distillation import distributions, kl
-from test_offline import load_plain, log_prob
+from test_offline import log_prob
 
 from alignlib import UserError
 from alignlib.core import text
@@ -43,8 +43,8 @@ def test_the_metrics_equal_naive_ones(measured, model):
     run = tiny.session(*measured)
     results, student, teacher = (
         scoring.measure(run, scoring.chosen_metrics(run)),
-        load_plain(model()),
-        load_plain(model("llama", seed=1)),
+        tiny.plain_generator(model()),
+        tiny.plain_generator(model("llama", seed=1)),
     )
     sides = [
         [log_prob(student, pair["prompt"], pair[side]).item() / (len(pair[side]) + 1) for pair in tiny.PAIRS]
@@ -142,7 +142,7 @@ def test_a_metric_that_cannot_work_is_refused(arguments, message, offline, model
 def test_searches_equal_transformers(architecture, ours, theirs, offline, model):
     run, plain = (
         tiny.session(*offline, "algorithm=sft", f"model.path={model(architecture)}"),
-        load_plain(model(architecture)),
+        tiny.plain_generator(model(architecture)),
     )
     batch = run.data.batch(1, 5)
     before = run.policy.log_probs(batch)

@@ -160,6 +160,7 @@ def test_running_out_of_memory_names_what_to_try(ppo, model):
     assert re.fullmatch(r"Error: Rank 0 ran out of memory\. Lower train\.micro_batch_tokens.*zero3.*\n", result.stderr)
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     report = soak.soak(tmp_path, kills=2, seed=1)
     assert report.kills == 2

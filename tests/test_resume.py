@@ -20,8 +20,10 @@ LAYOUTS = {  # all on two ranks, but for `single`
     "zero2-fp16": "parallel=zero2 parallel.precision=fp16",
     "zero3-bf16": "parallel=zero3 parallel.precision=bf16",
 }
+ELSEWHERE = ["ppo-value-head", "ppo-saved-adapter", "ppo-t5", "grpo", "lm-stream", "distillm"]
+SLOW_RESUMES = [(name, "single", "zero3") for name in EXPERIMENTS if name not in ELSEWHERE]
 RESUMES = [  # the experiment, the layout that saves, and the layout that resumes
-    *((name, "single", then) for name in EXPERIMENTS for then in ("single", "zero3")),
+    *((name, "single", then) for name in EXPERIMENTS for then in ["single", *["zero3"] * (name in ELSEWHERE)]),
     *((name, "zero3", then) for name in ("ppo-value-head", "ppo-critic") for then in ("zero3", "single")),
     *(("ppo-guarded", layout, layout) for layout in ("zero0", "zero2", "zero2-offload", "tp2")),
     *(("ppo-value-head", layout, layout) for layout in ("zero0-bf16", "zero2-fp16", "zero3-bf16")),
@@ -38,9 +40,11 @@ RESUMES = [  # the experiment, the layout that saves, and the layout that resume
 
 
 @pytest.fixture(scope="module")
-def runs(experiment, tmp_path_factory):
+def runs(experiment, tmp_path_factory, request):
     """A function from a case to its unbroken run and its resumed one."""
     home = tmp_path_factory.mktemp("resumes")
+    items = [item for item in request.session.items if item.originalname == "test_a_resumed_run_equals_an_unbroken_one"]
+    selected = [tuple(item.callspec.params[key] for key in ("name", "first", "then")) for item in items]
 
     def arguments(name, layout):
         return [*experiment(name), *SIX, *LAYOUTS[layout].split()]
@@ -53,8 +57,8 @@ def runs(experiment, tmp_path_factory):
 
     @functools.cache
     def launch():
-        jobs = {f"{name}-{first}": arguments(name, first) for name, first, _ in RESUMES if first != "single"}
-        for name, first, then in RESUMES:
+        jobs = {f"{name}-{first}": arguments(name, first) for name, first, _ in selected if first != "single"}
+        for name, first, then in selected:
             if then != "single":
                 source = unbroken(name, first) if first == "single" else home / f"{name}-{first}"
                 jobs[f"{name}-{first}-{then}"] = [*arguments(name, then), f"crashed={source}:3"]
@@ -69,7 +73,9 @@ def runs(experiment, tmp_path_factory):
     return both
 
 
-@pytest.mark.parametrize(("name", "first", "then"), RESUMES)
+@pytest.mark.parametrize(
+    ("name", "first", "then"), [*RESUMES, *(pytest.param(*each, marks=pytest.mark.slow) for each in SLOW_RESUMES)]
+)
 def test_a_resumed_run_equals_an_unbroken_one(name, first, then, runs):
     unbroken, resumed = runs(name, first, then)
     assert_same_run(resumed, unbroken, tolerance=0 if first == then else 1e-4)

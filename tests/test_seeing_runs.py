@@ -82,7 +82,12 @@ def test_a_trackers_failure_ends_no_run_and_both_are_off_by_default(ppo, tmp_pat
     (tmp_path / "other").mkdir()
     (tmp_path / "other/tensorboard").touch()
     folder = tiny.train(
-        *ppo, "log.wandb=true", "log.project=a/b", "log.tensorboard=true", f"output_dir={tmp_path / 'other'}"
+        *ppo,
+        "log.wandb=true",
+        "log.project=a/b",
+        "log.tensorboard=true",
+        f"output_dir={tmp_path / 'other'}",
+        report=True,
     )
     assert (folder / "model").is_dir()
     assert re.findall(r"log\.(\w+) failed", (folder / "report.html").read_text()) == ["tensorboard", "wandb"]

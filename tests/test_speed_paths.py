@@ -7,9 +7,7 @@ from dataclasses import replace
 import pytest
 import tiny
 import torch
-from experiments import assert_same_run
 from test_models import mean_log_prob, random_rows
-from together import run_together
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -45,12 +43,6 @@ def test_fast_products_and_gradients_added_in_place_match_transformers(
     expected.mean().backward()
     for name, weight in policy.engine.network.model.named_parameters():
         assert_close(weight.grad, plain.get_parameter(name).grad, atol=1e-5, rtol=1e-5)
-
-
-def test_fast_products_work_on_shards(small, model, tmp_path):
-    arguments = [*small, f"model.path={model(**WIDE)}", *tiny.reward("vowels"), "optimizer.lr=1e-5"]
-    sharded = run_together(2, {"zero3": [*arguments, "parallel=zero3"]}, tmp_path)("zero3")
-    assert_same_run(sharded, tiny.train(*arguments, f"output_dir={tmp_path / 'single'}"))
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -8,6 +8,7 @@ import string
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -196,8 +197,10 @@ def tokens_through(module):
         yield counts
 
 
-def train(*arguments):
-    return alignlib.Run(alignlib.compose(arguments)).train()
+def train(*arguments, report=False):
+    """Drawing the report would take a quarter of a tiny run."""
+    with contextlib.nullcontext() if report else mock.patch("alignlib.runs.report._page", return_value=""):
+        return alignlib.Run(alignlib.compose(arguments)).train()
 
 
 def command(*arguments, launcher=(sys.executable, "-m", "alignlib"), cwd=None, env=None, timeout=300):

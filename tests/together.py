@@ -1,12 +1,15 @@
 """Runs many experiments in one launch of several ranks, since starting DeepSpeed costs more than a tiny run."""
 
+import gc
 import itertools
 import json
 import shutil
 import sys
 from pathlib import Path
 
-import tiny
+gc.set_threshold(100_000)
+
+import tiny  # noqa: E402
 
 MOST_FAILURES = 4
 
@@ -52,6 +55,7 @@ def main(listing):
     CPU_Accelerator.is_fp16_supported = lambda _: True  # it is, only slowly
     ranks = Ranks.join()
     for folder, arguments in json.loads(Path(listing).read_text()).items():
+        gc.freeze()  # DeepSpeed collects garbage for each engine, which need not pass over all that is imported
         for word in arguments:
             if word.startswith("crashed=") and ranks.is_main:
                 source, _, step = word.removeprefix("crashed=").rpartition(":")
