@@ -51,7 +51,7 @@ def on_two_nodes(kind, arguments, folder):
     return codes, "".join((folder / f"node-{node}.out").read_text() for node in (0, 1))
 
 
-@pytest.mark.parametrize("kind", ["torchrun", "deepspeed", "slurm"])
+@pytest.mark.parametrize("kind", ["torchrun", pytest.param("deepspeed", marks=pytest.mark.slow), "slurm"])
 def test_two_nodes_train_the_same_model(kind, ppo, tmp_path):
     if kind == "deepspeed" and shutil.which("nvidia-smi"):
         pytest.skip("this launcher would give both nodes the same GPU, which NCCL refuses")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from alignlib.core.ranks import Ranks
 from alignlib.data.examples import as_batch
 from alignlib.engines.memory import FOR_GATHERING, GIB, needed
@@ -76,6 +78,9 @@ class Forecast:
         policy, placement = placed[0]
         sharded = sum(placement.stage is not None and each.learns for each, placement in placed)
         working = max(*passes, self._rollout(policy, placement, settings, ranks))
+        if ranks.device.type == "cpu":  # the export loads the model again, and converts one that is stored otherwise
+            converted = policy.source.config.dtype not in (None, torch.float32)
+            working = max(working, 4 * sum(policy.source.weight_sizes) * (1 + converted))
         return Memory(roles, RUNTIME[ranks.device.type] + sharded * DEEPSPEED_BUFFERS + working)
 
     def _budget(self, ranks: Ranks) -> int:
