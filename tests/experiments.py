@@ -70,7 +70,7 @@ UNSHARDED = {
     "lamb": "algorithm=sft model.path={gpt2} optimizer=lamb optimizer.lr=1e-2 optimizer.weight_decay=0.1",
 }
 DROPOUT = {"dropout": "algorithm=sft model.path={gpt2} model.dropout=0.2 model.lora.rank=2 model.lora.dropout=0.2"}
-WIDE = {"wide": "algorithm=sft model.path={wide_gpt2} optimizer.lr=1e-5"}  # matrices large enough for oneDNN
+WIDE = {"wide": "algorithm=dpo model.path={wide_gpt2} optimizer.lr=1e-5"}  # matrices large enough for oneDNN
 SPLITTABLE = [
     "ppo-critic",
     "ppo-guarded",

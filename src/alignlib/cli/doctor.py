@@ -17,7 +17,8 @@ from alignlib.runs.chatter import own_terminal
 from alignlib.runs.folder import versions
 from alignlib.runs.results import Result
 
-TRIAL = "algorithm=ppo reward=length train.max_steps=1 train.batch_size=4 data.eval_limit=2 parallel.precision=fp32"
+TRIAL = "algorithm=ppo reward=length train.max_steps=1 data.eval_limit=2 parallel.precision=fp32"
+TRIAL += " sampling.stop_tokens=[a,b,c,d,e,f,g,h,i,j,k,l]"  # with equal rewards the gradient would be mere rounding
 TOLERANCE = 1e-3
 MOST_SECONDS = 600
 

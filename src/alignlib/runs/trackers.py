@@ -54,7 +54,7 @@ class Wandb:
             resume="allow",
             name="/".join(parts[parts.index(config.log.group) :] if config.log.group in parts else parts[-1:]),
             group=config.log.group,
-            dir=folder.path,
+            dir=folder.path.absolute(),  # its service may have started in another working folder
             config=config.tree,
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True),
