@@ -31,8 +31,9 @@ def answer_the_shell(commands: Collection[str]) -> None:
         with suppress(UserError):
             load_listed(request.experiment().values.get("plugins"))
         if not equals:
-            names = {*GROUPS, "experiment", *(key.name for key in all_keys() if "." in prefix or "." not in key.name)}
-            sections = {f"{key.name.partition('.')[0]}." for key in all_keys() if "." in key.name}
+            known = [each.name for each in all_keys()]
+            names = {*GROUPS, "experiment", *(name for name in known if "." in prefix or "." not in name)}
+            sections = {f"{name.partition('.')[0]}." for name in known if "." in name}
             return [*(() if earlier else commands), *(f"{name}=" for name in names), *sections, *files(prefix)]
         values = choices(key, request) if key in (*GROUPS, "experiment") else _listed(key) or files(value)
         return [f"{key}={each}" for each in values]

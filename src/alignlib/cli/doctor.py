@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
+from alignlib.core.bounds import GIB
 from alignlib.core.errors import RunError
 from alignlib.core.lazy import torch
 from alignlib.runs.chatter import own_terminal
@@ -45,10 +46,10 @@ def doctor(arguments: list[str]) -> None:
 def _devices() -> Iterator[str]:
     import psutil
 
-    yield f"CPU: {len(os.sched_getaffinity(0))} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB"
+    yield f"CPU: {len(os.sched_getaffinity(0))} cores, {psutil.virtual_memory().total / GIB:.0f} GiB"
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
-        yield f"GPU {index}: {gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
+        yield f"GPU {index}: {gpu.name}, {gpu.total_memory / GIB:.0f} GiB, CUDA {torch.version.cuda}"
     if not torch.cuda.device_count():
         yield "GPU: none that torch can use" + ", as its build has no CUDA" * (not torch.version.cuda)
 

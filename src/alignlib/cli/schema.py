@@ -1,5 +1,6 @@
 """The JSON Schema of experiment files, with which editors complete and underline."""
 
+import json
 from collections import defaultdict
 from typing import Any
 
@@ -48,7 +49,7 @@ def _section() -> Schema:
 def _value(keys: list[Key]) -> Schema:
     allowed = [AS_TEXT]
     for schema in (key.schema for key in keys):
-        if '"array"' in repr(schema).replace("'", '"'):  # a list may also be given as one value
+        if '"array"' in json.dumps(schema):  # a list may also be given as one value
             schema = {"type": ["array", "string", "integer", "null"]}
         allowed += [schema] * (schema not in allowed)
     default = {"default": keys[0].default} if len(keys) == 1 and keys[0].default is not REQUIRED else {}

@@ -25,10 +25,6 @@ from alignlib.models.network import NetworkOutputs, Result
 from alignlib.models.settings import SamplingSettings
 
 
-def default_micro_batch(ranks: Ranks) -> int:
-    return 1024 if ranks.device.type == "cpu" else 4096
-
-
 @dataclass(eq=False)
 class Role:
     blueprint: Blueprint

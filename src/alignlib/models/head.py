@@ -16,6 +16,10 @@ KEPT_CHUNKS = 6  # for the backward pass, which computes any others again
 SLICE = 4096  # tokens of the vocabulary, whose gradient fits a CPU's cache
 
 
+def chunk_logits(device: torch.device) -> int:
+    return CHUNK_LOGITS * (1 if device.type == "cpu" else LARGER_ON_A_GPU)
+
+
 @dataclass(frozen=True)
 class LogitTransform:
     """What a model does to its head's product: scaling (Cohere, Granite), then soft-capping (Gemma-2)."""
@@ -63,7 +67,7 @@ class Head:
             return self.transform.apply_(product(hidden, weight, bias).float())
 
     def chunks(self, count: int) -> Iterator[slice]:
-        size = max(1, CHUNK_LOGITS * (1 if self.weight.is_cpu else LARGER_ON_A_GPU) // len(self.weight))
+        size = max(1, chunk_logits(self.weight.device) // len(self.weight))
         return (slice(start, start + size) for start in range(0, count, size))
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:

@@ -139,8 +139,10 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
     paths.check(tree, problems)
     built = {section: _built(section, schemas[section], tree, defaults, problems) for section in schemas}
     for section, value in built.items():  # as they were understood, so that "0.1" and 0.1 are one setting
-        if section in SCALARS or value is not None:
-            tree[section] = value if section in SCALARS else tree[section] | _plain(value)
+        if section in SCALARS:
+            tree[section] = value
+        elif value is not None:
+            tree[section] = tree[section] | _plain(value)
     if not all(built[section] for section in ALWAYS):
         problems.refuse()
     config = Config(tree=tree, **built)

@@ -21,7 +21,7 @@ from alignlib.data.layouts import Item
 from alignlib.engines.layout import Layout
 from alignlib.engines.learner import Learner
 from alignlib.engines.optimizers import OptimizerSettings
-from alignlib.engines.role import Role, default_micro_batch
+from alignlib.engines.role import Role
 from alignlib.models.loading import Blueprint
 from alignlib.models.settings import SamplingSettings
 from alignlib.models.source import ModelSource
@@ -100,6 +100,10 @@ class Ensemble:
     def learns_only(self) -> bool:
         """Whether another job makes the experience, and so holds the reward and the reference."""
         return self.config.half == "train" and self.job.name == "train"
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.config.train.micro_batch_tokens or (1024 if self.ranks.device.type == "cpu" else 4096)
 
     @property
     def max_new_tokens(self) -> int:
@@ -258,8 +262,7 @@ class Ensemble:
             logger.warning(
                 f"{source.config.model_type} models cannot run packed, so their rows are padded: slower, same results."
             )
-        tokens = self.config.train.micro_batch_tokens or default_micro_batch(self.ranks)
         engine = self.layout.start(blueprint, optimizer)
         if blueprint is self.cast.teacher:
             engine.network.width = len(source.tokenizer)
-        return Role(blueprint, engine, self.ranks, tokens, self.config.sampling or SamplingSettings())
+        return Role(blueprint, engine, self.ranks, self.micro_batch_tokens, self.config.sampling or SamplingSettings())

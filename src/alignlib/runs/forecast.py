@@ -9,7 +9,6 @@ from alignlib.core.ranks import Ranks
 from alignlib.data.examples import as_batch
 from alignlib.engines.memory import FOR_GATHERING, GIB, needed
 from alignlib.engines.placement import Placement, place
-from alignlib.engines.role import default_micro_batch
 from alignlib.engines.sampling import CACHED_MICRO_BATCHES
 from alignlib.engines.settings import ParallelSettings
 from alignlib.models import head
@@ -77,21 +76,18 @@ class Forecast:
         passes = [self._pass(each, placement, ranks) for each, placement in placed]
         policy, placement = placed[0]
         sharded = sum(placement.stage is not None and each.learns for each, placement in placed)
-        working = max(*passes, self._rollout(policy, placement, settings, ranks))
+        working = max(*passes, self._rollout(policy, placement, settings, ranks, sum(roles.values())))
         if ranks.device.type == "cpu":  # the export loads the model again, and converts one that is stored otherwise
             converted = policy.source.config.dtype not in (None, torch.float32)
             working = max(working, 4 * sum(policy.source.weight_sizes) * (1 + converted))
         return Memory(roles, RUNTIME[ranks.device.type] + sharded * DEEPSPEED_BUFFERS + working)
-
-    def _budget(self, ranks: Ranks) -> int:
-        return self.run.config.train.micro_batch_tokens or default_micro_batch(ranks)
 
     def _pass(self, blueprint: Blueprint, placement: Placement, ranks: Ranks) -> float:
         """One micro-batch, forward and backward."""
         source, width, ways = blueprint.source, placement.dtype.itemsize, placement.tensor_parallel
         share = self.example_tokens * self.run.config.step_size * ways / ranks.size
         longest = 0 if self.new_tokens else max(tokens for tokens, _ in self._lengths)
-        tokens = max(min(self._budget(ranks), share), longest)
+        tokens = max(min(self.run.micro_batch_tokens, share), longest)
         # A block keeps about the inputs and the outputs of its matrices for the backward pass.
         matrices = [shape for name, shape in source.weight_shapes.items() if len(shape) > 1 and _in_block(name)]
         blocks = tokens * width * sum(map(sum, matrices)) / ways
@@ -107,7 +103,7 @@ class Forecast:
         logits = 0.0
         if blueprint.generates:
             targets = tokens * sum(targets for _, targets in self._lengths) / sum(each for each, _ in self._lengths)
-            chunk = head.CHUNK_LOGITS * (1 if ranks.device.type == "cpu" else head.LARGER_ON_A_GPU)
+            chunk = head.chunk_logits(ranks.device)
             logits = 4 * min(targets * len(source.tokenizer), head.KEPT_CHUNKS * chunk)
         # The vocabulary's gradient exists twice for a moment, and ZeRO-3 gathers the layer that it is at.
         whole_layers = 4 * largest * bool(trained and not trained.uses_lora) + 2 * width * largest * (
@@ -116,8 +112,10 @@ class Forecast:
         resting = sum(source.weight_sizes) * width * placement.rests_on_cpu
         return SLACK * (blocks + logits) + whole_layers + resting
 
-    def _rollout(self, policy: Blueprint, placement: Placement, settings: ParallelSettings, ranks: Ranks) -> float:
-        """The key-value cache, and under ZeRO-3 the gathered weights."""
+    def _rollout(
+        self, policy: Blueprint, placement: Placement, settings: ParallelSettings, ranks: Ranks, taken: float
+    ) -> float:
+        """The key-value cache, and under ZeRO-3 the gathered weights if they fit beside what the roles have `taken`."""
         if not (sampling := self.run.config.sampling):
             return 0
         source, width, ways = policy.source, placement.dtype.itemsize, placement.tensor_parallel
@@ -127,10 +125,11 @@ class Forecast:
         per_token = 2 * source.depth * (getattr(config, "num_key_value_heads", None) or heads) * size * width / ways
         rows = self.run.config.step_size * self.rows_per_example * ways / ranks.size
         longest = max(tokens for tokens, _ in self._lengths) - self.new_tokens + sampling.max_new_tokens
-        cache = per_token * min(rows * longest, sampling.cache_tokens or CACHED_MICRO_BATCHES * self._budget(ranks))
+        cache = per_token * min(
+            rows * longest, sampling.cache_tokens or CACHED_MICRO_BATCHES * self.run.micro_batch_tokens
+        )
         whole = sum(source.weight_sizes) * width / ways
         gathers = placement.stage == 3 and settings.gather_for_sampling and placement.offload_params != "nvme"
-        taken = sum(needed(each, place(each, settings, ranks), ranks.size) for each in self.run.blueprints)
         fits = settings.gather_for_sampling is True or taken + whole <= FOR_GATHERING * self.run.layout.capacity
         return cache + whole * bool(gathers and fits)
 
