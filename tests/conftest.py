@@ -14,12 +14,11 @@ os.environ["ALIGNLIB_CACHE"] = CACHE.name
 
 import pytest
 
-pytest.register_assert_rewrite("experiments")
+pytest.register_assert_rewrite("support")
 
-import experiments
 import peft
-import tiny
 import torch
+from support import experiments, tiny
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny
+from support import tiny
 
 from alignlib import compose
 from alignlib.cli.compose import Request

@@ -1,0 +1,75 @@
+"""The cache of tokenised sources."""
+
+import multiprocessing
+
+import pytest
+from support import tiny
+
+from alignlib.data import cache
+
+ROWS = [{"prompt": "ab", "completion": "c"}, {"prompt": "a long one", "completion": "d"}]
+
+
+def tokens(inputs):
+    return [(row.prompt, row.response) for row in inputs.data.batch(1, 10**6).rows]
+
+
+def test_other_content_tokenizer_template_or_limits_give_other_tokens(read, model, tmp_path):
+    folder, template = tmp_path / "model", tmp_path / "own.jinja"
+    arguments = [f"model.path={folder}", f"data.template={template}"]
+    tiny.save_byte_model(folder)
+    template.write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    seen = [tokens(read(ROWS, "sft", *arguments))]
+    rows = [ROWS[0] | {"completion": "e"}, ROWS[1]]  # a file of the same size
+    seen.append(tokens(read(rows, "sft", *arguments)))
+    tiny.save_byte_model(folder, merges=[("a", "b")])
+    seen.append(tokens(read(rows, "sft", *arguments)))
+    template.write_text("{% for m in messages %}{{ m.content }}!{% endfor %}")
+    seen.append(tokens(read(rows, "sft", *arguments)))
+    seen.append(tokens(read(rows, "sft", *arguments, "data.max_length=8")))
+    seen.append(tokens(read(rows, "sft", *arguments, "data.max_length=8", "data.too_long=cut")))
+    assert len(set(map(repr, seen))) == 6
+
+
+def test_a_second_run_reads_the_cache_and_mends_a_damaged_one(read, tmp_path):
+    arguments = ["sft", f"data.cache_dir={tmp_path / 'cache'}"]
+    expected = tokens(read(ROWS, *arguments))
+    (file,) = tmp_path.glob("cache/*/*/examples.jsonl")
+    made = file.stat().st_mtime_ns
+    assert tokens(read(ROWS, *arguments, "seed=1", "train.batch_size=3")) == expected
+    assert file.stat().st_mtime_ns == made
+    file.write_bytes(file.read_bytes()[:-5])
+    assert tokens(read(ROWS, *arguments)) == expected
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "lm", "kto"])
+def test_workers_change_nothing(algorithm, read, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "CHUNK", 10)
+    rows = [{"prompt": str(at), "completion": "x" * (at % 5), "label": at % 3 > 0} for at in range(101)]
+    one, three = (read(rows, algorithm, f"data.workers={n}", f"data.cache_dir={tmp_path / n}") for n in "13")
+    assert tokens(one) == tokens(three)
+    assert one.data.tables[0].account == three.data.tables[0].account
+
+
+def test_jobs_that_start_together_tokenise_once(read, tmp_path, monkeypatch):
+    path = tiny.write_rows(tmp_path / "a.jsonl", ROWS * 400)
+    read(ROWS, "sft")  # makes the model
+    write, context = cache._write, multiprocessing.get_context("fork")
+    writes, start = context.Value("i", 0), context.Barrier(3)
+
+    def counted(*arguments):
+        with writes.get_lock():
+            writes.value += 1
+        write(*arguments)
+
+    def job():
+        start.wait()
+        assert read(path, "sft").data.train.size == 800
+
+    monkeypatch.setattr(cache, "_write", counted)
+    jobs = [context.Process(target=job) for _ in range(3)]
+    for each in jobs:
+        each.start()
+    for each in jobs:
+        each.join(60)
+    assert ([each.exitcode for each in jobs], writes.value) == ([0, 0, 0], 1)

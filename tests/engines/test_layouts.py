@@ -1,0 +1,108 @@
+"""Layout does not change learning. A layout joins with a line in LAYOUTS."""
+
+import functools
+
+import pytest
+from safetensors.torch import load_file
+from support import tiny
+from support.experiments import EXPERIMENTS, NVME, SAMPLED, SPLITTABLE, UNSHARDED, assert_same_run
+from support.together import run_together
+
+SMALL = "train.micro_batch_tokens=20"  # a row or two, so four or more micro-batches in a step
+MIXED = "critic.zero_stage=1 critic.offload_optimizer=cpu reference.zero_stage=0 parallel.offload_frozen=true"
+RAW = "parallel.deepspeed={zero_optimization:{zero_hpz_partition_size:2,sub_group_size:2000}}"
+
+SOME = ["ppo-value-head", "ppo-critic", "ppo-unscored", "ppo-lora", "ppo-extras", "gspo", "kto-stored", "kd"]
+LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
+    "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS | UNSHARDED),
+    "zero3-one-rank": (1, "parallel=zero3", ["ppo-value-head"]),
+    "zero0": (2, f"parallel=zero0 {SMALL}", [*SOME[:2], *UNSHARDED]),
+    "zero1": (2, f"parallel=zero1 {SMALL}", SOME[:3]),
+    "zero2": (2, f"parallel=zero2 {SMALL}", SOME),
+    "zero3": (2, "parallel=zero3", EXPERIMENTS),
+    "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-critic", "dpo", "wide"]),
+    "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded", "ppo-lora"]),
+    "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded", "ppo-lora"]),
+    "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-lora", "ppo-extras"]),
+    "zero3-ungathered": (
+        2,
+        f"parallel=zero3 parallel.gather_for_sampling=false {SMALL}",
+        ["ppo-lora", "ppo-padded", "minillm", "dapo-t5"],
+    ),
+    "sharded-teacher": (
+        2,
+        f"parallel=zero1 teacher.zero_stage=3 parallel.gather_for_sampling=false {SMALL}",
+        ["minillm"],
+    ),
+    "whole-teacher": (2, "parallel=tp2 teacher.tensor_parallel=1", ["minillm"]),
+    "per-role": (2, f"parallel=zero3 {MIXED}", ["ppo-critic"]),
+    "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE[:3]),
+    "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded"]),
+    "auto": (2, "parallel=auto", ["ppo-value-head", "lamb"]),
+    "tp2-dp2": (4, f"parallel=tp2 {SMALL}", ["ppo-guarded"]),
+}
+SLOW_LAYOUTS = {  # the rest of the grid, and those that compile code
+    "zero0-rest": (2, f"parallel=zero0 {SMALL}", SOME[2:]),
+    "zero1-rest": (2, f"parallel=zero1 {SMALL}", SOME[3:]),
+    "zero2-rest": (2, f"parallel=zero2 {SMALL}", [name for name in EXPERIMENTS if name not in SOME]),
+    "tp2-rest": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE[3:]),
+    "raw-zero++": (4, f"parallel=zero3 {RAW}", ["ppo-value-head"]),
+    "tp2-dp2-zero3": (4, "parallel=tp2 parallel.zero_stage=3", ["ppo-unscored"]),
+    "zero3-nvme": (2, f"{NVME} {SMALL}", ["ppo-guarded", "ppo-lora"]),
+    "compiled": (1, f"parallel=single parallel.compile=true {SMALL}", ["ppo-value-head"]),
+    "zero3-compiled": (2, "parallel=zero3 parallel.compile=true", ["ppo-unscored"]),
+}
+
+
+def cases(layouts, *marks):
+    return [pytest.param(name, layout, marks=marks) for layout, (_, _, names) in layouts.items() for name in names]
+
+
+@pytest.fixture(scope="module")
+def oracle(experiment, tmp_path_factory):
+    @functools.cache
+    def train(name):
+        return tiny.train(*experiment(name), "parallel=single", f"output_dir={tmp_path_factory.mktemp('oracle')}")
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def trained(experiment, tmp_path_factory, request):
+    """All the selected cases with one number of ranks share a launch."""
+    layouts = LAYOUTS | SLOW_LAYOUTS
+    items = [item for item in request.session.items if item.originalname == "test_layout_does_not_change_learning"]
+    selected = [(item.callspec.params["name"], item.callspec.params["layout"]) for item in items]
+
+    @functools.cache
+    def launch(ranks):
+        mine = [(name, layout) for name, layout in selected if layouts[layout][0] == ranks]
+        jobs = {f"{name}-{layout}": experiment(name) + layouts[layout][1].split() for name, layout in mine}
+        folder = tmp_path_factory.mktemp("layouts")
+        # A cache each, so that every layout tokenises and precomputes for itself.
+        return run_together(
+            ranks, {job: [*own, f"data.cache_dir={folder / 'cache' / job}"] for job, own in jobs.items()}, folder
+        )
+
+    return lambda name, layout: launch(layouts[layout][0])(f"{name}-{layout}")
+
+
+@pytest.mark.parametrize(("name", "layout"), cases(LAYOUTS) + cases(SLOW_LAYOUTS, pytest.mark.slow))
+def test_layout_does_not_change_learning(name, layout, oracle, trained):
+    assert_same_run(trained(name, layout), oracle(name))
+
+
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_the_comparison_could_fail(name, oracle, experiment):
+    start = next(word for word in experiment(name) if word.startswith("model.path=")).partition("=")[2]
+    before, after = load_file(f"{start}/model.safetensors"), load_file(oracle(name) / "model/model.safetensors")
+    alike = [key for key in before.keys() & after.keys() if after[key].shape == before[key].shape]
+    assert max((after[key] - before[key]).abs().max() for key in alike) > 1e-3
+    assert (
+        name not in SAMPLED
+        or len({len(sample["response"]) for sample in tiny.read_lines(oracle(name) / "samples.jsonl")}) > 1
+    )
+
+
+def test_the_guarded_experiment_skips_an_update_and_then_goes_on(oracle):
+    assert tiny.steps(oracle("ppo-guarded"))[0]["skipped_updates"] == 1

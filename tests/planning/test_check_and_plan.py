@@ -1,0 +1,133 @@
+"""check, plan, doctor, help and completion."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+from support import tiny
+
+from alignlib.cli.main import main
+
+
+@pytest.fixture
+def no_weights(model, tmp_path):
+    def copy(name, *arguments, **options):
+        return shutil.copytree(
+            model(*arguments, **options), tmp_path / name, ignore=shutil.ignore_patterns("*.safetensors")
+        )
+
+    return copy
+
+
+def check(tmp_path, capfd, *texts):
+    files = [tmp_path / f"{number}.yaml" for number in range(len(texts))]
+    for file, text in zip(files, texts, strict=True):
+        file.write_text(text)
+    return main(["check", *map(str, files)]), capfd.readouterr().out
+
+
+def test_check_reports_every_kind_of_problem_at_once(no_weights, tmp_path, capfd):
+    no_weights("policy", "gpt2")
+    no_weights("other", "bytes")
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"title": "a", "body": "b"}])
+    text = """
+        model: {path: policy}
+        reference: {path: other}
+        reward: {name: function, target: "missing.py:f"}
+        optimizer: {lrr: 1, clip_norm: -1}
+        parallel: tp2
+        buffer: on-polcy
+        data: {path: rows.jsonl, template: chat, max_prompt_length: 500}
+    """
+    status, shown = check(tmp_path, capfd, text, "seed: [")
+    expected = [
+        "optimizer.lrr is not a key",
+        "optimizer.clip_norm=-1",
+        "buffer=on-polcy is not a preset",
+        "there is no file missing.py",
+        "has no chat template",
+        "has another tokenizer",
+        "the models read at most 128",
+        "cannot be split",
+        "rows.jsonl, line 1",
+        "not valid YAML",
+    ]
+    assert (status, [each for each in expected if each not in shown]) == (2, []), shown
+    assert shown.count("\n  - ") == len(expected), shown
+
+
+def test_check_goes_on_past_missing_data_and_a_missing_model(no_weights, tmp_path, capfd):
+    no_weights("policy", "gpt2")
+    (tmp_path / "score.py").write_text("def f(responses): ...")
+    tiny.write_rows(tmp_path / "rows.jsonl", [{"title": "a", "body": "b"}])
+    no_data = (
+        "model.path: policy\ndata: {path: gone.jsonl, max_length: 999}\nreward: {name: function, target: 'score.py:g'}"
+    )
+    _, shown = check(tmp_path, capfd, no_data, "algorithm: sft\nmodel.path: ./gone\ndata.path: rows.jsonl")
+    assert re.findall(r"yaml: (\d) problems", shown) == ["3", "2"], shown
+
+
+def test_check_knows_what_an_earlier_stage_will_give(no_weights, pairs_file, tmp_path, capfd):
+    no_weights("policy", "llama")
+    text = f"model.path: policy\ndata.path: {pairs_file}\nparallel: zero3-nvme\nparallel.precision: fp16\nstages:\n"
+    text += "  a: {algorithm: FIRST}\n  b: {reward: model, reward_model: stage:a}"
+    _, shown = check(tmp_path, capfd, text.replace("FIRST", "reward-model"), text.replace("FIRST", "sft"))
+    assert "0.yaml: ok" in shown
+    assert "Stage b: reward_model.path: stage:a/model is not a sequence classifier" in shown
+
+
+def test_plan_needs_only_configs_and_follows_zeros_arithmetic(no_weights, prompts_file, capfd):
+    folder = no_weights("large", "opt")
+    shape = {"hidden_size": 2048, "ffn_dim": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
+    transformers.OPTConfig(vocab_size=50272, **shape).save_pretrained(folder)  # 1,315,758,080 weights
+    words = [
+        f"model.path={folder}",
+        f"data.path={prompts_file}",
+        "reward=length",
+        "train.batch_size=4",
+        "train.epochs=3",
+    ]
+    assert main(["plan", *words, "parallel=zero3", "--memory", "16", "--devices", "4"]) == 0
+    shown = capfd.readouterr().out
+    rows = {
+        row[0]: row[-5:] for row in map(str.split, shown.splitlines()) if row and row[-1] in ("yes", "no", "barely")
+    }
+    gib = 1_315_758_080 / 2**30
+    # bf16 weights, with an fp32 gradient, master and two moments
+    assert [float(each) for each in rows["zero0"][:2]] == pytest.approx([18 * gib, 2 * gib], abs=0.01)
+    assert [float(each) for each in rows["zero3"][:2]] == pytest.approx([18 * gib / 4, 2 * gib / 4], abs=0.01)
+    assert (rows["zero0"][-1], rows["zero3"][-1], "zero3 *" in shown) == ("no", "yes", True)
+    tokens = 3 * sum(1 + len(prompt) + 32 for prompt in tiny.PROMPTS)
+    said = re.search(r"6 steps of 4 examples, up to about ([\d,]+) tokens", shown)
+    assert int(said[1].replace(",", "")) == pytest.approx(tokens, rel=0.05)
+
+
+def test_help_fits_a_screen_and_lists_the_choices(capsys):
+    assert main(["--help"]) == 0
+    shown = capsys.readouterr().out
+    assert len(shown.splitlines()) <= 30 and max(map(len, shown.splitlines())) <= 100
+    assert all(word in shown for word in ("minillm-kd", "zero3-nvme", "hh-rlhf", "opt-{1.3b,", "distilgpt2", "doctor"))
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("comp", "compare completion"),
+        ("algorithm=di", "distillm distillm2"),
+        ("plan a.yaml optimizer.cl", "optimizer.clip_norm="),
+        ("parallel.precision=f", "fp16 fp32"),
+    ],
+)
+def test_bash_completes(typed, offered):
+    script = f"""
+        PATH={Path(sys.executable).parent}:$PATH
+        eval "$(alignlib completion bash)"
+        COMP_LINE="alignlib {typed}" COMP_TYPE=9 COMP_WORDBREAKS=' =:'; COMP_POINT=${{#COMP_LINE}}
+        _python_argcomplete alignlib; echo "${{COMPREPLY[@]}}"
+    """
+    result = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+    assert sorted(result.stdout.split()) == offered.split()

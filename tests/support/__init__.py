@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, the experiments, and launches of several ranks."""

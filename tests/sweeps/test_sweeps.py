@@ -1,0 +1,147 @@
+"""`alignlib -m`, with Hydra's real sweepers and launchers."""
+
+import csv
+import json
+import os
+import re
+import time
+
+import pytest
+import yaml
+from support import tiny
+from support.wandb_files import wandb_records
+
+from alignlib.cli.compose import Request
+from alignlib.cli.main import main
+from alignlib.cli.sweep_request import SweepRequest
+from alignlib.runs.side_by_side import Devices, side_by_side
+
+PLUGIN = """
+import alignlib, dataclasses, os
+
+@alignlib.register("loss", "fragile")
+@dataclasses.dataclass
+class Fragile(alignlib.PreferenceLoss):
+    def per_pair(self, chosen, rejected):
+        self.calls = getattr(self, "calls", 0) + 1
+        if self.beta == 0.2 and self.calls == 3 and not os.path.exists("mended"):
+            raise ZeroDivisionError
+        return self.beta + (self.reward(rejected) - self.reward(chosen)) * 1e-3
+"""
+
+
+@pytest.fixture
+def sweep(offline, model, tmp_path):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    (tmp_path / "team.yaml").write_text(f"plugins: [plugin.py]\nalgorithm: dpo\nloss: fragile\nmodel.path: {model()}")
+    return lambda *words, **options: tiny.command("-m", "team.yaml", *offline, *words, cwd=tmp_path, **options)
+
+
+def table(folder):
+    with (folder / "comparison.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_failure_stops_no_other_job_and_the_same_command_mends_it(sweep, tmp_path):
+    words = ["loss.beta=0.3,0.2,0.1", "checkpoint.every=2", "sweep.jobs=2", "log.wandb=true"]
+    result = sweep(*words, env={"WANDB_MODE": "offline"})
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert result.returncode == 1
+    assert re.match(
+        r"Job 1 \(loss.beta=0.2\) failed: ZeroDivisionError(.|\n)*1 of the sweep's jobs failed", result.stderr
+    )
+    assert "ZeroDivisionError" in (folder / "1/logs/rank-0.log").read_text()
+    assert [(row["run"], row["status"]) for row in table(folder)] == [
+        ("2", "finished"),
+        ("0", "finished"),
+        ("1", "failed"),
+    ]
+    assert re.search(r"By loss, lowest first\s+run +status +steps +loss.beta +loss", result.stdout)
+    assert result.stdout.index("Job 1 (loss.beta=0.2) starts") < result.stdout.index("has finished")
+
+    (tmp_path / "mended").touch()
+    finished = (folder / "0/metrics.jsonl").read_text()
+    result = sweep(*words, env={"WANDB_MODE": "offline"})
+    assert result.returncode == 0, result.stderr
+    assert [row["loss.beta"] for row in table(folder)] == ["0.1", "0.2", "0.3"]
+    assert (folder / "0/metrics.jsonl").read_text() == finished
+    assert "Resuming from" in (folder / "1.log").read_text()
+
+    attempts = [wandb_records(folder / job) for job in "012"]  # P46
+    assert [[each["exit"] for each in own] for own in attempts] == [[0], [1, 0], [0]]
+    assert [len({each["id"] for each in own}) for own in attempts] == [1, 1, 1]
+    assert len({own[0]["id"] for own in attempts}) == 3
+    assert [(own[0]["group"], own[0]["config"]["loss"]["beta"]) for own in attempts] == [
+        (folder.name, beta) for beta in (0.3, 0.2, 0.1)
+    ]
+
+
+def test_optuna_gets_the_metric_and_its_direction(sweep, tmp_path):
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "sweep.jobs=2", "loss.beta=tag(log,interval(1,9))"]
+    result = sweep(*search, "sweep.metric=grad_norm", "output_dir=search")
+    assert result.returncode == 0, result.stderr
+    best, rows = yaml.safe_load((tmp_path / "search/optimization_results.yaml").read_text()), table(tmp_path / "search")
+    assert best["best_value"] == float(rows[0]["grad_norm"]) > float(rows[1]["grad_norm"])
+    assert list(best["best_params"].values()) == [float(rows[0]["loss.beta"])]
+
+
+def test_submitit_runs_the_jobs_on_several_ranks_and_a_failure_comes_back(sweep, tmp_path):
+    result = sweep(
+        "hydra/launcher=submitit_local", "loss.beta=0.1,0.2", "parallel=zero3", "parallel.devices=2", "output_dir=out"
+    )
+    assert result.returncode == 1
+    assert "Job 1 (loss.beta=0.2) failed: ZeroDivisionError" in result.stderr
+    facts = [json.loads((tmp_path / "out" / job / "run.json").read_text()) for job in "01"]
+    assert [(each["status"], each["ranks"]) for each in facts] == [("finished", 2), ("failed", 2)]
+    assert any((tmp_path / "out/.submitit").iterdir())
+
+
+def test_no_two_jobs_have_a_gpu_at_once(tmp_path):
+    def job():
+        own = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        for gpu in own:
+            (tmp_path / gpu).touch(exist_ok=False)
+        while len(own) == 1 and len(list(tmp_path.iterdir())) < 3 and not (tmp_path / "met").exists():
+            time.sleep(0.01)  # it ends only if the first job runs beside it
+        while len(own) == 2 and not (tmp_path / "met").exists() and not (tmp_path / "7").exists():
+            time.sleep(0.01)
+        time.sleep(0.1)
+        (tmp_path / "met").touch()
+        for gpu in own:
+            (tmp_path / gpu).unlink()
+        return sorted(own)
+
+    devices, died = Devices(["2", "5", "7"], None), []
+    assert not devices.allow_two([(2, job), (2, job)])
+    assert side_by_side([(2, job), (1, job), (3, job), (1, lambda: os._exit(1))], devices, died.append) == [
+        ["2", "5"],
+        ["7"],
+        ["2", "5", "7"],
+        None,
+    ]
+    assert died == [3]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("optimizer.lr=interval(0,1)", "add hydra/sweeper=optuna"),
+        ("hydra/sweeper=optuna optimizer.lr=interval(0,1)", "Set sweep.metric"),
+        ("seed=1,2 sweep.metrik=a", "sweep.metrik is not a key"),
+        ("output_dir=a,b", "cannot be swept"),
+    ],
+)
+def test_a_sweep_that_cannot_work_starts_no_job(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["-m", *words.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_grid_may_grow_and_a_files_paths_are_found_beside_it(tmp_path):
+    (tmp_path / "a.txt").touch()
+    (tmp_path / "grid.yaml").write_text("hydra: {sweeper: {params: {data.path: 'a.txt,team/rows'}}}")
+    fixed, swept = (SweepRequest.of(Request.parse([word])) for word in ("optimizer.lr=1e-5", "optimizer.lr=1e-5,1"))
+    assert fixed.identity([]) == swept.identity(["++optimizer.lr=1e-05"])
+    jobs = SweepRequest.of(Request.parse([str(tmp_path / "grid.yaml")])).known_jobs()
+    assert [job.compose()["data"]["path"] for job in jobs] == [str(tmp_path / "a.txt"), "team/rows"]

@@ -1,0 +1,91 @@
+"""Three steps and a resumed three equal six straight. A pair of layouts joins with a line in RESUMES."""
+
+import functools
+
+import pytest
+from support import tiny
+from support.experiments import EXPERIMENTS, NVME, UNSHARDED, assert_same_run
+from support.together import crashed_copy, run_together
+
+SIX = ["train.max_steps=6", "checkpoint.every=3"]
+LAYOUTS = {  # all on two ranks, but for `single`
+    "single": "parallel=single",
+    "zero0": "parallel=zero0",
+    "zero2": "parallel=zero2",
+    "zero3": "parallel=zero3",
+    "zero2-offload": "parallel=zero2-offload",
+    "zero3-offload": "parallel=zero3-offload",
+    "tp2": "parallel=tp2 parallel.zero_stage=1",
+    "zero0-bf16": "parallel=zero0 parallel.precision=bf16",
+    "zero2-fp16": "parallel=zero2 parallel.precision=fp16",
+    "zero3-bf16": "parallel=zero3 parallel.precision=bf16",
+}
+ELSEWHERE = ["ppo-value-head", "ppo-saved-adapter", "ppo-t5", "grpo", "lm-stream", "distillm"]
+SLOW_RESUMES = [(name, "single", "zero3") for name in EXPERIMENTS if name not in ELSEWHERE]
+RESUMES = [  # the experiment, the layout that saves, and the layout that resumes
+    *((name, "single", then) for name in EXPERIMENTS for then in ["single", *["zero3"] * (name in ELSEWHERE)]),
+    *((name, "zero3", then) for name in ("ppo-value-head", "ppo-critic") for then in ("zero3", "single")),
+    *(("ppo-guarded", layout, layout) for layout in ("zero0", "zero2", "zero2-offload", "tp2")),
+    *(("ppo-value-head", layout, layout) for layout in ("zero0-bf16", "zero2-fp16", "zero3-bf16")),
+    ("ppo-lora", "zero3-offload", "zero3-offload"),
+    ("ppo-lora", "zero3-offload", "single"),
+    ("ppo-value-head", "zero3", "zero2"),
+    ("ppo-guarded", "zero2", "zero3"),
+    ("ppo-guarded", "tp2", "single"),
+    ("ppo-critic", "zero3", "tp2"),
+    ("ppo-extras", "zero3", "zero2"),
+    *((name, "single", then) for name in UNSHARDED for then in ("single", "zero0")),
+    *(("dropout", layout, layout) for layout in ("single", "zero2")),
+]
+
+
+@pytest.fixture(scope="module")
+def runs(experiment, tmp_path_factory, request):
+    """A function from a case to its unbroken run and its resumed one."""
+    home = tmp_path_factory.mktemp("resumes")
+    items = [item for item in request.session.items if item.originalname == "test_a_resumed_run_equals_an_unbroken_one"]
+    selected = [tuple(item.callspec.params[key] for key in ("name", "first", "then")) for item in items]
+
+    def arguments(name, layout):
+        return [*experiment(name), *SIX, *LAYOUTS[layout].split()]
+
+    @functools.cache
+    def unbroken(name, layout):
+        if layout == "single":
+            return tiny.train(*arguments(name, layout), f"output_dir={home / f'{name}-single'}")
+        return launch()(f"{name}-{layout}")
+
+    @functools.cache
+    def launch():
+        jobs = {f"{name}-{first}": arguments(name, first) for name, first, _ in selected if first != "single"}
+        for name, first, then in selected:
+            if then != "single":
+                source = unbroken(name, first) if first == "single" else home / f"{name}-{first}"
+                jobs[f"{name}-{first}-{then}"] = [*arguments(name, then), f"crashed={source}:3"]
+        return run_together(2, jobs, home)
+
+    def both(name, first, then):
+        if then != "single":
+            return unbroken(name, first), launch()(f"{name}-{first}-{then}")
+        copy = crashed_copy(unbroken(name, first), home / f"{name}-{first}-{then}", 3)
+        return unbroken(name, first), tiny.train(*arguments(name, then), f"output_dir={copy}")
+
+    return both
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "then"), [*RESUMES, *(pytest.param(*each, marks=pytest.mark.slow) for each in SLOW_RESUMES)]
+)
+def test_a_resumed_run_equals_an_unbroken_one(name, first, then, runs):
+    unbroken, resumed = runs(name, first, then)
+    assert_same_run(resumed, unbroken, tolerance=0 if first == then else 1e-4)
+    # Steps 1 to 3 were not run again: their times are the unbroken run's.
+    assert tiny.steps(resumed)[:3] == tiny.steps(unbroken)[:3]
+    assert tiny.steps(resumed)[3] != tiny.steps(unbroken)[3]
+
+
+@pytest.mark.slow
+def test_a_run_on_nvme_resumes(experiment, tmp_path):
+    arguments = [*experiment("ppo-guarded"), *SIX, *NVME.split()]
+    finished = run_together(2, {"a": arguments, "b": [*arguments, f"crashed={tmp_path / 'a'}:3"]}, tmp_path)
+    assert_same_run(finished("b"), finished("a"), tolerance=0)
