@@ -44,7 +44,7 @@ check-wheel: install
 	$$python -c 'import alignlib; print(alignlib.__file__)' | grep $$away/site; \
 	$$python -m alignlib init team; \
 	$$python -m alignlib team/stages.yaml model=opt-1.3b stage=sft --cfg job | grep facebook/opt-1.3b; \
-	test -f site/alignlib/runs/templates/report.html -a -f site/hydra_plugins/alignlib_launcher.py; \
+	test -f site/alignlib/reporting/templates/report.html -a -f site/hydra_plugins/alignlib_launcher.py; \
 	$$python -m alignlib doctor
 
 # TRL gets an environment of its own, since it must not shape ours. Some work is faster in a second release.

@@ -23,9 +23,9 @@ def write_rows(path: Path, count: int) -> None:
 
 def measure(arguments: list[str]) -> None:
     """Up to the first batch. Imports are not timed."""
-    from alignlib.cli.compose import Request
-    from alignlib.runs.config import build_config
-    from alignlib.runs.inputs import read_inputs
+    from alignlib.config.compose.request import Request
+    from alignlib.config.config import build_config
+    from alignlib.training.plan import read_inputs
 
     read_inputs(build_config(Request.parse([*arguments, "data.limit=10"]).compose()))
     started = time.perf_counter()

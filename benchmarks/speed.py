@@ -17,7 +17,7 @@ import pygal
 import torch
 from work import KINDS, Work
 
-from alignlib.models.products import product
+from alignlib.models.kernels.matmul import product
 
 HERE = Path(__file__).parent
 

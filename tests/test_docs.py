@@ -11,13 +11,13 @@ import pytest
 from support import tiny
 
 from alignlib import compose
-from alignlib.cli.compose import Request
-from alignlib.cli.experiment import GROUPS
 from alignlib.cli.keys import all_keys
 from alignlib.cli.main import COMMANDS, main
-from alignlib.cli.rehearsal import checked
-from alignlib.cli.sweep_request import SweepRequest
-from alignlib.runs import paths
+from alignlib.config import paths
+from alignlib.config.compose.experiment import GROUPS
+from alignlib.config.compose.request import Request
+from alignlib.planning.dry_run import checked
+from alignlib.sweeps.request import SweepRequest
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -1,11 +1,11 @@
 """Align language models on DeepSpeed, with the same result on every layout."""
 
-from alignlib.cli.compose import compose
+from alignlib.config.compose.request import compose
 from alignlib.core.errors import RunError, UserError
 from alignlib.core.registry import register
+from alignlib.launch.run import Run
 from alignlib.losses.preference import PreferenceLoss
 from alignlib.rewards.base import Reward
-from alignlib.runs.run import Run
 from alignlib.trainers.base import OnPolicyTrainer, Trainer
 
 __all__ = [

@@ -15,7 +15,7 @@ from support import tiny
 from torch.testing import assert_close
 
 from alignlib import UserError
-from alignlib.runs.terminal import printable
+from alignlib.reporting.terminal import printable
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 from support import tiny
 
 from alignlib import Run, UserError, compose, register
-from alignlib.cli.compose import SHIPPED, Request
-from alignlib.cli.rehearsal import checked
+from alignlib.config.compose.request import SHIPPED, Request
+from alignlib.planning.dry_run import checked
 
 PRESETS = [f"{file.parent.name}={file.stem}" for file in sorted(SHIPPED.glob("*/*.yaml"))]
 NEEDS = {"reward=model": ["reward_model=gpt2"], "reward=function": ["reward.target=module:name"]}

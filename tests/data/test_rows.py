@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerFast
 
 from alignlib import UserError, compose
 from alignlib.core.batch import Record, Row
-from alignlib.data.dialect import PLAIN
 from alignlib.data.template import Template
+from alignlib.data.tokenizer_changes import PLAIN
 
 # Writes <u>hi</s><a>yo</s> and a line feed, after a system text of its own.
 CHAT = (

@@ -11,17 +11,17 @@ import transformers
 from support import tiny
 
 from alignlib import UserError, compose
-from alignlib.cli.compose import Request
+from alignlib.config.compose.request import Request
+from alignlib.config.config import build_config
 from alignlib.core.batch import Batch, Row
-from alignlib.core.ranks import Ranks
+from alignlib.distributed.ranks import Ranks
 from alignlib.engines import auto
 from alignlib.engines.memory import GIB
 from alignlib.engines.settings import ParallelSettings
-from alignlib.models.loading import Blueprint
+from alignlib.models.loading import ModelSpec
 from alignlib.models.settings import FrozenModelSettings, LoraSettings, TrainedModelSettings
 from alignlib.models.source import ModelSource
-from alignlib.runs.config import build_config
-from alignlib.runs.session import Session
+from alignlib.training.context import Session
 
 
 class Alike(Ranks):
@@ -152,7 +152,7 @@ def test_auto_takes_the_first_layout_that_fits_and_says_why(ranks, gib, lora, ex
     ).save_pretrained(tmp_path)
     policy = ModelSource("model", TrainedModelSettings(str(tmp_path), lora=LoraSettings(lora)))
     assert sum(policy.weight_sizes) == 1_315_758_080  # OPT-1.3B
-    roles = [Blueprint(policy, "lm"), Blueprint(ModelSource("reference", FrozenModelSettings(str(tmp_path))), "lm")]
+    roles = [ModelSpec(policy, "lm"), ModelSpec(ModelSource("reference", FrozenModelSettings(str(tmp_path))), "lm")]
     with caplog.at_level(logging.INFO, "alignlib"):
         auto.choose(ParallelSettings(), roles, Alike(torch.device("cuda"), size=ranks), gib * GIB)
     assert re.search(rf"chose {expected}: the models need [\d.]+ GiB", caplog.text)

@@ -12,7 +12,7 @@ from support.together import run_together
 from torch.testing import assert_close
 
 from alignlib import RunError
-from alignlib.runs.checkpoint import Checkpoint
+from alignlib.store.checkpoint import Checkpoint
 
 LAYOUTS = ["single", "zero0", "zero1", "zero2", "zero3", "zero2-offload", "zero3-offload", "tp2"]
 HALVES = [(layout, precision) for layout in LAYOUTS for precision in ("bf16", "fp16")]

@@ -13,7 +13,7 @@ from alignlib import UserError
 from alignlib.core import text
 from alignlib.core.batch import Batch, Row
 from alignlib.models.settings import DecodingSettings
-from alignlib.runs import scoring
+from alignlib.training import scoring
 
 ALL = (
     "perplexity,rouge-l,exact-match,distinct-n,length,reward,teacher-kl,reference-kl,preference-accuracy,exposure-bias"

@@ -17,7 +17,7 @@ from support import tiny
 from support.experiments import assert_same_run
 
 from alignlib import RunError, UserError
-from alignlib.runs.checkpoint import Checkpoint
+from alignlib.store.checkpoint import Checkpoint
 
 TWO_RANKS = ["parallel=zero2", "parallel.devices=2"]
 

@@ -11,7 +11,7 @@ import pytest
 from support import tiny
 from support.experiments import assert_same_run
 
-from alignlib.core.ranks import is_launched
+from alignlib.distributed.ranks import is_launched
 
 
 def launcher_of(kind, node, port, folder):

@@ -7,11 +7,11 @@ import torch
 from torch import tensor
 
 from alignlib.core.batch import Batch, Row
+from alignlib.generation.sampler import draw
 from alignlib.losses.advantages import RunningMoments, ScoreShaping, gae, whiten
 from alignlib.losses.kl import KLPenalty, exact_kl
 from alignlib.losses.ppo import clipped_policy_loss, clipped_value_loss
 from alignlib.models.head import Head, LogitTransform
-from alignlib.models.sampler import draw
 
 
 def close(values):

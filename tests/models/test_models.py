@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
-from alignlib.engines.planner import plan
+from alignlib.engines.micro_batches import plan
 from alignlib.models import head
-from alignlib.models.attention import PACKABLE
+from alignlib.models.kernels.attention import PACKABLE
 
 CAUSAL = [name for name in tiny.ARCHITECTURES if name != "bert"]
 EQUAL = {"atol": 1e-5, "rtol": 1e-5}

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from alignlib import UserError
 from alignlib.cli.main import main
 from alignlib.core.batch import Batch, Row
-from alignlib.runs import checkpoint
+from alignlib.store import checkpoint
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_a_wrong_best_metric_is_refused_before_training(ppo, prompts_file):
 def test_a_save_cut_short_leaves_the_one_before_and_says_so(ppo, finished, tmp_path, monkeypatch, capsys):
     arguments, publish = (
         [*ppo, "checkpoint.every=1", "checkpoint.keep=1", f"output_dir={tmp_path / 'cut'}"],
-        checkpoint.disk.publish,
+        checkpoint.storage.publish,
     )
 
     def die_at_step_two(unfinished, path):
@@ -82,7 +82,7 @@ def test_a_save_cut_short_leaves_the_one_before_and_says_so(ppo, finished, tmp_p
             raise SystemExit
         publish(unfinished, path)
 
-    monkeypatch.setattr(checkpoint.disk, "publish", die_at_step_two)
+    monkeypatch.setattr(checkpoint.storage, "publish", die_at_step_two)
     with pytest.raises(SystemExit):
         tiny.train(*arguments)
     monkeypatch.undo()

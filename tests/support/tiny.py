@@ -16,12 +16,12 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import alignlib
-from alignlib.cli.compose import Request
-from alignlib.core.ranks import Ranks
-from alignlib.runs.config import build_config
-from alignlib.runs.folder import RESULTS
-from alignlib.runs.inputs import read_inputs
-from alignlib.runs.session import Session
+from alignlib.config.compose.request import Request
+from alignlib.config.config import build_config
+from alignlib.distributed.ranks import Ranks
+from alignlib.store.folder import RESULTS
+from alignlib.training.context import Session
+from alignlib.training.plan import read_inputs
 
 SUPPORT = Path(__file__).parent
 TOKENS = ["<unk>", "<s>", "</s>", *string.ascii_lowercase, " ", ".", ":"]
@@ -199,7 +199,7 @@ def tokens_through(module):
 
 def train(*arguments, report=False):
     """Drawing the report would take a quarter of a tiny run."""
-    with contextlib.nullcontext() if report else mock.patch("alignlib.runs.report._page", return_value=""):
+    with contextlib.nullcontext() if report else mock.patch("alignlib.reporting.report._page", return_value=""):
         return alignlib.Run(alignlib.compose(arguments)).train()
 
 

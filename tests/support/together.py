@@ -50,7 +50,7 @@ def run_together(ranks, jobs, folder, env=None):
 def main(listing):
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
-    from alignlib.core.ranks import Ranks
+    from alignlib.distributed.ranks import Ranks
     from support import plugins  # noqa: F401
 
     CPU_Accelerator.is_fp16_supported = lambda _: True  # it is, only slowly

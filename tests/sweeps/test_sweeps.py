@@ -11,10 +11,10 @@ import yaml
 from support import tiny
 from support.wandb_files import wandb_records
 
-from alignlib.cli.compose import Request
 from alignlib.cli.main import main
-from alignlib.cli.sweep_request import SweepRequest
-from alignlib.runs.side_by_side import Devices, side_by_side
+from alignlib.config.compose.request import Request
+from alignlib.sweeps.request import SweepRequest
+from alignlib.sweeps.side_by_side import Devices, side_by_side
 
 PLUGIN = """
 import alignlib, dataclasses, os

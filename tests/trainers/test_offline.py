@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from alignlib import UserError
 from alignlib.cli.main import main
 from alignlib.core.batch import Batch, Record, Row
-from alignlib.models.attention import PACKABLE
+from alignlib.models.kernels.attention import PACKABLE
 
 MODELS = [("gpt2", {}), ("bloom", {}), ("t5", {}), ("t5", {"tied": False})]
 
@@ -161,7 +161,7 @@ def test_the_reference_is_the_policy_as_it_started(lora, offline, model, adapter
 @pytest.mark.parametrize("loss", ["simpo", "orpo"])
 def test_a_loss_that_needs_no_reference_loads_none(loss, offline, model):
     run = tiny.session(*offline, "algorithm=dpo", f"loss={loss}", f"model.path={model()}")
-    assert (len(run.blueprints), hasattr(run, "reference")) == (1, False)
+    assert (len(run.specs), hasattr(run, "reference")) == (1, False)
     assert tiny.take_step(run, 1)["loss"] > tiny.take_step(run, 1)["loss"]
 
 

@@ -93,7 +93,7 @@ def test_three_steps_match_a_naive_ppo(separate, estimator, temperature, model, 
 
 def test_the_first_update_starts_at_ratio_one_and_no_kl_despite_dropout(ppo):
     run = tiny.session(*ppo, "sampling.temperature=0.6")
-    assert run.policy.blueprint.source.config.resid_pdrop == 0.1
+    assert run.policy.spec.source.config.resid_pdrop == 0.1
     metrics = tiny.take_step(run, 1)
     assert (metrics["ratio"], metrics["kl"], metrics["log_prob_gap"]) == pytest.approx((1, 0, 0), abs=1e-5)
 

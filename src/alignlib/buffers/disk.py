@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from alignlib.buffers.on_policy import OnPolicyBuffer
-from alignlib.core import disk
+from alignlib.core import storage
 from alignlib.core.batch import Batch, Record, Row
 from alignlib.core.bounds import Count
 from alignlib.core.errors import UserError
@@ -69,7 +69,7 @@ class ExperienceFile:
         try:
             table = arrow.table(columns, metadata={FACTS: json.dumps(own | facts)})
             parquet.write_table(table, unfinished, write_page_checksum=True)
-            disk.sync(unfinished)
+            storage.sync(unfinished)
             unfinished.replace(self.path)
         finally:
             unfinished.unlink(missing_ok=True)

@@ -8,17 +8,17 @@ import multiprocessing
 import sys
 from functools import partial
 
-from alignlib.cli.compose import Request, add_config_arguments, is_file
-from alignlib.cli.rehearsal import rehearse
-from alignlib.cli.sweep_hydra import check_hydra_settings
-from alignlib.cli.sweep_request import SweepRequest
+from alignlib.config.compose.request import Request, add_config_arguments, is_file
+from alignlib.config.config import Config
 from alignlib.core.errors import Problems, UserError, first_line
 from alignlib.core.lazy import torch
-from alignlib.core.ranks import ImaginedRanks
-from alignlib.runs.chatter import own_terminal
-from alignlib.runs.config import Config
-from alignlib.runs.stand_ins import describe_models
-from alignlib.runs.terminal import Terminal
+from alignlib.distributed.ranks import ImaginedRanks
+from alignlib.planning.dry_run import dry_run
+from alignlib.planning.placeholders import describe_models
+from alignlib.reporting.redirect import own_terminal
+from alignlib.reporting.terminal import Terminal
+from alignlib.sweeps.hydra_setup import check_hydra_settings
+from alignlib.sweeps.request import SweepRequest
 
 USUAL_NODE = 8  # GPUs
 
@@ -37,7 +37,7 @@ def check(arguments: list[str]) -> None:
         raise UserError("Name the experiment files to check, as in `alignlib check *.yaml`.")
     failed = 0
     with own_terminal(logging.WARNING) as terminal:
-        importlib.import_module("alignlib.runs.preflight")  # once, for all the processes
+        importlib.import_module("alignlib.planning.check")  # once, for all the processes
         for given in [[file] for file in files] or [[]]:
             # In a process of its own, so that no file finds the plugins of another.
             work = partial(_check_file, given, words, options.config_dir, terminal)
@@ -69,9 +69,9 @@ def _check_file(given: list[str], words: list[str], config_dir: str | None, term
 
 
 def _check_job(request: Request, everything: Problems) -> None:
-    from alignlib.runs.preflight import preflight
+    from alignlib.planning.check import preflight
 
-    for _, config, problems, results in rehearse(request, everything):
+    for _, config, problems, results in dry_run(request, everything):
         if cast := preflight(config, _machine(config), problems):
             describe_models(cast, results)
         else:

@@ -5,9 +5,9 @@ import itertools
 from pathlib import Path
 
 from alignlib.core.errors import UserError
-from alignlib.runs.comparison import Comparison
-from alignlib.runs.results import Result
-from alignlib.runs.terminal import printable
+from alignlib.reporting.comparison import Comparison
+from alignlib.reporting.terminal import printable
+from alignlib.store.results import Result
 
 
 def compare(arguments: list[str]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from alignlib.cli.compose import Request, is_file
-from alignlib.cli.experiment import GROUPS
 from alignlib.cli.keys import all_keys, choices
+from alignlib.config.compose.experiment import GROUPS
+from alignlib.config.compose.request import Request, is_file
 from alignlib.core.errors import UserError
 from alignlib.core.registry import load_listed
 

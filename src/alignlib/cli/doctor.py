@@ -14,9 +14,9 @@ from pathlib import Path
 from alignlib.core.bounds import GIB
 from alignlib.core.errors import RunError
 from alignlib.core.lazy import torch
-from alignlib.runs.chatter import own_terminal
-from alignlib.runs.folder import versions
-from alignlib.runs.results import Result
+from alignlib.reporting.redirect import own_terminal
+from alignlib.store.folder import versions
+from alignlib.store.results import Result
 
 TRIAL = "algorithm=ppo reward=length train.max_steps=1 data.eval_limit=2 parallel.precision=fp32"
 TRIAL += " sampling.stop_tokens=[a,b,c,d,e,f,g,h,i,j,k,l]"  # with equal rewards the gradient would be mere rounding

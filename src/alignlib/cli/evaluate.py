@@ -7,14 +7,14 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from alignlib.cli.compose import Request, add_config_arguments
 from alignlib.cli.target import Target, opened, split_target
+from alignlib.config.compose.request import Request, add_config_arguments
+from alignlib.config.config import ROLES, as_one_job, sections_of
 from alignlib.core.errors import UserError
 from alignlib.core.trees import Tree, escaped
 from alignlib.evaluation.settings import ALL_METRICS
-from alignlib.runs.config import ROLES, as_one_job, sections_of
-from alignlib.runs.job import Job
-from alignlib.runs.run import Run
+from alignlib.launch.run import Run
+from alignlib.training.job import Job
 
 OTHER_DATA = {"data", "data.path", "data.sources"}
 HELD_OUT = {"eval_path": None, "eval_split": None, "eval_fraction": 0.0, "eval_limit": None}

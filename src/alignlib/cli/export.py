@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from alignlib.core.errors import UserError
-from alignlib.runs.chatter import own_terminal
-from alignlib.runs.checkpoint import Checkpoint, Checkpoints
+from alignlib.reporting.redirect import own_terminal
+from alignlib.store.checkpoint import Checkpoint, Checkpoints
 
 
 def export(arguments: list[str]) -> None:
@@ -22,7 +22,7 @@ def export(arguments: list[str]) -> None:
         raise UserError(f"{target} already exists. Choose a new folder.")
     with own_terminal() as terminal:
         checkpoint = find_checkpoint(options.source)
-        from alignlib.runs.outputs import export_checkpoint
+        from alignlib.training.export import export_checkpoint
 
         try:
             export_checkpoint(checkpoint, target.absolute(), options.role, options.adapter, options.base, options.ema)

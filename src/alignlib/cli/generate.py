@@ -7,14 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from alignlib.cli.compose import Request, add_config_arguments
 from alignlib.cli.target import opened, split_target
+from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.core.errors import UserError
-from alignlib.core.ranks import is_launched
 from alignlib.core.trees import escaped
-from alignlib.runs.job import Job
-from alignlib.runs.run import Run
-from alignlib.runs.terminal import printable
+from alignlib.distributed.ranks import is_launched
+from alignlib.launch.run import Run
+from alignlib.reporting.terminal import printable
+from alignlib.training.job import Job
 
 # Those of evaluation are MiniLLM's protocol, which nobody expects here.
 USUAL = {"max_new_tokens": 128, "max_length": 2**31, "no_repeat_ngram": 0}

@@ -6,12 +6,12 @@ import shlex
 import shutil
 from pathlib import Path
 
-from alignlib.cli.compose import Request
-from alignlib.cli.experiment import PACKAGE
 from alignlib.cli.schema import json_schema
+from alignlib.config.compose.experiment import PACKAGE
+from alignlib.config.compose.request import Request
 from alignlib.core.errors import UserError
 from alignlib.core.registry import load_listed
-from alignlib.runs.terminal import printable
+from alignlib.reporting.terminal import printable
 
 STARTER = Path(__file__).with_name("starter")
 SCHEMA = "alignlib.schema.json"

@@ -2,9 +2,9 @@
 
 import argparse
 
-from alignlib.cli.compose import Request, add_config_arguments
-from alignlib.runs.chatter import own_terminal
-from alignlib.runs.config import build_config
+from alignlib.config.compose.request import Request, add_config_arguments
+from alignlib.config.config import build_config
+from alignlib.reporting.redirect import own_terminal
 
 
 def inspect(arguments: list[str]) -> None:
@@ -15,7 +15,7 @@ def inspect(arguments: list[str]) -> None:
     config = build_config(Request.parse(options.arguments, options.config_dir).compose())
     with own_terminal() as terminal:
         from alignlib.data.preview import preview
-        from alignlib.runs.inputs import read_inputs
+        from alignlib.training.plan import read_inputs
 
         inputs = read_inputs(config)
         for line in preview(inputs.data, inputs.template, config.algorithm.takes, options.rows):

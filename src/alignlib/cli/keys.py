@@ -11,10 +11,10 @@ from typing import Any, get_type_hints
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from alignlib.cli.compose import Request
-from alignlib.cli.sweep_request import SweepSettings
+from alignlib.config.compose.request import Request
+from alignlib.config.config import COMPONENTS, SCALARS, SETTINGS
 from alignlib.core.registry import registered
-from alignlib.runs.config import COMPONENTS, SCALARS, SETTINGS
+from alignlib.sweeps.request import SweepSettings
 
 REQUIRED = dataclasses.MISSING
 SCALAR_MEANINGS = {

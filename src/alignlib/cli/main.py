@@ -9,15 +9,15 @@ from collections.abc import Sequence
 
 from omegaconf import OmegaConf
 
-from alignlib.cli.compose import Request, add_config_arguments
-from alignlib.cli.overrides import is_for_sweep
-from alignlib.cli.rehearsal import rehearse
 from alignlib.cli.train import train
+from alignlib.config.compose.overrides import is_for_sweep
+from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.core.errors import Interrupted, Problems, RunError, UserError, suggest
 from alignlib.core.signals import die_with_parent
 from alignlib.core.trees import escaped
-from alignlib.runs.terminal import printable
-from alignlib.runs.worker import LaterFailure, leave
+from alignlib.launch.worker import LaterFailure, leave
+from alignlib.planning.dry_run import dry_run
+from alignlib.reporting.terminal import printable
 
 # Each is the function of that name in the module of that name.
 COMMANDS = {"eval": "evaluate"} | {
@@ -71,7 +71,7 @@ def _train(options: argparse.Namespace) -> None:
     elif options.cfg:
         _print_configs(request)
     elif options.multirun:
-        from alignlib.cli.sweep import sweep
+        from alignlib.sweeps.sweep import sweep
 
         sweep(request)
     elif any(map(is_for_sweep, request.overrides)) or request.experiment().values.keys() & {"hydra", "sweep"}:
@@ -86,7 +86,7 @@ def _print_configs(request: Request) -> None:
     problems = Problems()
     documents = [
         f"--- # {name}\n" * bool(name) + OmegaConf.to_yaml(escaped(config.tree)).replace(f"{results.parent}/", "stage:")
-        for name, config, _, results in rehearse(request, problems)
+        for name, config, _, results in dry_run(request, problems)
     ]
     problems.refuse()
     print(printable("".join(documents)), end="")

@@ -10,19 +10,19 @@ from typing import Any
 from rich import box
 from rich.table import Column, Table
 
-from alignlib.cli.compose import Request, add_config_arguments
-from alignlib.cli.experiment import SHIPPED, load_yaml
-from alignlib.cli.rehearsal import checked, rehearse
+from alignlib.config.compose.experiment import SHIPPED, load_yaml
+from alignlib.config.compose.request import Request, add_config_arguments
+from alignlib.config.config import Config
 from alignlib.core.bounds import GIB
 from alignlib.core.errors import Problems, UserError
 from alignlib.core.lazy import torch
-from alignlib.core.ranks import ImaginedRanks
+from alignlib.distributed.ranks import ImaginedRanks
 from alignlib.engines.settings import ParallelSettings
-from alignlib.runs.chatter import own_terminal
-from alignlib.runs.config import Config
-from alignlib.runs.launch import count_gpus
-from alignlib.runs.stand_ins import describe_models
-from alignlib.runs.terminal import Terminal
+from alignlib.launch.workers import count_gpus
+from alignlib.planning.dry_run import checked, dry_run
+from alignlib.planning.placeholders import describe_models
+from alignlib.reporting.redirect import own_terminal
+from alignlib.reporting.terminal import Terminal
 
 LAYOUTS = ("single", "zero0", "zero1", "zero2", "zero3", "tp2")
 OFFLOADING = ("zero2-offload", "zero3-offload")  # on a CPU they would move nothing
@@ -43,17 +43,17 @@ def plan(arguments: list[str]) -> None:
     request = Request.parse(options.arguments, options.config_dir)
     checked(request)
     with own_terminal(logging.WARNING) as terminal:
-        from alignlib.runs.forecast import Forecast
-        from alignlib.runs.session import Session
+        from alignlib.planning.estimate import Estimate
+        from alignlib.training.context import Session
 
-        for name, config, _, results in rehearse(request, Problems()):
+        for name, config, _, results in dry_run(request, Problems()):
             ranks = _machine(config, options)
             own = replace(ranks, size=1) if config.parallel.zero_stage is None else ranks
             run = Session(replace(config, parallel=replace(config.parallel, devices=None)), own)
             describe_models(run.cast, results)
             if name:
                 terminal.say(f"\nStage {name}", style="bold")
-            _show(Forecast(run), ranks, terminal)
+            _show(Estimate(run), ranks, terminal)
 
 
 def _machine(config: Config, options: argparse.Namespace) -> ImaginedRanks:
@@ -76,7 +76,7 @@ def _show(forecast: Any, ranks: ImaginedRanks, terminal: Terminal) -> None:
     terminal.say(f"{run.total_steps:,} steps of {run.config.step_size:,} examples, {about} {tokens:,.0f} tokens in all")
     kind = "CPU process" if ranks.device.type == "cpu" else "GPU"
     terminal.say(f"GiB on each of {ranks.size} x {kind} with {capacity / GIB:.1f}. * marks the layout that would run.")
-    roles = [blueprint.source.key for blueprint in run.blueprints]
+    roles = [spec.source.key for spec in run.specs]
     figures = (Column(name, justify="right") for name in (*roles, "working", "peak"))
     table = Table("parallel=", *figures, "fits", box=box.SIMPLE_HEAD, pad_edge=False)
     for name, settings in _layouts(run.layout.settings, ranks):

@@ -2,8 +2,8 @@
 
 import argparse
 
-from alignlib.cli.compose import Request, add_config_arguments
-from alignlib.runs.run import Run
+from alignlib.config.compose.request import Request, add_config_arguments
+from alignlib.launch.run import Run
 
 
 def precompute(arguments: list[str]) -> None:

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from alignlib.cli.compose import Request
+from alignlib.config.compose.request import Request
 from alignlib.core.errors import UserError
 from alignlib.core.trees import escaped
-from alignlib.runs.run import Run
+from alignlib.launch.run import Run
 
 
 def resume(arguments: list[str]) -> None:

@@ -4,10 +4,10 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from alignlib.cli.compose import Request
-from alignlib.cli.experiment import GROUPS
 from alignlib.cli.keys import REQUIRED, Key, all_keys, choices
-from alignlib.runs.config import COMPONENTS
+from alignlib.config.compose.experiment import GROUPS
+from alignlib.config.compose.request import Request
+from alignlib.config.config import COMPONENTS
 
 Schema = dict[str, Any]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from alignlib.cli.export import find_checkpoint
 from alignlib.core.trees import Tree
-from alignlib.runs.chatter import chatter_to, keep_private
-from alignlib.runs.folder import RunFolder
+from alignlib.reporting.redirect import keep_private, redirect_output
+from alignlib.store.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def opened(name: str | None) -> Iterator[Target]:
         keep_private()
         checkpoint = find_checkpoint(folder)
         with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch:
-            with chatter_to(Path(os.devnull)):
-                from alignlib.runs.outputs import export_checkpoint
+            with redirect_output(Path(os.devnull)):
+                from alignlib.training.export import export_checkpoint
 
                 export_checkpoint(checkpoint, model := Path(scratch, checkpoint.path.name), "policy", False, None)
             yield Target(str(model), checkpoint.state["config"], checkpoint.state["data"])

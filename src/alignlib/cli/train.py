@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from alignlib.cli.compose import Request
-from alignlib.cli.rehearsal import checked
+from alignlib.config.compose.request import Request
 from alignlib.core.errors import Interrupted
-from alignlib.runs.folder import RunFolder
-from alignlib.runs.run import Run
-from alignlib.runs.terminal import printable
+from alignlib.launch.run import Run
+from alignlib.planning.dry_run import checked
+from alignlib.reporting.terminal import printable
+from alignlib.store.folder import RunFolder
 
 
 def train(request: Request, more_follows: bool = False) -> Path:

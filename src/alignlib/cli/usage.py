@@ -4,8 +4,8 @@ import itertools
 import re
 import textwrap
 
-from alignlib.cli.compose import Request
 from alignlib.cli.keys import choices
+from alignlib.config.compose.request import Request
 
 WIDTH = 100
 OPENING = """\

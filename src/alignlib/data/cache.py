@@ -17,34 +17,34 @@ from typing import Any
 
 import numpy
 
-from alignlib.core import disk
+from alignlib.core import storage
 from alignlib.core.batch import Record, Row
-from alignlib.core.disk import one_at_a_time
 from alignlib.core.errors import UserError
 from alignlib.core.signals import die_with_parent
-from alignlib.data.account import Account
+from alignlib.core.storage import one_at_a_time
+from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example
 from alignlib.data.files import Rows
-from alignlib.data.recipe import Recipe
 from alignlib.data.settings import DataSettings
 from alignlib.data.sources import Reader
+from alignlib.data.stats import DataStats
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-RECIPE_VERSION = 3  # raise it when the same rows and settings come to give other tokens
+BUILDER_VERSION = 3  # raise it when the same rows and settings come to give other tokens
 CHUNK = 1000  # rows
 MOST_WORKERS = 16
 INDEX = numpy.dtype([("bytes", "<u4"), ("length", "<u4"), ("key", "<u8")])
 
 Chunk = Sequence[tuple[str, Any]]
-Packed = tuple[bytes, bytes, bytes, Account]  # a chunk's lines, its part of the index, and a hash of its content
+Packed = tuple[bytes, bytes, bytes, DataStats]  # a chunk's lines, its part of the index, and a hash of its content
 
 
 class Table:
     def __init__(self, folder: Path) -> None:
         facts = json.loads((folder / "table.json").read_bytes())
-        self.account, self.fingerprint = Account(**facts["account"]), facts["fingerprint"]
+        self.account, self.fingerprint = DataStats(**facts["account"]), facts["fingerprint"]
         self.entries = numpy.fromfile(folder / "index.bin", INDEX)
         self._ends = self.entries["bytes"].cumsum(dtype=numpy.int64)
         with (folder / "examples.jsonl").open("rb") as file:
@@ -81,8 +81,8 @@ def cache_folder(settings: DataSettings) -> Path:
     return Path(settings.cache_dir or os.environ.get("ALIGNLIB_CACHE") or usual).expanduser()
 
 
-def load_table(reader: Reader, recipe: Recipe) -> Table:
-    folder = cache_folder(recipe.settings) / f"tokens-v{FORMAT_VERSION}" / _name(reader, recipe)
+def load_table(reader: Reader, builder: ExampleBuilder) -> Table:
+    folder = cache_folder(builder.settings) / f"tokens-v{FORMAT_VERSION}" / _name(reader, builder)
     if table := _open(folder):
         return table
     with one_at_a_time(folder, "data.cache_dir"):
@@ -92,8 +92,8 @@ def load_table(reader: Reader, recipe: Recipe) -> Table:
         for left_over in (folder, unfinished):
             shutil.rmtree(left_over, ignore_errors=True)
         try:
-            _write(unfinished, reader, recipe)
-            disk.publish(unfinished, folder)
+            _write(unfinished, reader, builder)
+            storage.publish(unfinished, folder)
         except OSError as error:
             raise UserError(f"{folder.parent} cannot be written to ({error.strerror}). Set data.cache_dir.") from error
         finally:
@@ -108,26 +108,26 @@ def _open(folder: Path) -> Table | None:
         return None
 
 
-def _name(reader: Reader, recipe: Recipe) -> str:
-    settings, template = recipe.settings, recipe.template
+def _name(reader: Reader, builder: ExampleBuilder) -> str:
+    settings, template = builder.settings, builder.template
     parts = [
-        *(RECIPE_VERSION, reader.content(), reader.source.limit, recipe.columns, recipe.kind, recipe.limits),
+        *(BUILDER_VERSION, reader.content(), reader.source.limit, builder.columns, builder.kind, builder.limits),
         *(template.encoder.fingerprint, template.source, template.encoder_decoder, settings.reads_as_written),
         *(
             settings.formatted,
             settings.too_long,
             settings.skip_malformed,
-            recipe.stage and (recipe.stage, settings.shares),
+            builder.stage and (builder.stage, settings.shares),
         ),
     ]
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _write(folder: Path, reader: Reader, recipe: Recipe) -> None:
+def _write(folder: Path, reader: Reader, builder: ExampleBuilder) -> None:
     folder.mkdir()
-    account, digest = Account(), hashlib.sha256()
+    account, digest = DataStats(), hashlib.sha256()
     with (folder / "examples.jsonl").open("wb") as lines, (folder / "index.bin").open("wb") as index:
-        for text, entries, content, part in _in_parallel(recipe, chunks(reader.rows(), CHUNK)):
+        for text, entries, content, part in _in_parallel(builder, chunks(reader.rows(), CHUNK)):
             lines.write(text)
             index.write(entries)
             digest.update(content)
@@ -151,13 +151,13 @@ def chunks(rows: Rows, size: int) -> Iterator[Chunk]:
         chunk = following
 
 
-def _pack(recipe: Recipe, chunk: Chunk) -> Packed:
-    examples, account = recipe(chunk)
+def _pack(builder: ExampleBuilder, chunk: Chunk) -> Packed:
+    examples, account = builder(chunk)
     contents = [content_of(example) for example in examples]
     lines = [
         f"[{json.dumps(each.rows[0].record.origin)},{text}]\n" for each, text in zip(examples, contents, strict=True)
     ]
-    counted = slice(1 if recipe.kind == "labelled replies" else None)  # not the mismatched row
+    counted = slice(1 if builder.kind == "labelled replies" else None)  # not the mismatched row
     index = [
         (len(line), max(map(len, each.rows[counted])), each.key) for line, each in zip(lines, examples, strict=True)
     ]
@@ -165,12 +165,12 @@ def _pack(recipe: Recipe, chunk: Chunk) -> Packed:
     return "".join(lines).encode(), numpy.array(index, INDEX).tobytes(), digest, account
 
 
-def _in_parallel(recipe: Recipe, work: Iterator[Chunk]) -> Iterator[Packed]:
+def _in_parallel(builder: ExampleBuilder, work: Iterator[Chunk]) -> Iterator[Packed]:
     """In order, with only a few chunks in memory. The first needs no pool, and shows most mistakes."""
-    workers = recipe.settings.workers or min(len(os.sched_getaffinity(0)), MOST_WORKERS)
-    yield from (_pack(recipe, chunk) for chunk in itertools.islice(work, 1 if workers > 1 else None))
+    workers = builder.settings.workers or min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+    yield from (_pack(builder, chunk) for chunk in itertools.islice(work, 1 if workers > 1 else None))
     # Forked, since a new interpreter would take seconds to import transformers. None starts before the first task.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (recipe,)) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (builder,)) as pool:
         waiting: collections.deque[Future[Packed]] = collections.deque()
         for chunk in work:
             waiting.append(pool.submit(_pack_in_worker, chunk))
@@ -179,13 +179,13 @@ def _in_parallel(recipe: Recipe, work: Iterator[Chunk]) -> Iterator[Packed]:
         yield from (future.result() for future in waiting)
 
 
-_worker_recipe: list[Recipe] = []
+_worker_builder: list[ExampleBuilder] = []
 
 
-def _start_worker(recipe: Recipe) -> None:
+def _start_worker(builder: ExampleBuilder) -> None:
     die_with_parent()
-    _worker_recipe.append(recipe)
+    _worker_builder.append(builder)
 
 
 def _pack_in_worker(chunk: Chunk) -> Packed:
-    return _pack(_worker_recipe[0], chunk)
+    return _pack(_worker_builder[0], chunk)

@@ -6,23 +6,23 @@ import numpy
 
 from alignlib.core.batch import Batch
 from alignlib.data.cache import load_table
+from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import as_batch
 from alignlib.data.limits import Limits
-from alignlib.data.recipe import Recipe
 from alignlib.data.settings import Columns, PretrainSettings, Source
 from alignlib.data.sources import Reader
 from alignlib.data.stored import StoredRows
 
 
 class Corpus:
-    def __init__(self, settings: PretrainSettings, recipe: Recipe, length: float, seed: int) -> None:
+    def __init__(self, settings: PretrainSettings, builder: ExampleBuilder, length: float, seed: int) -> None:
         assert settings.path
         columns = Columns(text=settings.column)
         source = Source(settings.path, settings.subset, settings.split, columns=columns, limit=settings.limit)
         reader = Reader(source, "pretrain.path", as_document=True)
-        table = load_table(reader, replace(recipe, kind="text", limits=Limits(length), columns=columns, stage=None))
+        table = load_table(reader, replace(builder, kind="text", limits=Limits(length), columns=columns, stage=None))
         table.account.report(f"Pretraining text, {reader.name}")
-        self.rows = StoredRows([table], [numpy.arange(len(table))], None, seed, recipe.settings.shuffle)
+        self.rows = StoredRows([table], [numpy.arange(len(table))], None, seed, builder.settings.shuffle)
         self.batch_size, self.drawn = settings.batch_size, 0
 
     def next(self, rows: int) -> Batch:

@@ -14,10 +14,10 @@ from alignlib.core.batch import Batch
 from alignlib.core.errors import UserError
 from alignlib.core.streams import stream
 from alignlib.data.cache import CHUNK, Table, content_of, load_table
+from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example, as_batch
 from alignlib.data.files import Malformed
-from alignlib.data.layouts import Item
-from alignlib.data.recipe import Recipe
+from alignlib.data.schemas import Item
 from alignlib.data.settings import Columns, DataSettings, Kind
 from alignlib.data.sources import Reader
 from alignlib.data.stored import StoredRows
@@ -39,7 +39,7 @@ class Data:
 
     @property
     def held_out(self) -> list[Example]:
-        return self.views.of_kind(self.views.recipe.kind)
+        return self.views.of_kind(self.views.builder.kind)
 
     def steps_per_epoch(self, batch_size: int) -> int:
         assert self.train.size, "a stream has no epochs"
@@ -77,20 +77,20 @@ def first_layout(reader: Reader, settings: DataSettings) -> str:
     return "plain text"
 
 
-def load_data(readers: Sequence[Reader], recipe: Recipe, seed: int, all_by_default: bool = False) -> Data:
+def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all_by_default: bool = False) -> Data:
     """With `all_by_default`, every row is held out too unless the settings name some."""
-    settings = recipe.settings
-    held_tables, held_out = _read_held_out(readers, recipe)
-    recipes = [replace(recipe, columns=reader.columns) for reader in readers]
+    settings = builder.settings
+    held_tables, held_out = _read_held_out(readers, builder)
+    builders = [replace(builder, columns=reader.columns) for reader in readers]
     weights = [reader.source.weight for reader in readers if reader.source.weight]
     train: StoredRows | StreamedRows
     if settings.streaming:
-        cursors = [Cursor(*pair, (seed, "order", at)) for at, pair in enumerate(zip(readers, recipes, strict=True))]
+        cursors = [Cursor(*pair, (seed, "order", at)) for at, pair in enumerate(zip(readers, builders, strict=True))]
         train, tables = StreamedRows(cursors, weights or [1.0], seed), []
         accounts = [cursor.account for cursor in cursors]
         keys = numpy.array([example.key for cursor in cursors for example in cursor.window], numpy.uint64)
     else:
-        tables = list(map(load_table, readers, recipes))
+        tables = list(map(load_table, readers, builders))
         kept = [numpy.arange(len(table)) for table in tables]
         if settings.eval_fraction:
             kept, held_out = _hold_out(tables, readers, settings, seed)
@@ -101,7 +101,7 @@ def load_data(readers: Sequence[Reader], recipe: Recipe, seed: int, all_by_defau
         account.report(f"The start of {reader.name}" if settings.streaming else reader.name)
     for name, table in held_tables:
         table.account.report(f"Held out, {name}")
-    if recipe.kind == "labelled replies" and keys.min() == keys.max():
+    if builder.kind == "labelled replies" and keys.min() == keys.max():
         raise UserError("KTO compares each prompt with another's response, so the data needs at least two prompts.")
     if not all_by_default:
         _report_totals(train.size, keys, [example for example, _ in held_out])
@@ -111,19 +111,19 @@ def load_data(readers: Sequence[Reader], recipe: Recipe, seed: int, all_by_defau
         ][: settings.eval_limit]
     tables = [*tables, *(table for _, table in held_tables)]
     columns = {name for account in (*accounts, *(table.account for table in tables)) for name in account.columns}
-    return Data(train, Views(recipe, held_out), tables, columns, seed)
+    return Data(train, Views(builder, held_out), tables, columns, seed)
 
 
-def _read_held_out(train: Sequence[Reader], recipe: Recipe) -> tuple[list[tuple[str, Table]], HeldOut]:
-    settings = recipe.settings
+def _read_held_out(train: Sequence[Reader], builder: ExampleBuilder) -> tuple[list[tuple[str, Table]], HeldOut]:
+    settings = builder.settings
     key = "data.eval_path" if settings.eval_path else "data.eval_split"
-    readers = [Reader(source, key, recipe.kind == "text") for source in settings.held_out_sources]
+    readers = [Reader(source, key, builder.kind == "text") for source in settings.held_out_sources]
     for reader, other in zip(readers, train, strict=False):
         if not settings.eval_path and reader.files and reader.files == other.files:
             raise UserError(
                 f"data.eval_split: {other.name} has no other split. Use data.eval_path or data.eval_fraction."
             )
-    tables = [(each.name, load_table(each, replace(recipe, columns=each.columns, stage=None))) for each in readers]
+    tables = [(each.name, load_table(each, replace(builder, columns=each.columns, stage=None))) for each in readers]
     # Taken in turn from each source, so that a limit leaves some of all.
     places = sorted((at, number) for number, (_, table) in enumerate(tables) for at in range(len(table)))
     return tables, [(tables[number][1][at], readers[number].columns) for at, number in places[: settings.eval_limit]]

@@ -12,7 +12,7 @@ from typing import Any
 
 from alignlib.core.errors import UserError, first_line, suggest
 from alignlib.data.files import LARGEST_ROW, READERS, TOO_LARGE, Rows, read_text_file, suffix_of
-from alignlib.data.layouts import header_names
+from alignlib.data.schemas import header_names
 from alignlib.data.settings import DEMO, Columns, Source
 
 logger = logging.getLogger(__name__)

@@ -10,11 +10,11 @@ import numpy
 
 from alignlib.core.errors import UserError
 from alignlib.core.streams import Key, stream
-from alignlib.data.account import Account
 from alignlib.data.cache import chunks, content_of
+from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example
-from alignlib.data.recipe import Recipe
 from alignlib.data.sources import Reader
+from alignlib.data.stats import DataStats
 
 
 @dataclass
@@ -22,9 +22,9 @@ class Cursor:
     """A place in one source, which starts again at its end."""
 
     reader: Reader
-    recipe: Recipe
+    builder: ExampleBuilder
     key: Key
-    account: Account = field(default_factory=Account)  # of the first pass, so far
+    account: DataStats = field(default_factory=DataStats)  # of the first pass, so far
 
     def __post_init__(self) -> None:
         self._seek(passes=0, windows=0)
@@ -50,13 +50,13 @@ class Cursor:
             raise UserError(
                 f"{self.reader.name} has changed where the run stopped. Restore it, or choose a new output_dir."
             )
-        self.taken, self.account = state["taken"], Account(**state["account"])
+        self.taken, self.account = state["taken"], DataStats(**state["account"])
 
     def _seek(self, passes: int, windows: int) -> None:
         """Earlier rows are read again, but not tokenised."""
         self.passes, self.windows, self.taken = passes, windows, 0
         self.window: list[Example] = []
-        self._chunks = itertools.islice(chunks(self.reader.rows(), self.recipe.settings.window), windows, None)
+        self._chunks = itertools.islice(chunks(self.reader.rows(), self.builder.settings.window), windows, None)
 
     def _fill(self) -> None:
         while self.taken == len(self.window):
@@ -68,8 +68,8 @@ class Cursor:
     def _read_window(self) -> bool:
         if not (chunk := next(self._chunks, None)):
             return False
-        self.window, account = self.recipe(chunk)
-        if self.recipe.settings.shuffle:
+        self.window, account = self.builder(chunk)
+        if self.builder.settings.shuffle:
             order = stream(*self.key, self.passes, self.windows).permutation(len(self.window))
             self.window = [self.window[index] for index in order]
         if not self.passes:

@@ -9,10 +9,10 @@ from jinja2 import TemplateError
 
 from alignlib.core.batch import Message, Record, Row
 from alignlib.core.errors import UserError, first_line
-from alignlib.data.dialect import NAMED, PLAIN
 from alignlib.data.encoder import Encoder
 from alignlib.data.files import Malformed
 from alignlib.data.messages import REASONING, is_blank, said, without_system, without_tools
+from alignlib.data.tokenizer_changes import NAMED, PLAIN
 
 # Some templates write today's date, which would make a run differ from its resume.
 TODAY = datetime.date(2025, 1, 1)

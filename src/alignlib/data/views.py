@@ -5,17 +5,17 @@ from dataclasses import dataclass, field, replace
 
 from alignlib.core.batch import Record
 from alignlib.core.errors import UserError
-from alignlib.data.account import Account
+from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example
-from alignlib.data.layouts import Item
 from alignlib.data.limits import Limits
-from alignlib.data.recipe import Recipe
+from alignlib.data.schemas import Item
 from alignlib.data.settings import Columns, Kind
+from alignlib.data.stats import DataStats
 
 
 @dataclass
 class Views:
-    recipe: Recipe
+    builder: ExampleBuilder
     examples: Sequence[tuple[Example, Columns]]  # each with the column names of its source
     _made: dict[tuple[Kind, Limits], list[Example]] = field(default_factory=dict)
 
@@ -25,17 +25,17 @@ class Views:
 
     def offers(self, kind: Kind) -> bool:
         """Whether any row has what that kind needs."""
-        if self.recipe.kind == "text" or not self._rows:
-            return kind == self.recipe.kind and bool(self._rows)
+        if self.builder.kind == "text" or not self._rows:
+            return kind == self.builder.kind and bool(self._rows)
         needed = {"replies": 1, "pairs": 2, "whole pairs": 2, "prompts": 0}.get(kind, 3)
         return not needed or any(sum(map(bool, self._item(origin).replies)) >= needed for origin in self._rows)
 
     def of_kind(self, kind: Kind, limits: Limits | None = None) -> list[Example]:
-        limits = limits or self.recipe.limits
-        if (kind, limits) == (self.recipe.kind, self.recipe.limits):
+        limits = limits or self.builder.limits
+        if (kind, limits) == (self.builder.kind, self.builder.limits):
             return [example for example, _ in self.examples]
         if (kind, limits) not in self._made:
-            self._made[kind, limits] = self._make(replace(self.recipe, kind=kind, limits=limits, stage=None))
+            self._made[kind, limits] = self._make(replace(self.builder, kind=kind, limits=limits, stage=None))
         return self._made[kind, limits]
 
     def references(self, record: Record) -> list[str]:
@@ -43,16 +43,16 @@ class Views:
 
     def _item(self, origin: str) -> Item:
         record, columns = self._rows[origin]
-        return Item(origin, record.columns, columns, self.recipe.settings.reads_as_written)
+        return Item(origin, record.columns, columns, self.builder.settings.reads_as_written)
 
-    def _make(self, recipe: Recipe) -> list[Example]:
-        examples, account = [], Account()
+    def _make(self, builder: ExampleBuilder) -> list[Example]:
+        examples, account = [], DataStats()
         for origin, (record, columns) in self._rows.items():
-            made, part = replace(recipe, columns=columns)([(origin, record.columns)])
+            made, part = replace(builder, columns=columns)([(origin, record.columns)])
             examples += made
             account.add(part)
         if not examples:
-            raise UserError(f"The held-out rows have no usable {recipe.kind}: {account.losses()}.")
+            raise UserError(f"The held-out rows have no usable {builder.kind}: {account.losses()}.")
         if account.dropped:
-            account.report(f"Held out, as {recipe.kind}")
+            account.report(f"Held out, as {builder.kind}")
         return examples

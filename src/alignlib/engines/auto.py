@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Literal
 
 from alignlib.core.errors import UserError
-from alignlib.core.ranks import Ranks
+from alignlib.distributed.ranks import Ranks
 from alignlib.engines.memory import GIB, needed
 from alignlib.engines.placement import place
 from alignlib.engines.settings import ParallelSettings
-from alignlib.models.loading import Blueprint
+from alignlib.models.loading import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +28,10 @@ LADDER: list[tuple[str, Literal[0, 1, 2, 3] | None, bool]] = [
 ]
 
 
-def choose(asked: ParallelSettings, blueprints: Sequence[Blueprint], ranks: Ranks, capacity: float) -> ParallelSettings:
+def choose(asked: ParallelSettings, specs: Sequence[ModelSpec], ranks: Ranks, capacity: float) -> ParallelSettings:
     budget = FOR_MODELS * capacity
     tried: list[tuple[str, ParallelSettings, float]] = []
-    for name, settings, need in _workable(asked, blueprints, ranks):
+    for name, settings, need in _workable(asked, specs, ranks):
         tried.append((name, settings, need))
         if need <= budget:
             break
@@ -48,7 +48,7 @@ def choose(asked: ParallelSettings, blueprints: Sequence[Blueprint], ranks: Rank
 
 
 def _workable(
-    asked: ParallelSettings, blueprints: Sequence[Blueprint], ranks: Ranks
+    asked: ParallelSettings, specs: Sequence[ModelSpec], ranks: Ranks
 ) -> Iterator[tuple[str, ParallelSettings, float]]:
     """Keeps every key that the user set. If no stage allows them all, the last objection is raised."""
     objection: UserError | None = None
@@ -56,20 +56,20 @@ def _workable(
     for name, stage, offloads in LADDER:
         if (stage is None and ranks.size > 1) or (offloads and ranks.device.type == "cpu"):
             continue
-        if stage == 0 and not any(blueprint.whole_weights_for for blueprint in blueprints):
+        if stage == 0 and not any(spec.whole_weights_for for spec in specs):
             continue
         changes: dict[str, object] = {"zero_stage": stage}
         for key in ("offload_optimizer", "offload_params")[: offloads * ((stage or 0) - 1)]:
             changes[key] = "cpu" if getattr(asked, key) == "none" else getattr(asked, key)
         try:
             settings = replace(asked, **changes)  # type: ignore[arg-type]
-            placements = [place(blueprint, settings, ranks) for blueprint in blueprints]
+            placements = [place(spec, settings, ranks) for spec in specs]
         except UserError as error:
             objection = error
             continue
         if stage == 1 and any(placement.precision != "fp32" for placement in placements):
             continue  # it would add micro-batches up in half precision, where stage 2 uses fp32
         found = True
-        yield name, settings, sum(map(needed, blueprints, placements, [ranks.size] * len(placements)))
+        yield name, settings, sum(map(needed, specs, placements, [ranks.size] * len(placements)))
     if objection and not found:
         raise objection

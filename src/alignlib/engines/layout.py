@@ -9,27 +9,25 @@ from typing import Any
 import torch
 
 from alignlib.core.errors import UserError
-from alignlib.core.ranks import ImaginedRanks, Ranks
+from alignlib.distributed.ranks import ImaginedRanks, Ranks
 from alignlib.engines import auto, memory
 from alignlib.engines.engine import Engine
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement, check_machine, place
 from alignlib.engines.settings import ParallelSettings
 from alignlib.engines.torch_engine import TorchEngine
+from alignlib.generation.static_decoding import StaticDecoding
 from alignlib.models.blocks import compile_blocks
-from alignlib.models.flex import Flex, Survey
-from alignlib.models.loading import Blueprint
-from alignlib.models.products import use_fast_products
-from alignlib.models.static_decoding import StaticDecoding
+from alignlib.models.kernels.flex import Flex, Survey
+from alignlib.models.kernels.matmul import use_fast_matmul
+from alignlib.models.loading import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 
 class Layout:
-    def __init__(
-        self, asked: ParallelSettings, blueprints: Sequence[Blueprint], ranks: Ranks, clip_norm: float
-    ) -> None:
-        """The first blueprint is the policy's."""
+    def __init__(self, asked: ParallelSettings, specs: Sequence[ModelSpec], ranks: Ranks, clip_norm: float) -> None:
+        """The first spec is the policy's."""
         if asked.zero_stage is None and ranks.size > 1:
             raise UserError(f"parallel=single is one process, but {ranks.size} were launched. Use parallel=zero2.")
         if ranks.size % asked.tensor_parallel:
@@ -38,58 +36,54 @@ class Layout:
             )
         self.ranks = ranks
         self.capacity = memory.capacity(ranks, asked.max_memory_gb)
-        self.settings = auto.choose(asked, blueprints, ranks, self.capacity) if asked.zero_stage == "auto" else asked
+        self.settings = auto.choose(asked, specs, ranks, self.capacity) if asked.zero_stage == "auto" else asked
         self.raw: dict[str, Any] = {}
         self._swap_folders: list[tempfile.TemporaryDirectory[str]] = []
-        placements = [self.place(blueprint) for blueprint in blueprints]
-        for blueprint, placement in (
-            () if isinstance(ranks, ImaginedRanks) else zip(blueprints, placements, strict=True)
-        ):
-            check_machine(blueprint, placement, self.settings, ranks)
+        placements = [self.place(spec) for spec in specs]
+        for spec, placement in () if isinstance(ranks, ImaginedRanks) else zip(specs, placements, strict=True):
+            check_machine(spec, placement, self.settings, ranks)
             if placement.stage is not None:
-                from alignlib.engines.deepspeed_config import check_precision
+                from alignlib.engines.deepspeed.config import check_precision
 
                 check_precision(placement)
         if asked.deepspeed:
-            from alignlib.engines.deepspeed_config import raw_settings
+            from alignlib.engines.deepspeed.config import raw_settings
 
             self.raw = raw_settings(self.settings, placements[0], clip_norm, ranks)
         logger.info(f"Layout: {placements[0]}, on {ranks.size} x {ranks.device.type}")
 
-    def place(self, blueprint: Blueprint) -> Placement:
-        return place(blueprint, self.settings, self.ranks)
+    def place(self, spec: ModelSpec) -> Placement:
+        return place(spec, self.settings, self.ranks)
 
-    def start(self, blueprint: Blueprint, optimizer: OptimizerSettings | None) -> Engine:
-        placement = self.place(blueprint)
+    def start(self, spec: ModelSpec, optimizer: OptimizerSettings | None) -> Engine:
+        placement = self.place(spec)
         engine: Engine
         if placement.stage is None:
-            engine = TorchEngine(blueprint, placement, optimizer, self.ranks)
+            engine = TorchEngine(spec, placement, optimizer, self.ranks)
         else:
-            from alignlib.engines.deepspeed_config import deepspeed_config
-            from alignlib.engines.deepspeed_engine import DeepSpeedEngine
+            from alignlib.engines.deepspeed.config import deepspeed_config
+            from alignlib.engines.deepspeed.engine import DeepSpeedEngine
 
-            config = deepspeed_config(blueprint, placement, self.raw, self._swap_folder(placement))
-            engine = DeepSpeedEngine(blueprint, placement, optimizer, self.ranks, config, self._may_gather)
-        if blueprint.generates:
+            config = deepspeed_config(spec, placement, self.raw, self._swap_folder(placement))
+            engine = DeepSpeedEngine(spec, placement, optimizer, self.ranks, config, self._may_gather)
+        if spec.generates:
             with torch.no_grad():
                 engine.run(engine.network.measure_logit_transform)
-        self._speed_up(engine, blueprint)
-        if placement.rests_on_cpu:
+        self._speed_up(engine, spec)
+        if placement.is_offloaded:
             engine.network.to("cpu")
         return engine
 
-    def _speed_up(self, engine: Engine, blueprint: Blueprint) -> None:
+    def _speed_up(self, engine: Engine, spec: ModelSpec) -> None:
         network, on_cpu = engine.network, self.ranks.device.type == "cpu"
-        if not on_cpu and self.settings.gpu_kernels and blueprint.packs:
-            use_gpu_kernels(engine, blueprint)
-        if self.settings.compile and blueprint.packs:
+        if not on_cpu and self.settings.gpu_kernels and spec.packs:
+            use_gpu_kernels(engine, spec)
+        if self.settings.compile and spec.packs:
             return compile_blocks(network.model, "parallel.compile")
         if self.settings.compile:
-            logger.warning(
-                f"parallel.compile leaves {blueprint.source.path} as it is: only packed models are compiled."
-            )
+            logger.warning(f"parallel.compile leaves {spec.source.path} as it is: only packed models are compiled.")
         if on_cpu:
-            use_fast_products(network)
+            use_fast_matmul(network)
 
     def close(self) -> None:
         for folder in self._swap_folders:
@@ -114,12 +108,12 @@ class Layout:
         return True
 
 
-def use_gpu_kernels(engine: Engine, blueprint: Blueprint) -> None:
+def use_gpu_kernels(engine: Engine, spec: ModelSpec) -> None:
     """Neither communicates, so ranks may come to different verdicts."""
     network, survey = engine.network, Survey()
     with torch.no_grad():
         engine.run(lambda: network.packed([[network.pad_id]], survey))
-    if survey.flex_works(blueprint.learns):
+    if survey.flex_works(spec.learns):
         network.layout = Flex
-    if blueprint.generates and engine.placement.tensor_parallel == 1:
+    if spec.generates and engine.placement.tensor_parallel == 1:
         network.static_decoding = StaticDecoding(network)

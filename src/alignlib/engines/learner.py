@@ -105,11 +105,11 @@ class Learner:
         self._idle_step()  # carries the masters into the weights, wherever those live
 
     def _idle_step(self) -> None:
-        blueprint = self.role.blueprint
+        spec = self.role.spec
 
         def nothing(outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-            read = [outputs.log_probs] if blueprint.generates else []
-            read += [outputs.values] if blueprint.task != "lm" else []
+            read = [outputs.log_probs] if spec.generates else []
+            read += [outputs.values] if spec.task != "lm" else []
             return {"loss": batch.token_mean(sum(read[1:], read[0])) * 0}
 
         self.role.backward(Batch([Row([0], [0])]), nothing)

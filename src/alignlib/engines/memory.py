@@ -13,9 +13,9 @@ import torch
 
 from alignlib.core.bounds import GIB
 from alignlib.core.errors import UserError
-from alignlib.core.ranks import ImaginedRanks, Ranks
+from alignlib.distributed.ranks import ImaginedRanks, Ranks
 from alignlib.engines.placement import Placement
-from alignlib.models.loading import Blueprint
+from alignlib.models.loading import ModelSpec
 
 FOR_GATHERING = 0.9  # of a device; the rest is left for the key-value cache
 
@@ -76,19 +76,19 @@ def capped(device: torch.device, cap_gb: float | None) -> Iterator[None]:
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
-def needed(blueprint: Blueprint, placement: Placement, ranks: int) -> float:
+def needed(spec: ModelSpec, placement: Placement, ranks: int) -> float:
     """The bytes of weights, gradients and optimizer state on one device. An adapter is too small to count."""
-    count = sum(blueprint.source.weight_sizes) / placement.tensor_parallel
+    count = sum(spec.source.weight_sizes) / placement.tensor_parallel
     stage, shards = placement.stage or 0, ranks // placement.tensor_parallel
     width = placement.dtype.itemsize
-    weights = {"4bit": 0.6, "8bit": 1.0}.get(blueprint.source.settings.quantization, width)
+    weights = {"4bit": 0.6, "8bit": 1.0}.get(spec.source.settings.quantization, width)
     per_weight = weights * (placement.offload_params == "none") / (shards if stage == 3 else 1)
-    if not blueprint.trained or blueprint.trained.uses_lora:
+    if not spec.trained or spec.trained.uses_lora:
         return count * per_weight
-    frozen = blueprint.trained.frozen_layers
-    trained = 1 - frozen / blueprint.source.depth if frozen else 1
-    per_weight *= 1 + trained * blueprint.keeps_start
-    if blueprint.learns:
+    frozen = spec.trained.frozen_layers
+    trained = 1 - frozen / spec.source.depth if frozen else 1
+    per_weight *= 1 + trained * spec.keeps_start
+    if spec.learns:
         on_device = placement.offload_optimizer == "none"
         gradient = 4 * on_device / shards if stage >= 2 else 4
         moments_and_master = (8 if width == 4 and stage == 0 else 12) * on_device / (shards if stage else 1)

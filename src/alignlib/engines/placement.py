@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 
 from alignlib.core.errors import UserError
-from alignlib.core.ranks import Ranks
+from alignlib.distributed.ranks import Ranks
 from alignlib.engines.settings import ParallelSettings, check_offload
 from alignlib.engines.tensor_parallel import check_splittable
-from alignlib.models.loading import Blueprint
+from alignlib.models.loading import ModelSpec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -29,7 +29,7 @@ class Placement:
         return DTYPES[self.precision]
 
     @property
-    def rests_on_cpu(self) -> bool:
+    def is_offloaded(self) -> bool:
         """A frozen model that is not sharded moves to its device whole, for each use."""
         return self.offload_params == "cpu" and self.stage != 3
 
@@ -41,9 +41,9 @@ class Placement:
         return ", ".join(parts)
 
 
-def place(blueprint: Blueprint, run: ParallelSettings, ranks: Ranks) -> Placement:
+def place(spec: ModelSpec, run: ParallelSettings, ranks: Ranks) -> Placement:
     """The role's own settings, and the run's where it has none. The run's stage is no longer `auto`."""
-    source, trained = blueprint.source, blueprint.trained if blueprint.learns else None
+    source, trained = spec.source, spec.trained if spec.learns else None
     key, own = source.key, source.settings
     assert run.zero_stage != "auto"
     stage: int | None = run.zero_stage if own.zero_stage is None else own.zero_stage
@@ -52,13 +52,13 @@ def place(blueprint: Blueprint, run: ParallelSettings, ranks: Ranks) -> Placemen
     optimizer = (trained.offload_optimizer or run.offload_optimizer) if trained else "none"
     if trained:
         check_offload(key, stage, optimizer, params)
-        if blueprint.whole_weights_for and (stage or ways > 1):
+        if spec.whole_weights_for and (stage or ways > 1):
             raise UserError(
-                f"{blueprint.whole_weights_for} needs each weight whole, and would be wrong on the pieces that "
+                f"{spec.whole_weights_for} needs each weight whole, and would be wrong on the pieces that "
                 f"{'tensor parallelism' if ways > 1 else f'ZeRO-{stage}'} gives it. Use parallel=zero0, or adamw."
             )
     else:
-        if own.zero_stage in (1, 2) and not blueprint.trained:
+        if own.zero_stage in (1, 2) and not spec.trained:
             raise UserError(
                 f"{key}.zero_stage={stage} shards only what training needs, and {key} is frozen. Use 0 or 3."
             )
@@ -74,11 +74,11 @@ def place(blueprint: Blueprint, run: ParallelSettings, ranks: Ranks) -> Placemen
             params = "cpu"
     placement = Placement(stage, _precision(own.precision or run.precision, ranks), ways, optimizer, params)
     if ways > 1:
-        if own.adapter or (blueprint.trained and blueprint.trained.uses_lora):
+        if own.adapter or (spec.trained and spec.trained.uses_lora):
             raise UserError(f"{key}: LoRA cannot be combined with parallel.tensor_parallel. Use parallel=zero3.")
         check_splittable(source, ways, frozen=not trained)
     if own.quantization != "none":
-        _check_quantization(blueprint, placement)
+        _check_quantization(spec, placement)
     return placement
 
 
@@ -88,15 +88,13 @@ def _precision(asked: str, ranks: Ranks) -> str:
     return asked if asked != "auto" else "bf16" if ranks.has_bf16 else "fp32"
 
 
-def _check_quantization(blueprint: Blueprint, placement: Placement) -> None:
-    key = blueprint.source.key
+def _check_quantization(spec: ModelSpec, placement: Placement) -> None:
+    key = spec.source.key
     if placement.stage == 3:
-        raise UserError(
-            f"{key}: quantised weights cannot be sharded. Set {key}.zero_stage={2 if blueprint.trained else 0}."
-        )
+        raise UserError(f"{key}: quantised weights cannot be sharded. Set {key}.zero_stage={2 if spec.trained else 0}.")
     if placement.tensor_parallel > 1:
         raise UserError(f"{key}: quantised weights cannot be split. Set {key}.tensor_parallel=1.")
-    if placement.rests_on_cpu:
+    if placement.is_offloaded:
         raise UserError(f"{key}: quantised weights cannot be moved between devices. Set {key}.offload_params=none.")
 
 
@@ -104,8 +102,8 @@ def has_libaio() -> bool:
     return bool(ctypes.util.find_library("aio") or ctypes.util.find_library("aio1t64"))
 
 
-def check_machine(blueprint: Blueprint, placement: Placement, run: ParallelSettings, ranks: Ranks) -> None:
-    source = blueprint.source
+def check_machine(spec: ModelSpec, placement: Placement, run: ParallelSettings, ranks: Ranks) -> None:
+    source = spec.source
     if source.settings.quantization != "none" and not importlib.util.find_spec("bitsandbytes"):
         raise UserError(f"{source.key}.quantization needs bitsandbytes. Install it with `pip install bitsandbytes`.")
     if "nvme" in (placement.offload_optimizer, placement.offload_params):

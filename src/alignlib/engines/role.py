@@ -12,22 +12,22 @@ from torch import Tensor
 
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import RunError
-from alignlib.core.ranks import Ranks
 from alignlib.core.streams import stream
+from alignlib.distributed.ranks import Ranks
 from alignlib.engines.engine import Engine
-from alignlib.engines.planner import pieces, plan
-from alignlib.engines.sampling import ShareSampler
+from alignlib.engines.micro_batches import pieces, plan
+from alignlib.generation.local import ShareSampler
 from alignlib.losses.base import Logits, Loss
 from alignlib.losses.kl import exact_kl
 from alignlib.models.distillation import View
-from alignlib.models.loading import Blueprint
+from alignlib.models.loading import ModelSpec
 from alignlib.models.network import NetworkOutputs, Result
 from alignlib.models.settings import SamplingSettings
 
 
 @dataclass(eq=False)
 class Role:
-    blueprint: Blueprint
+    spec: ModelSpec
     engine: Engine
     ranks: Ranks
     micro_batch_tokens: int
@@ -53,7 +53,7 @@ class Role:
             for role in roles:
                 stack.enter_context(role._in_use())
             engines = [role.engine for role in roles]
-            share = ShareSampler(engines, self.blueprint.source, settings, self.micro_batch_tokens, teacher_mix)
+            share = ShareSampler(engines, self.spec.source, settings, self.micro_batch_tokens, teacher_mix)
             mine = share(prompts, self._share, self._shares, self.ranks)
         responses = self.ranks.merge(mine)
         rows = [
@@ -100,7 +100,7 @@ class Role:
         def work() -> View:
             hidden, head = NetworkOutputs(self.engine.network, part).view
             # Padding is left out, except between two copies of a model that is trained with it.
-            sources = self.blueprint.source, reader.blueprint.source
+            sources = self.spec.source, reader.spec.source
             alike = len({each.config.get_text_config().vocab_size for each in sources}) == 1
             whole = alike and not (head.width or reader.engine.network.width)
             return View(
@@ -126,21 +126,21 @@ class Role:
 
         def learn(value: Tensor, real: bool) -> None:
             if not value.requires_grad:
-                raise RunError(f"The loss does not depend on any trained weight of {self.blueprint.source.key}.")
+                raise RunError(f"The loss does not depend on any trained weight of {self.spec.source.key}.")
             self.engine.backward(value * (scale * real))
 
         with self._dropout(*batch.key, update):
-            return self._terms(batch, loss, learn, in_step=self.engine.placement.stage == 2)
+            return self._terms(batch, loss, learn, lockstep=self.engine.placement.stage == 2)
 
     @contextmanager
     def _dropout(self, *key: int | str) -> Iterator[None]:
-        if not (self.blueprint.trained and self.blueprint.trained.drops_out):
+        if not (self.spec.trained and self.spec.trained.drops_out):
             yield
             return
         model, device = self.engine.network.model, self.ranks.device
         with torch.random.fork_rng([device] * (device.type == "cuda")):
             # By the share, since the ranks that split a layer must drop the same numbers.
-            draws = stream(self.blueprint.seed, "dropout", self.blueprint.source.key, self._share, *key)
+            draws = stream(self.spec.seed, "dropout", self.spec.source.key, self._share, *key)
             torch.manual_seed(draws.integers(2**62))
             model.train()
             try:
@@ -152,13 +152,13 @@ class Role:
     def measure(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """A loss's terms over the whole batch, with no gradient."""
         with self.ranks.clock.phase("scoring"), self._in_use():
-            return self._terms(batch, loss, lambda *_: None, in_step=False)
+            return self._terms(batch, loss, lambda *_: None, lockstep=False)
 
-    def _terms(self, batch: Batch, loss: Loss, use: Callable[[Tensor, bool], None], in_step: bool) -> dict[str, float]:
+    def _terms(self, batch: Batch, loss: Loss, use: Callable[[Tensor, bool], None], lockstep: bool) -> dict[str, float]:
         sums: dict[str, Tensor | float] = defaultdict(float)
         with (self.teacher or self)._in_use(switch=False):
-            in_step = in_step or (self.teacher or self).engine.placement.stage == 3
-            for _, real, terms in self._passes(batch, lambda outputs: loss(outputs, outputs.batch), in_step):
+            lockstep = lockstep or (self.teacher or self).engine.placement.stage == 3
+            for _, real, terms in self._passes(batch, lambda outputs: loss(outputs, outputs.batch), lockstep):
                 use(terms["loss"], real)
                 for name, value in terms.items():
                     sums[name] += value.detach() if real and self._speaks else 0.0
@@ -169,10 +169,10 @@ class Role:
         return dict(totals)
 
     @torch.no_grad()
-    def _per_token(self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], in_step: bool = False) -> Tensor:
+    def _per_token(self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], lockstep: bool = False) -> Tensor:
         found: dict[int, Tensor] = {}
         with self.ranks.clock.phase("scoring"), self._in_use():
-            for indices, real, flat in self._passes(batch, read, in_step):
+            for indices, real, flat in self._passes(batch, read, lockstep):
                 if real:
                     found.update(zip(indices, flat.split([batch.lengths[index] for index in indices]), strict=True))
             return self._gathered(found)
@@ -187,7 +187,7 @@ class Role:
     def _in_use(self, switch: bool = True) -> Iterator[None]:
         network = self.engine.network
         with ExitStack() as stack:
-            if self.engine.placement.rests_on_cpu and not self._on_device:
+            if self.engine.placement.is_offloaded and not self._on_device:
                 self._on_device = True
                 stack.callback(setattr, self, "_on_device", False)
                 network.to(self.ranks.device)
@@ -197,14 +197,14 @@ class Role:
             yield
 
     def _passes(
-        self, batch: Batch, read: Callable[[NetworkOutputs], Result], in_step: bool
+        self, batch: Batch, read: Callable[[NetworkOutputs], Result], lockstep: bool
     ) -> Iterator[tuple[list[int], bool, Result]]:
         """The same as `_micro_batches`, with what each one's forward pass gives."""
         network, units = self.engine.network, self._units(batch)
         teacher = partial(self.teacher._view, reader=self) if self.teacher else None
         start = None if network.model.training else network.start  # with dropout no two passes are alike
         tokens = [self._cost(batch, unit) for unit in units]
-        for position, (chosen, real) in enumerate(self._micro_batches(tokens, in_step)):
+        for position, (chosen, real) in enumerate(self._micro_batches(tokens, lockstep)):
             indices = [index for unit in chosen for index in units[unit]]
             outputs = NetworkOutputs(network, batch.part(indices, self.ranks.device), teacher)
             with start.remembering(batch, position) if start else nullcontext():
@@ -220,17 +220,17 @@ class Role:
 
     def _cost(self, batch: Batch, unit: list[int]) -> int:
         prompt, responses = len(batch.rows[unit[0]].prompt), [len(batch.rows[index].response) for index in unit]
-        return prompt + sum(responses) if self.blueprint.packs else len(unit) * (prompt + max(responses))
+        return prompt + sum(responses) if self.spec.packs else len(unit) * (prompt + max(responses))
 
-    def _micro_batches(self, tokens: Sequence[int], in_step: bool = False) -> Iterator[tuple[list[int], bool]]:
+    def _micro_batches(self, tokens: Sequence[int], lockstep: bool = False) -> Iterator[tuple[list[int], bool]]:
         """This rank's row indices, and whether they count.
 
-        Where passes communicate, as under ZeRO-3 or when `in_step`, an idle rank joins in with the shortest row.
+        Where passes communicate, as under ZeRO-3 or when `lockstep`, an idle rank joins in with the shortest row.
         """
-        in_step = in_step or self.engine.placement.stage == 3
-        mine = plan(tokens, self._shares, self.micro_batch_tokens, not self.blueprint.packs)[self._share]
+        lockstep = lockstep or self.engine.placement.stage == 3
+        mine = plan(tokens, self._shares, self.micro_batch_tokens, not self.spec.packs)[self._share]
         for position, indices in enumerate(mine):
             if indices:
                 yield indices, True
-            elif in_step or position == 0:  # even stage 0 needs some gradient to reduce
+            elif lockstep or position == 0:  # even stage 0 needs some gradient to reduce
                 yield [tokens.index(min(tokens))], False

@@ -4,16 +4,14 @@ import torch
 from torch import Tensor
 
 from alignlib.engines.optimizers import OptimizerSettings
-from alignlib.models.loading import Blueprint
+from alignlib.models.loading import ModelSpec
 
 # The moving average is kept among the optimizer's state, so every layout shards, offloads and saves it with the rest.
 EMA = "ema"
 
 
-def build_optimizer(
-    settings: OptimizerSettings, blueprint: Blueprint, weights: dict[str, Tensor]
-) -> torch.optim.Optimizer:
-    lora_lr = blueprint.trained.lora.lr if blueprint.trained else None
+def build_optimizer(settings: OptimizerSettings, spec: ModelSpec, weights: dict[str, Tensor]) -> torch.optim.Optimizer:
+    lora_lr = spec.trained.lora.lr if spec.trained else None
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for name, weight in weights.items():
         is_matrix = len(getattr(weight, "ds_shape", weight.shape)) > 1

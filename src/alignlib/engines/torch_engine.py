@@ -7,22 +7,20 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from alignlib.core.ranks import Ranks
+from alignlib.distributed.ranks import Ranks
 from alignlib.engines.engine import Decide
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
 from alignlib.engines.stepping import apply, build_optimizer
-from alignlib.models.accumulation import accumulate_embeddings, in_place
-from alignlib.models.loading import Blueprint, load_network
+from alignlib.models.kernels.accumulation import accumulate_embeddings, in_place
+from alignlib.models.loading import ModelSpec, load_network
 from alignlib.models.network import Result
 
 
 class TorchEngine:
-    def __init__(
-        self, blueprint: Blueprint, placement: Placement, settings: OptimizerSettings | None, ranks: Ranks
-    ) -> None:
+    def __init__(self, spec: ModelSpec, placement: Placement, settings: OptimizerSettings | None, ranks: Ranks) -> None:
         self.placement = placement
-        self.network = load_network(blueprint, placement.dtype, ranks.device).to(ranks.device)
+        self.network = load_network(spec, placement.dtype, ranks.device).to(ranks.device)
         self.weights = self.network.trained_weights()
         self.shapes = {name: weight.shape for name, weight in self.weights.items()}
         # Half precision would round small updates away, so the optimizer works on fp32 copies.
@@ -34,7 +32,7 @@ class TorchEngine:
             (weight, self.masters[name]) for name, weight in self.weights.items() if weight is not self.masters[name]
         ]
         if settings:
-            self.optimizer = build_optimizer(settings, blueprint, self.masters)
+            self.optimizer = build_optimizer(settings, spec, self.masters)
         self._keeps_gradients = bool(settings) and ranks.device.type == "cpu" and not self._copies
         if self._keeps_gradients:
             accumulate_embeddings(self.network)

@@ -41,7 +41,7 @@ class Evaluation:
         return self.roles["policy"]
 
     def batch(self, kind: Kind) -> Batch:
-        own = self.views.recipe.kind
+        own = self.views.builder.kind
         return as_batch(self.views.of_kind(own if kind == "replies" and own == "text" else kind))
 
     @cached_property
@@ -51,8 +51,8 @@ class Evaluation:
 
     @cached_property
     def prompts(self) -> Batch:
-        limit = min(self.views.recipe.limits.prompt, self.context)
-        if not self.views.recipe.template.encoder_decoder:
+        limit = min(self.views.builder.limits.prompt, self.context)
+        if not self.views.builder.template.encoder_decoder:
             limit = min(limit, self.decoding.max_length - 1)
         return as_batch(self.views.of_kind("prompts", Limits(prompt=limit)))
 
@@ -76,7 +76,7 @@ class Evaluation:
 
     @cached_property
     def responses(self) -> dict[int, list[str]]:
-        text = self.views.recipe.template.response_text
+        text = self.views.builder.template.response_text
         return {seed: list(map(text, rollout.rows)) for seed, rollout in self.rollouts.items()}
 
     @cached_property

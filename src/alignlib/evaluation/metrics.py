@@ -139,7 +139,7 @@ class PreferenceAccuracy(Metric):
     takes: ClassVar[Kind] = "pairs"
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
-        generates = evaluation.policy.blueprint.generates
+        generates = evaluation.policy.spec.generates
 
         def correct(outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
             scores = (

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from alignlib.losses.base import Logits, LogitsLoss
-from alignlib.models.accumulation import handed_over
 from alignlib.models.head import Head
+from alignlib.models.kernels.accumulation import handed_over
 
 
 class View(NamedTuple):

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import GenerationConfig
 
-from alignlib.models.loading import Blueprint, load_network, stop_tokens
+from alignlib.models.loading import ModelSpec, load_network, stop_tokens
 from alignlib.models.source import ModelSource
 from alignlib.models.vocabulary import separate_padding
 
@@ -21,22 +21,22 @@ logger = logging.getLogger(__name__)
 class Export:
     """The starting model, loaded afresh on the CPU with the trained weights put in, so the layout leaves no trace."""
 
-    def __init__(self, blueprint: Blueprint, trained: Iterable[tuple[str, torch.Tensor]]) -> None:
-        own = blueprint.trained
+    def __init__(self, spec: ModelSpec, trained: Iterable[tuple[str, torch.Tensor]]) -> None:
+        own = spec.trained
         assert own
         plain = replace(own, quantization="none", dropout=0.0, lora=replace(own.lora, dropout=0.0))
-        source = ModelSource(blueprint.source.key, plain)
-        source.adopt(blueprint.source.dialect)
-        self.blueprint = replace(blueprint, source=source, keeps_start=False)
-        self.network = load_network(self.blueprint, torch.float32, torch.device("cpu"))
+        source = ModelSource(spec.source.key, plain)
+        source.adopt(spec.source.dialect)
+        self.spec = replace(spec, source=source, keeps_start=False)
+        self.network = load_network(self.spec, torch.float32, torch.device("cpu"))
         for name, weight in trained:
             self.network.get_parameter(name).data = weight
 
     def save_adapter(self, folder: Path) -> None:
-        if self.blueprint.task == "reward":
+        if self.spec.task == "reward":
             logger.warning("In plain peft, score with the adapter a row at a time, with config.pad_token_id=None.")
         self.network.adapter.save_pretrained(folder, save_embedding_layers=False)
-        self.blueprint.source.tokenizer.save_pretrained(folder)
+        self.spec.source.tokenizer.save_pretrained(folder)
 
     def save_value_head(self, folder: Path) -> None:
         assert self.network.value_head
@@ -49,15 +49,15 @@ class Export:
         if self.network.adapter:
             _untie_adapted_embeddings(model)
             model = self.network.adapter.merge_and_unload()
-        if self.blueprint.generates:
+        if self.spec.generates:
             model.generation_config = _saveable(model.generation_config)
-            stops = stop_tokens(self.blueprint.source, self.network)
+            stops = stop_tokens(self.spec.source, self.network)
             model.generation_config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-        elif self.blueprint.task == "reward":
-            tokenizer = self.blueprint.source.tokenizer
-            separate_padding(model, tokenizer, {tokenizer.eos_token, self.blueprint.source.dialect.stop_token})
+        elif self.spec.task == "reward":
+            tokenizer = self.spec.source.tokenizer
+            separate_padding(model, tokenizer, {tokenizer.eos_token, self.spec.source.dialect.stop_token})
         model.save_pretrained(folder)
-        self.blueprint.source.tokenizer.save_pretrained(folder)
+        self.spec.source.tokenizer.save_pretrained(folder)
 
 
 def _untie_adapted_embeddings(model: Any) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from alignlib.models.accumulation import blank_gradient, own_gradient
-from alignlib.models.products import product
+from alignlib.models.kernels.accumulation import blank_gradient, own_gradient
+from alignlib.models.kernels.matmul import product
 
 CHUNK_LOGITS = 8_000_000  # just under the 32 MiB above which glibc maps fresh memory for every tensor
 LARGER_ON_A_GPU = 4

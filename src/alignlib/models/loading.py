@@ -10,10 +10,10 @@ import transformers
 from torch import nn
 
 from alignlib.core.errors import UserError
-from alignlib.models.attention import IMPLEMENTATION, PACKABLE
 from alignlib.models.blocks import checkpoint_blocks, fuse_activations, trim_last_block
 from alignlib.models.encoder_decoder import EncoderDecoderNetwork
 from alignlib.models.frozen_layers import StartingTop, freeze_bottom
+from alignlib.models.kernels.attention import IMPLEMENTATION, PACKABLE
 from alignlib.models.network import Network, Writable
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
@@ -25,7 +25,7 @@ Task = Literal["lm", "lm-with-values", "critic", "reward", "classifier"]
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """All that decides which weights a network has, and which of them are trained."""
 
     source: ModelSource
@@ -55,21 +55,21 @@ class Blueprint:
 
 
 def load_network(
-    blueprint: Blueprint, dtype: torch.dtype, device: torch.device, writable: Writable = nullcontext
+    spec: ModelSpec, dtype: torch.dtype, device: torch.device, writable: Writable = nullcontext
 ) -> Network:
     """The network is on the CPU unless it is quantised, which happens on `device`, or an engine has sharded it."""
-    source, trained = blueprint.source, blueprint.trained
-    model, new = _load_model(blueprint, dtype, device)
+    source, trained = spec.source, spec.trained
+    model, new = _load_model(spec, dtype, device)
     with writable(new):
         for weight in new:
             nn.init.zeros_(weight)
-            if blueprint.task == "reward" and weight.dim() == 2:  # at zero, no gradient would reach the rest
-                drawn = torch.randn(weight.shape, generator=torch.Generator().manual_seed(blueprint.seed))
+            if spec.task == "reward" and weight.dim() == 2:  # at zero, no gradient would reach the rest
+                drawn = torch.randn(weight.shape, generator=torch.Generator().manual_seed(spec.seed))
                 weight.data.copy_(drawn / weight.shape[1])
     pad_id = source.tokenizer.pad_token_id or 0  # reading the tokenizer also tells which of its tokens are new
     add_embeddings(model, source.new_tokens, writable)
     value_head = None
-    if blueprint.task == "lm-with-values":
+    if spec.task == "lm-with-values":
         value_head = nn.Linear(model.get_output_embeddings().in_features, 1, dtype=dtype)
         for weight in value_head.parameters():
             nn.init.zeros_(weight)
@@ -77,18 +77,18 @@ def load_network(
     if source.settings.adapter or (trained and trained.uses_lora):
         from alignlib.models.lora import add_adapter  # peft is slow to import
 
-        adapter = add_adapter(model, source, blueprint.generates, blueprint.seed, writable)
-        if trained and blueprint.generates:
+        adapter = add_adapter(model, source, spec.generates, spec.seed, writable)
+        if trained and spec.generates:
             check_embeddings_learn(model, source)
     start = None
     if trained and trained.frozen_layers:
         bottom = freeze_bottom(model, trained.frozen_layers)
-        if blueprint.keeps_start:
-            twin = _load_model(blueprint, dtype, device)[0]  # shards cannot be copied
+        if spec.keeps_start:
+            twin = _load_model(spec, dtype, device)[0]  # shards cannot be copied
             start = StartingTop(model, twin, bottom)
     for each in filter(None, (model, start)):
         fuse_activations(each)
-    if blueprint.packs:
+    if spec.packs:
         trim_last_block(model)
         # GPT-2 looks for padding in every pass, which makes the host wait for the GPU. Packed rows have none.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
@@ -96,26 +96,26 @@ def load_network(
         checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
     kind = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network
     network = kind(model, pad_id, value_head, adapter, start, device)
-    for name, whole in blueprint.frozen_at() if blueprint.frozen_at else ():
+    for name, whole in spec.frozen_at() if spec.frozen_at else ():
         with writable([parameter := network.get_parameter(name)]):
             parameter.data.copy_(whole)
-    return network if blueprint.learns else network.requires_grad_(False)
+    return network if spec.learns else network.requires_grad_(False)
 
 
-def _load_model(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[nn.Parameter]]:
+def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[nn.Parameter]]:
     """Also returns the weights of a score head that the checkpoint did not have."""
-    source = blueprint.source
+    source = spec.source
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
-    if blueprint.packs:
+    if spec.packs:
         options["attn_implementation"] = IMPLEMENTATION
     if source.settings.quantization != "none":
         options |= {
             "quantization_config": _quantization(source.settings.quantization, dtype),
             "device_map": {"": device},
         }
-    if blueprint.trained and blueprint.trained.drops_out:
-        options |= dict.fromkeys(source.dropout_keys, blueprint.trained.dropout)
-    if blueprint.generates:
+    if spec.trained and spec.trained.drops_out:
+        options |= dict.fromkeys(source.dropout_keys, spec.trained.dropout)
+    if spec.generates:
         model, report = source.load(source.generator, "weights", **options)
     else:
         options["num_labels"] = source.labels or 1
@@ -127,7 +127,7 @@ def _load_model(blueprint: Blueprint, dtype: torch.dtype, device: torch.device) 
     missing = set(report["missing_keys"])
     if getattr(model.config, "tie_word_embeddings", False):
         missing -= set(model.all_tied_weights_keys)
-    learns_to_score = blueprint.task in ("critic", "reward")
+    learns_to_score = spec.task in ("critic", "reward")
     if learns_to_score and not hasattr(model, "score"):
         raise UserError(f"{source.key}.path: {source.path} has no head that scores each token. Choose another model.")
     may_be_new = learns_to_score or source.adapter_labels

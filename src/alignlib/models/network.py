@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
 from alignlib.losses.base import LogitsLoss
-from alignlib.models.attention import IMPLEMENTATION, Layout, Packed
 from alignlib.models.distillation import View, compare
 from alignlib.models.frozen_layers import StartingTop
 from alignlib.models.head import Head, LogitTransform
+from alignlib.models.kernels.attention import IMPLEMENTATION, Layout, Packed
 
 Result = TypeVar("Result")
 Tokens = Sequence[Sequence[int]]

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from alignlib.core.errors import UserError, first_line
-from alignlib.data.dialect import Dialect
+from alignlib.data.tokenizer_changes import TokenizerChanges
 from alignlib.models.settings import ADAPTER_FILE, ModelSettings
 
 
@@ -25,10 +25,10 @@ from alignlib.models.settings import ADAPTER_FILE, ModelSettings
 class ModelSource:
     key: str  # the config section that named it, for messages
     settings: ModelSettings
-    dialect: Dialect = field(default_factory=Dialect, init=False)
+    dialect: TokenizerChanges = field(default_factory=TokenizerChanges, init=False)
     new_tokens: range = field(default=range(0), init=False)  # the ids of those that the dialect added
 
-    def adopt(self, dialect: Dialect) -> None:
+    def adopt(self, dialect: TokenizerChanges) -> None:
         size = len(self.tokenizer)
         first = self.new_tokens.start or size
         dialect.apply(self.tokenizer)

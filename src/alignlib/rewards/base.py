@@ -11,8 +11,8 @@ from alignlib.core.errors import UserError, suggest
 from alignlib.core.lazy import torch
 
 if TYPE_CHECKING:
-    from alignlib.core.ranks import Ranks
     from alignlib.data.template import Template
+    from alignlib.distributed.ranks import Ranks
     from alignlib.models.source import ModelSource
 
 Scores = Sequence[float | None]

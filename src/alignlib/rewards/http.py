@@ -11,9 +11,9 @@ from alignlib.core import secrets
 from alignlib.core.batch import Row
 from alignlib.core.bounds import Count, Natural, NonNegative, Positive
 from alignlib.core.errors import RunError, UserError
-from alignlib.core.ranks import ImaginedRanks
 from alignlib.core.registry import register
 from alignlib.core.signals import TimeIsUp, time_limit
+from alignlib.distributed.ranks import ImaginedRanks
 from alignlib.rewards.base import RewardContext, Scores, SharedOutReward, cell, check_column
 
 LONGEST_PAUSE = 60

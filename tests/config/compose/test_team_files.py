@@ -12,11 +12,11 @@ from support.together import crashed_copy
 from torch.testing import assert_close
 
 from alignlib import UserError, compose
-from alignlib.cli.compose import SHIPPED, Request
 from alignlib.cli.main import main
-from alignlib.cli.rehearsal import checked
 from alignlib.cli.train import train
-from alignlib.runs.run import Run
+from alignlib.config.compose.request import SHIPPED, Request
+from alignlib.launch.run import Run
+from alignlib.planning.dry_run import checked
 
 
 def write(path, text):

@@ -14,9 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from alignlib.core.batch import Batch, Row
 from alignlib.engines.layout import use_gpu_kernels
-from alignlib.models import flex, head, products, static_decoding
-from alignlib.models.attention import Kernel, Packed
-from alignlib.models.static_decoding import StaticDecoding
+from alignlib.generation import static_decoding
+from alignlib.generation.static_decoding import StaticDecoding
+from alignlib.models import head
+from alignlib.models.kernels import flex
+from alignlib.models.kernels.attention import Kernel, Packed
 
 # Matrices large enough for oneDNN.
 WIDE = {"hidden_size": 256, "vocab_size": 300, "initializer_range": 0.05}
@@ -29,7 +31,7 @@ def test_fast_products_and_gradients_added_in_place_match_transformers(
     architecture, any_strides, model, ppo, monkeypatch
 ):
     for name, value in (("_ANY_STRIDES", any_strides), ("HEAD_SIZED", 300 * 256), ("FEW_ROWS", 16)):
-        monkeypatch.setattr(products, name, value)
+        monkeypatch.setattr(matmul, name, value)
     monkeypatch.setattr(head, "SLICE", 280)
     folder = model(architecture, **WIDE)
     policy = tiny.session(*ppo, f"model.path={folder}", "train.micro_batch_tokens=64").policy
@@ -87,7 +89,7 @@ def test_the_static_step_is_one_graph_and_draws_the_same_text(architecture, back
 def test_a_kernel_that_is_wrong_or_fails_is_not_used_and_says_so(ppo, caplog):
     policy = tiny.session(*ppo).policy
     expected, network = policy.sample(PROMPTS), policy.engine.network
-    use_gpu_kernels(policy.engine, policy.blueprint)  # a CPU has no backward pass for FlexAttention
+    use_gpu_kernels(policy.engine, policy.spec)  # a CPU has no backward pass for FlexAttention
     torch._dynamo.reset()
     network.static_decoding = StaticDecoding(
         network,

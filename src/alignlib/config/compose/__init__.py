@@ -1,0 +1,1 @@
+"""Composition with Hydra: presets, experiment files, overrides and stages."""

@@ -1,0 +1,41 @@
+"""The `KEY=VALUE` words of a command, in Hydra's grammar."""
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from alignlib.config.compose.experiment import GROUPS
+from alignlib.core.errors import UserError, first_line
+
+
+def parse_override(word: str) -> Override:
+    try:
+        return OverridesParser.create().parse_overrides([word])[0]
+    except HydraException as error:
+        key, equals, value = word.partition("=")
+        if equals and not set(value) & set("'\",[]{}"):
+            # A path with brackets or accents needs quotes in Hydra's grammar, but can mean only one thing.
+            return parse_override(f"{key}='{value}'")
+        raise UserError(f"{word} is neither KEY=VALUE nor an experiment file ({first_line(error)}).") from error
+
+
+def forced(override: Override) -> str:
+    """The override in the form that Hydra takes whether or not the key exists yet."""
+    assert override.input_line
+    return override.input_line if override.is_delete() else f"++{override.input_line.lstrip('+')}"
+
+
+def is_for_hydra(override: Override) -> bool:
+    return override.key_or_group.startswith(("hydra.", "hydra/"))
+
+
+def is_for_sweep(override: Override) -> bool:
+    return is_for_hydra(override) or override.key_or_group.startswith("sweep.")
+
+
+def picks_preset(override: Override) -> bool:
+    return override.key_or_group in GROUPS and not override.is_delete() and not isinstance(override.value(), dict)
+
+
+def text_of(override: Override) -> str:
+    return override.get_value_element_as_str().strip("'\"")

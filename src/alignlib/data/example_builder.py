@@ -1,0 +1,218 @@
+"""From raw rows to what one kind of algorithm learns from."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
+
+from alignlib.core.batch import Record, Row
+from alignlib.core.errors import UserError
+from alignlib.data.examples import Example, as_blocks, hash_of, with_mismatches
+from alignlib.data.files import Malformed, Passage
+from alignlib.data.limits import Limits
+from alignlib.data.messages import is_blank
+from alignlib.data.schemas import Item, Reply, shared_start
+from alignlib.data.settings import Columns, DataSettings, Kind, Stage
+from alignlib.data.stats import DataStats, count
+from alignlib.data.template import Template
+
+SPELLS_SPECIALS = "that spell a special token, which is read as plain text (data.formatted=true makes it the token)"
+
+
+class _Dropped(Exception):
+    """A sound row that cannot be learnt from."""
+
+
+class _Elsewhere(Exception):
+    """A row of another stage's share."""
+
+
+@dataclass(frozen=True)
+class ExampleBuilder:
+    kind: Kind
+    template: Template
+    limits: Limits
+    settings: DataSettings
+    columns: Columns = field(default_factory=Columns)
+    stage: Stage | None = None  # whose share of the rows is taken
+
+    def __call__(self, rows: Sequence[tuple[str, Any]]) -> tuple[list[Example], DataStats]:
+        """The examples of some consecutive rows."""
+        examples, account = [], DataStats(read=len(rows))
+        layouts: dict[str, None] = {}
+        columns: dict[str, None] = {}
+        for origin, row in rows:
+            try:
+                made, notes, layout = self._convert(origin, row)
+            except _Elsewhere:
+                account.elsewhere += 1
+            except _Dropped as reason:
+                count(account.dropped, str(reason), origin)
+            except Malformed as error:
+                if not self.settings.skip_malformed:
+                    raise UserError(f"{origin}: {error} (data.skip_malformed=true drops such rows.)") from error
+                count(account.dropped, "as malformed", f"{origin}: {error}")
+            else:
+                examples += made
+                account.kept += 1
+                layouts[layout] = None
+                columns |= dict.fromkeys(made[0].rows[0].record.columns)
+                for note in notes:
+                    count(account.noted, note, origin)
+        if self.kind == "text":
+            examples = as_blocks(examples, int(self.limits.row), self.template)
+        account.examples, account.layouts, account.columns = len(examples), list(layouts), list(columns)
+        account.tokens = sum(example.tokens for example in examples)
+        account.targets = sum(len(row.trained) for each in examples for row in each.rows) * (self.kind != "whole pairs")
+        return with_mismatches(examples, self.limits) if self.kind == "labelled replies" else examples, account
+
+    def _convert(self, origin: str, row: Any) -> tuple[list[Example], list[str], str]:
+        """A row's examples, what the user should know of it, and its layout."""
+        notes: list[str] = []
+        if isinstance(row, Passage):
+            record, layout, texts = Record(row.text, origin=origin), "plain text", [row.text]
+            made = [self._document(record, row.opens, row.closes)]
+        else:
+            item = Item(origin, row, self.columns, self.settings.reads_as_written)
+            record, layout = item.record, item.layout
+            made, notes = self._examples(item), self._doubts(item)
+            replies = [] if self.kind == "prompts" else [message for reply in item.replies for message in reply]
+            texts = [self.template.unended(message["content"]) for message in (*record.conversation, *replies)]
+        if self.kind != "text":
+            made, cut = self._fitted(made)
+            notes += cut
+        if not self.settings.formatted and any(map(self.template.encoder.special.search, texts)):
+            notes.append(SPELLS_SPECIALS)
+        unknown = self.template.tokenizer.unk_token_id
+        if unknown not in (None, self.template.tokenizer.eos_token_id, self.template.tokenizer.bos_token_id) and any(
+            unknown in row.prompt or unknown in row.response for example in made for row in example.rows
+        ):
+            notes.append("with characters that the tokenizer lacks, and reads as unknown")
+        return made, notes, layout
+
+    def _doubts(self, item: Item) -> list[str]:
+        doubts, prompt = item.doubts, item.record.prompt
+        if self.template.name == "plain" and self.settings.template == "auto" and len(item.record.messages) == 1:
+            doubts.append("with nothing between prompt and reply, as the template is plain (see data.template)")
+        if self.kind == "replies" and str(item.value("label")).strip().lower() in ("0", "no"):
+            doubts.append("whose label is 0 or no (data.columns.label=label drops them)")
+        if (
+            self.kind != "prompts"
+            and len(prompt) > 8
+            and any(reply and reply[0]["content"].startswith(prompt) for reply in item.replies)
+        ):
+            doubts.append("whose reply repeats the prompt")
+        return doubts
+
+    def _key(self, record: Record) -> int:
+        key = hash_of(record.prompt)
+        if self.stage and (shares := self.settings.shares):
+            place = key / 2**64 * sum(shares)
+            index = sum(place >= edge for edge in itertools.accumulate(shares[:2]))
+            if get_args(Stage)[index] != self.stage:
+                raise _Elsewhere
+        return key
+
+    def _examples(self, item: Item) -> list[Example]:
+        record, template = item.record, self.template
+        if self.kind == "text" and item.is_text:
+            if not record.prompt.strip():
+                raise _Dropped("with no text")
+            return [self._document(replace(record, columns={}), opens=True, closes=True)]
+        key = self._key(record)
+        if self.kind != "prompts":
+            self._check_layout(item)
+        if all(is_blank(turn) for turn in record.conversation if turn["role"] != "system"):
+            raise _Dropped("with an empty prompt")
+        if self.kind == "prompts":
+            return [Example([Row(template.prompt(record), record=record)], key)]
+        if self.kind in ("replies", "text"):
+            if item.is_labelled_bad:
+                raise _Dropped("labelled bad")
+            # A chat may end with the user's turn, and still have replies to learn.
+            rows = template.rows(record, self._filled(item.replies[0]) if item.replies[0] else [], every_turn=True)
+            if not rows:
+                raise _Dropped("with no reply")
+            if self.kind == "text":
+                rows = [Row(rows[-1].prompt + rows[-1].response, record=record)]
+            return [Example([row], key) for row in rows]
+        replies = [self._filled(reply) for reply in item.replies]
+        if self.kind == "whole pairs":
+            return [Example(self._whole_pair(record, replies), key, {"margin": _or_nan(item.margin)})]
+        rows = [self._one_row(record, reply) for reply in replies]
+        _check_sides_differ(rows)
+        if self.kind == "pairs":
+            return [Example(rows, key)]
+        labels = [True, False] if len(rows) == 2 else [item.label]
+        return [Example([row], key, {"label": label}) for row, label in zip(rows, labels, strict=True)]
+
+    def _check_layout(self, item: Item) -> None:
+        if item.is_text:
+            raise Malformed(
+                "this is plain text, with no reply. Use algorithm=lm, or name the columns of the prompt and the "
+                "reply with data.columns.prompt and data.columns.completion."
+            )
+        if self.kind in ("pairs", "whole pairs") and len(item.replies) < 2:
+            role = "rejected" if item.is_pair else "chosen"
+            raise item.missing(f"{role} replies", role)
+        if not item.replies and self.kind == "text":
+            raise Malformed("it has a prompt and no reply. Name the column to train on with data.columns.text.")
+        if not item.replies:
+            raise item.missing("replies", "completion")
+        if self.kind == "labelled replies" and len(item.replies) < 2 and "label" not in item.names:
+            raise item.missing("labels", "label")
+
+    def _filled(self, reply: Reply) -> Reply:
+        said = [turn | {"content": self.template.unended(turn["content"])} for turn in reply]
+        if all(is_blank(turn) for turn in said if turn["role"] == "assistant"):
+            raise _Dropped("with an empty reply")
+        return reply
+
+    def _one_row(self, record: Record, reply: Reply) -> Row:
+        rows = self.template.rows(record, reply)
+        if not rows:
+            raise _Dropped("with no reply")
+        if len(rows) > 1:
+            raise Malformed("a side has several replies, which this model and template cannot score as one. Keep one.")
+        return rows[0]
+
+    def _whole_pair(self, record: Record, replies: list[Reply]) -> list[Row]:
+        """The prompt is whatever tokens the two texts open with."""
+        sides = [self.template.whole(record, reply) for reply in replies]
+        if sides[0] == sides[1]:
+            raise _Dropped("with identical sides")
+        shared = min(shared_start(sides), min(map(len, sides)) - 1)
+        if self.limits.prompt < shared:  # a limit on prompts is not one on the words that open both replies
+            shared = min(shared, len(self.template.prompt(record)))
+        return [Row(side[:shared], side[shared:], stopped=True, record=record) for side in sides]
+
+    def _document(self, record: Record, opens: bool, closes: bool) -> Example:
+        key, template, encoder = self._key(record), self.template, self.template.encoder
+        text = record.prompt.removesuffix(template.tokenizer.eos_token) if closes else record.prompt
+        ids = encoder.encode(encoder.quoted(text, self.settings.formatted), continues=not opens)
+        ids = (encoder.opened(ids) if opens else ids) + [template.tokenizer.eos_token_id] * closes
+        return Example([Row(ids, record=record)], key)
+
+    def _fitted(self, examples: list[Example]) -> tuple[list[Example], list[str]]:
+        if any(not row.prompt for example in examples for row in example.rows):
+            raise _Dropped("with an empty prompt")
+        reason = self.limits.exceeded([row for example in examples for row in example.rows])
+        if not reason:
+            return examples, []
+        if self.settings.too_long == "drop":
+            raise _Dropped(reason)
+        examples = [replace(example, rows=self.limits.cut(example.rows, self.template)) for example in examples]
+        _check_sides_differ(
+            [row for example in examples for row in example.rows] * (self.kind != "replies"), " once cut"
+        )
+        return examples, [f"{reason} by cutting them"]
+
+
+def _check_sides_differ(rows: list[Row], when: str = "") -> None:
+    if len(rows) == 2 and (rows[0].prompt, rows[0].response) == (rows[1].prompt, rows[1].response):
+        raise _Dropped(f"with identical sides{when}")
+
+
+def _or_nan(value: float | None) -> float:
+    return math.nan if value is None else value

@@ -1,0 +1,1 @@
+"""The DeepSpeed engine. No other package imports DeepSpeed."""

@@ -1,0 +1,188 @@
+"""DeepSpeed: ZeRO stages 0 to 3, offload and tensor parallelism."""
+
+import math
+import os
+import shutil
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.utils import clip_grad_norm_
+from deepspeed.utils import groups
+from torch import Tensor
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from alignlib.distributed.ranks import Ranks
+from alignlib.engines import tensor_parallel
+from alignlib.engines.deepspeed.config import NO_CLIPPING
+from alignlib.engines.engine import Decide
+from alignlib.engines.optimizers import OptimizerSettings
+from alignlib.engines.placement import Placement
+from alignlib.engines.stepping import apply, build_optimizer, members
+from alignlib.models.loading import ModelSpec, load_network
+from alignlib.models.network import Result
+
+
+class DeepSpeedEngine:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        placement: Placement,
+        settings: OptimizerSettings | None,
+        ranks: Ranks,
+        config: dict[str, Any],
+        may_gather: Callable[[float], bool],
+    ) -> None:
+        """`may_gather` says, alike on every rank, whether so many bytes of weights may be gathered for sampling."""
+        self.placement, self.ranks, self.may_gather = placement, ranks, may_gather
+        self.ways, self._linked = placement.tensor_parallel, False
+        _connect(ranks, self.ways)
+        # AutoTP splits whole layers, and ZeRO-3 shards what it leaves.
+        # transformers tells flan-T5's own head from a tied one by comparing weights, and empty shards are all equal.
+        loads_whole = self.ways > 1 or spec.source.config.is_encoder_decoder
+        with _loading_into_shards({} if loads_whole else config):
+            writable = partial(deepspeed.zero.GatheredParameters, modifier_rank=0)
+            self.network = load_network(spec, placement.dtype, ranks.device, writable)
+        self.weights = self.network.trained_weights()
+        self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.weights.items()}
+        optimizer, given = None, []
+        if settings:
+            self.optimizer = optimizer = build_optimizer(settings, spec, self.weights)
+            optimizer.step = lambda: None  # type: ignore[assignment, method-assign, misc]  # stage 0 steps as it starts
+            given = members(optimizer)
+        self.engine = deepspeed.initialize(model=self.network, optimizer=optimizer, config=config)[0]
+        self.engine.clip_fp32_gradients = self._keep_norm
+        if self.ways > 1:
+            self.engine.first_dataloader_check.remove()  # it would pickle our `work`
+        # At stage 0 the optimizer holds each weight itself, or in half precision an fp32 master in its place.
+        self.masters = dict(zip(given, members(optimizer), strict=True)) if optimizer and placement.stage == 0 else {}
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        return self.engine(work)
+
+    @contextmanager
+    def decoding(self) -> Iterator[bool]:
+        weights = list(self.network.parameters())
+        if self.placement.stage != 3:
+            yield True
+        elif self.placement.offload_params != "nvme" and self.may_gather(sum(w.ds_numel * w.itemsize for w in weights)):  # type: ignore[attr-defined]
+            with ExitStack() as gathered, _without_hooks(self.network):
+                for weight in weights:  # all at once would pass through a second copy of the model
+                    gathered.enter_context(deepspeed.zero.GatheredParameters([weight]))
+                yield True
+        else:
+            yield False
+
+    def backward(self, loss: Tensor) -> None:
+        averaged_over = self.ranks.size // self.ways
+        self.engine.backward(loss * averaged_over, scale_wrt_gas=False)
+
+    def step(self, decide: Decide) -> None:
+        """DeepSpeed has no way to discard a gradient, so its step always runs, with a gate on the optimizer inside."""
+        verdict: list[float | None] = []
+
+        def gate() -> None:
+            if not verdict:  # ZeRO calls once per group of weights
+                norm = float(self.engine.optimizer._global_grad_norm)
+                verdict.append(decide(norm) if math.isfinite(norm) else None)
+            apply(self.optimizer, verdict[0])
+
+        self.optimizer.step = gate  # type: ignore[assignment, method-assign]
+        self.engine.step()
+        if verdict and self.placement.stage in (1, 2) and not self._linked:
+            # DeepSpeed links weights to their moments after the first group's update, when the others have none yet.
+            self.engine.optimizer._hp_optimizer_states_linked = False
+            self.engine.optimizer._lazy_init_hp_params_optimizer_state()
+            self._linked = True
+
+    def _keep_norm(self) -> None:
+        """Stage 0 in fp32 computes the norm and forgets it. The other stages keep it under this name."""
+        norm = clip_grad_norm_(self.network.parameters(), NO_CLIPPING, mpu=self.engine.mpu)
+        self.engine.optimizer._global_grad_norm = norm
+
+    def close(self) -> None:
+        self.engine.destroy()
+        del self.engine, self.network
+
+    def read(self, name: str, slot: str) -> Tensor:
+        weight = self.weights[name]
+        if self.placement.stage == 0:
+            value = self._unsharded(weight, slot)
+        elif slot == "weight":
+            value = deepspeed.utils.safe_get_full_fp32_param(weight)
+        else:
+            value = deepspeed.utils.safe_get_full_optimizer_state(weight, slot)
+        if self.ways > 1:
+            value = tensor_parallel.join(name, value, groups.get_tensor_model_parallel_group())
+        return value.detach().to("cpu", copy=True)
+
+    def write(self, name: str, slot: str, whole: Tensor) -> None:
+        weight: Any = self.weights[name]
+        value = (
+            tensor_parallel.own_part(name, whole, groups.get_tensor_model_parallel_group()) if self.ways > 1 else whole
+        )
+        if self.placement.stage == 0:
+            self._unsharded(weight, slot).copy_(value)
+            return
+        set_weight, set_state = deepspeed.utils.safe_set_full_fp32_param, deepspeed.utils.safe_set_full_optimizer_state
+        if self.placement.stage == 3:
+            # The calls for whole values fail where the ranks do not divide a weight evenly.
+            set_weight, set_state = (
+                deepspeed.utils.safe_set_local_fp32_param,
+                deepspeed.utils.safe_set_local_optimizer_state,
+            )
+            size, index = weight.ds_tensor.ds_numel, self.ranks.rank // self.ways
+            shard = value.flatten()[index * size : (index + 1) * size]
+            value = torch.nn.functional.pad(shard, (0, size - len(shard)))
+        if slot == "weight":
+            set_weight(weight, value)
+        else:
+            set_state(weight, value, slot)
+
+    def _unsharded(self, weight: Tensor, slot: str) -> Tensor:
+        master = self.masters[weight]
+        return master.data if slot == "weight" else self.optimizer.state[master][slot]
+
+
+def _connect(ranks: Ranks, ways: int) -> None:
+    # This optional shortcut for CPUs would need a compiler.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if not shutil.which("ninja"):  # it builds the NVMe reader, and is beside Python in an environment not activated
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    ranks.connect()
+    deepspeed.init_distributed(auto_mpi_discovery=False)
+    # DeepSpeed keeps its groups in globals, where an earlier run in this process may have left another split.
+    earlier = groups._TENSOR_MODEL_PARALLEL_GROUP
+    if earlier is not None and earlier.size() != ways:
+        groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = groups._DATA_PARALLEL_GROUP = None
+        groups.mpu = None
+    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None  # ZeRO++ makes this for each model, and refuses if it exists
+
+
+@contextmanager
+def _loading_into_shards(config: dict[str, Any]) -> Iterator[None]:
+    """While this object lives, transformers builds a ZeRO-3 model partitioned from the start."""
+    switch = HfDeepSpeedConfig(config)
+    try:
+        yield
+    finally:
+        unset_hf_deepspeed_config()
+        del switch
+
+
+@contextmanager
+def _without_hooks(network: torch.nn.Module) -> Iterator[None]:
+    """ZeRO-3's hooks communicate even over gathered weights, and ranks that stop at different tokens would hang."""
+    saved = [(module, module._forward_pre_hooks, module._forward_hooks) for module in network.modules()]
+    for module, _, _ in saved:
+        module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()
+    try:
+        yield
+    finally:
+        for module, before, after in saved:
+            module._forward_pre_hooks, module._forward_hooks = before, after

@@ -1,0 +1,1 @@
+"""Sampling responses: the `Generator` interface, and the local sampler behind it."""

@@ -1,0 +1,1 @@
+"""From a config to running processes: `Run`, its workers, and their supervisor."""

@@ -1,0 +1,118 @@
+"""The public face of a run."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from alignlib.config import changes
+from alignlib.config.config import build_config
+from alignlib.core.errors import UserError
+from alignlib.core.secrets import redact_file
+from alignlib.core.trees import escaped
+from alignlib.distributed.ranks import Ranks, is_launched
+from alignlib.launch.workers import count_devices, launch
+from alignlib.reporting.report import write_report
+from alignlib.reporting.terminal import printable
+from alignlib.store.folder import RunFolder, default_path
+from alignlib.trainers.base import OfflineTrainer
+from alignlib.trainers.nothing import NoTraining
+from alignlib.training.job import Job
+
+
+class Run:
+    """One experiment. Making it checks the config, and `train` does the work."""
+
+    def __init__(self, config: Mapping[Any, Any]) -> None:
+        tree: Any = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
+        self._config = build_config(tree)
+        self.late_signal = 0  # one that came as the run was ending, and so is for whatever would follow it
+
+    def train(self, *, isolated: bool = False) -> Path:
+        """Trains, or goes on with the run in `output_dir`, and returns the run folder.
+
+        On one device this happens in the calling process, unless `isolated` asks for a worker. On several, it starts
+        a worker for each. Under a launcher such as torchrun, every rank calls it and no worker is started.
+        """
+        if isinstance(self._config.algorithm, NoTraining):
+            raise UserError("algorithm=none trains nothing. It is for `alignlib eval` and `alignlib generate`.")
+        if self._config.half == "rollout":
+            return self.do(Job("rollout"), isolated).parent
+        return self.do(Job(), isolated)
+
+    def precompute(self, *, isolated: bool = False) -> None:
+        """Stores the reference's log-probabilities for DPO or KTO, and trains nothing. `output_dir` is not touched."""
+        tree = self._config.tree
+        if not (isinstance(self._config.algorithm, OfflineTrainer) and self._config.reference):
+            raise UserError(
+                "There is nothing to precompute. Use algorithm=dpo or kto, with a loss that has a reference."
+            )
+        Run(escaped(tree | {"algorithm": tree["algorithm"] | {"precompute": True}, "output_dir": None})).do(
+            Job("precompute"), isolated
+        )
+
+    def do(self, job: Job, isolated: bool) -> Path:
+        from alignlib.launch.worker import work
+
+        config, launched = self._config, is_launched()
+        devices = 1 if launched else count_devices(config.parallel)
+        ranks = Ranks.join() if launched or not (isolated or devices > 1) else None
+        if ranks and launched:
+            self._check_launched()
+        with ExitStack() as held:
+            # The main rank chooses, since ranks that start seconds apart would each name a folder of their own.
+            folder, lock = ranks.on_main(lambda: self._claim(held, job)) if ranks else self._claim(held, job)
+            if ranks and ranks.any(not folder.is_visible()):
+                raise UserError(f"Not every node can see {folder.path}. Put output_dir on a shared file system.")
+            try:
+                if ranks:
+                    work(config, folder, ranks, own_process=isolated, job=job)
+                else:
+                    self.late_signal = launch(config.tree, folder, devices, lock, job)
+            except KeyboardInterrupt:
+                if not ranks or ranks.is_main:
+                    folder.end("interrupted")
+                    print(printable(f"Interrupted.{folder.way_back()}"), file=sys.stderr, flush=True)
+                if ranks and ranks.size > 1 and not ranks.is_main:
+                    time.sleep(1)  # a launcher kills the main rank as soon as another has left
+                raise
+            finally:
+                if not ranks or ranks.is_main:
+                    _leave_in_order(folder, job)
+        return folder.path
+
+    def _claim(self, held: ExitStack, job: Job) -> tuple[RunFolder, int]:
+        config = self._config
+        name = config.tree["algorithm"]["name"] if job.name == "train" else job.name
+        path = Path(config.output_dir).expanduser() if config.output_dir else default_path(name, config.tree)
+        folder = RunFolder(path / "rollout-job" if job.name == "rollout" else path)  # for its logs and its lock
+        lock = held.enter_context(folder.claimed())
+        if not folder.has_trained():
+            folder.begin(config.tree, step=0)
+        elif job.name != "train":
+            raise UserError(f"output_dir: {folder.path} holds a run. Choose another folder for the results.")
+        elif not config.checkpoint.allow_changes:  # the worker checks too, but this answers at once
+            changes.refuse_unless_allowed(changes.changed_settings(folder.tree(), config), config)
+        return folder, lock
+
+    def _check_launched(self) -> None:
+        asked, here = self._config.parallel.devices, os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
+        if asked and here and asked != int(here):
+            raise UserError(
+                f"parallel.devices={asked}, but the launcher started {here} processes on this node. "
+                "Make them agree, or set parallel.devices=null."
+            )
+
+
+def _leave_in_order(folder: RunFolder, job: Job) -> None:
+    """However the job ended."""
+    for log in (folder.path / "logs").glob("*.log"):
+        with suppress(OSError):
+            redact_file(log)
+    if job.name == "train" and (folder.path / "metrics.jsonl").exists():
+        write_report(folder)

@@ -1,0 +1,139 @@
+"""One rank's part in a run. As a module, it is the process that our launcher starts."""
+
+import gc
+import json
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NoReturn
+
+from alignlib.config.config import Config, build_config
+from alignlib.core import in_memory
+from alignlib.core.errors import Interrupted
+from alignlib.core.signals import STOP_SIGNALS, StopRequest, die_with_parent, handling, not_inherited
+from alignlib.distributed.ranks import Ranks
+from alignlib.launch import failure
+from alignlib.reporting.redirect import keep_private, redirect_output
+from alignlib.reporting.terminal import Terminal
+from alignlib.store.folder import RunFolder
+from alignlib.training.job import Job
+
+GRACE_SECONDS = 3  # for the rank that failed to say why, before another's exit makes a launcher kill it
+
+
+class LaterFailure(Exception):
+    """This rank failed after another, which reports the cause."""
+
+
+def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job: Job) -> None:
+    """Does the job. In a process of our own, all that other libraries print goes to this rank's log."""
+    keep_private()
+    stop, quiet = StopRequest(), job.name == "generate"  # whose standard output is for the responses
+    with ExitStack() as stack:
+        stream = (
+            stack.enter_context(redirect_output(folder.log_file(ranks.rank), 2 if quiet else 1))
+            if own_process
+            else None
+        )
+        terminal = Terminal(stream, silent=not ranks.is_main)
+        terminal.setLevel(logging.WARNING if quiet else logging.INFO)
+        stack.enter_context(terminal.listening())
+        stack.enter_context(handling(STOP_SIGNALS, stop))
+        if own_process and ranks.size > 1:
+            stack.enter_context(_leaving_when_another_fails(folder))
+        try:
+            if not quiet:
+                terminal.say(f"Run folder: {folder.path}")
+            if own_process and ranks.device.type == "cpu":
+                from alignlib.engines.memory import reuse_freed_memory
+
+                reuse_freed_memory()
+            _do(job, config, folder, ranks, terminal, stop)
+        except Exception as error:
+            if not (explained := failure.record(error, folder, ranks.rank)):
+                if own_process:
+                    threading.Event().wait(GRACE_SECONDS)
+                raise LaterFailure from error
+            raise explained from error
+
+
+def _do(job: Job, config: Config, folder: RunFolder, ranks: Ranks, terminal: Terminal, stop: StopRequest) -> None:
+    from alignlib.engines.memory import capped
+    from alignlib.training import scoring
+    from alignlib.training.context import Session
+    from alignlib.training.loop import Loop
+
+    session = Session(config, ranks, job)
+    try:
+        with capped(ranks.device, config.parallel.max_memory_gb):
+            if job.name == "train":
+                return Loop(session, folder, terminal, stop).train()
+            if job.name == "rollout":
+                Loop(session, RunFolder(folder.path.parent), terminal, stop).roll_out()
+            elif job.name == "precompute":
+                session.store_reference()
+            elif job.name == "eval":
+                scoring.evaluate(session, folder, terminal)
+            else:
+                scoring.generate(session, folder)
+            ranks.on_main(lambda: folder.end("finished"))
+    finally:
+        session.layout.close()
+
+
+@contextmanager
+def _leaving_when_another_fails(folder: RunFolder) -> Iterator[None]:
+    """On other nodes nothing else would tell this rank, which may be waiting in a collective."""
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(1):
+            if folder.failure_file.exists() and not done.wait(GRACE_SECONDS):
+                os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def leave(status: int) -> NoReturn:
+    """Ends a rank with no clean-up. A process group's tear-down may wait for ranks that are gone, or abort."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _main(config: str, path: str, launcher: str, lock: str, job: str) -> int:
+    die_with_parent()
+    gc.set_threshold(100_000)  # at Python's 700, collecting takes a fifth of the time of the imports
+    os.set_inheritable(int(lock), False)
+    if os.getppid() != int(launcher):  # it died while we were starting
+        return 1
+    folder = RunFolder(Path(path))
+    try:
+        with not_inherited(int(lock)):
+            in_memory.receive(Path(config).with_suffix(".pickle"))
+            work(
+                build_config(json.loads(Path(config).read_text())),
+                folder,
+                Ranks.join(),
+                own_process=True,
+                job=Job(**json.loads(job)),
+            )
+    except Interrupted as interruption:
+        return interruption.status
+    except Exception as error:
+        if not folder.failure_file.exists():
+            failure.record(error, folder, int(os.environ["RANK"]))
+        return 1  # the launcher reports it
+    return 0
+
+
+if __name__ == "__main__":
+    leave(_main(*sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""What `check` and `plan` find out without training: dry runs and estimates."""

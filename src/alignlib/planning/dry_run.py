@@ -1,0 +1,41 @@
+"""Going through a command's stages with no training, each on stand-ins for the results of those before it."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from alignlib.config.compose.request import Request
+from alignlib.config.config import ROLES, Config
+from alignlib.core.errors import Problems
+from alignlib.planning.placeholders import leave_folders
+
+
+def dry_run(request: Request, everything: Problems) -> Iterator[tuple[str, Config, Problems, Path]]:
+    """Each stage's name, config and problems, and the folder that stands in for its results.
+
+    The problems, with any that the caller adds, go into `everything`.
+    """
+    with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch:
+        stages = request.by_stage()
+        failed: list[str] = []
+        for name, stage in stages.items():
+            problems = Problems()
+            config = replace(stage, results=Path(scratch) if len(stages) > 1 else None).examine(problems)
+            for role in ROLES if config else ():
+                if str(getattr(getattr(config, role), "path", None)).startswith(tuple(failed)):
+                    problems.broken.add(role)
+            leave_folders(config, Path(scratch, name or "run"))
+            if config:
+                yield name, config, problems, Path(scratch, name or "run")
+            failed += [f"{scratch}/{name}/"] * (not config or "model" in problems.broken)
+            for message in problems.found:
+                everything.add(f"Stage {name}: " * bool(name) + message.replace(f"{scratch}/", "stage:"))
+
+
+def checked(request: Request) -> list[Config]:
+    """Of every stage, so that a mistake in the last does not wait for the first to train."""
+    problems = Problems()
+    configs = [config for _, config, _, _ in dry_run(request, problems)]
+    problems.refuse()
+    return configs

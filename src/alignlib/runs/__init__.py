@@ -1,1 +1,0 @@
-"""A run: its config, its loop, its folder and its processes."""

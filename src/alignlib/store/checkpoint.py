@@ -1,0 +1,149 @@
+"""The checkpoint format, which knows nothing of layouts. docs/checkpoints.md describes it."""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from alignlib.core import storage
+from alignlib.core.errors import UserError
+from alignlib.core.lazy import torch
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+PIECE_BYTES = 2**27  # no more than this, or one larger tensor, is in memory at a time
+
+Tensors = Iterable[tuple[str, str, "torch.Tensor"]]  # a weight's name, a slot and the whole tensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        manifest = json.loads((self.path / "manifest.json").read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {manifest['format_version']}. Upgrade alignlib to read it."
+            )
+        return manifest
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        return json.loads((self.path / "state.json").read_bytes())
+
+    def damage(self) -> str | None:
+        """What is wrong with it, if anything. Reads every byte."""
+        try:
+            hashes = dict(self.manifest["sha256"])
+            for name in {"state.json", *hashes}:
+                if _sha256(self.path / name) != hashes[name]:
+                    return f"{name} is not as it was written"
+            if extra := {file.name for file in self.path.glob("*.safetensors")} - hashes.keys():
+                return f"manifest.json does not list {min(extra)}"
+        except FileNotFoundError as error:
+            return f"{Path(error.filename).name} is missing"
+        except OSError as error:
+            if error.errno != errno.EIO:  # a lack of permission, say, is no reason to go back
+                raise
+            return "the disk cannot read it"
+        except (ValueError, KeyError, TypeError):
+            return "manifest.json cannot be read"
+        return None
+
+    def tensors(self, role: str, only: str | None = None) -> Iterator[tuple[str, str, torch.Tensor]]:
+        from safetensors import safe_open
+
+        for piece in sorted(self.path.glob(f"{role}-*.safetensors")):
+            with safe_open(piece, "pt") as file:
+                for slot, _, name in (key.partition("/") for key in file.keys()):  # noqa: SIM118
+                    if only in (None, slot):
+                        yield name, slot, file.get_tensor(f"{slot}/{name}")
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The `checkpoints` folder of a run."""
+
+    path: Path
+
+    def by_step(self) -> dict[int, Checkpoint]:
+        """The newest first."""
+        named = [inner for inner in self.path.glob("step-*") if re.fullmatch(r"step-\d+", inner.name)]
+        found = {int(inner.name.removeprefix("step-")): Checkpoint(inner) for inner in named}
+        return dict(sorted(found.items(), reverse=True))
+
+    def newest_sound(self) -> Checkpoint | None:
+        for unfinished in self.path.glob(".step-*"):
+            logger.warning(f"The save of {unfinished.name[1:]} was cut short, and is not used.")
+        found = self.by_step()
+        for checkpoint in found.values():
+            if not (damage := checkpoint.damage()):
+                return checkpoint
+            logger.warning(f"{checkpoint.path} is damaged ({damage}), and is not used.")
+        if found:
+            raise UserError(
+                f"Every checkpoint in {self.path} is damaged. Restore one, or move them away to start again."
+            )
+        return None
+
+    def forget_after(self, step: int) -> None:
+        """Makes room for the steps that will be run again. Damaged checkpoints are kept under another name."""
+        for unfinished in (*self.path.glob(".step-*"), *self.path.glob(".removing-*")):
+            shutil.rmtree(unfinished)
+        for later, checkpoint in self.by_step().items():
+            if later > step:
+                checkpoint.path.rename(storage.unused(self.path / f"damaged-step-{later}"))
+
+    def write(self, step: int, state: Mapping[str, Any], tensors: Mapping[str, Tensors]) -> None:
+        from safetensors.torch import save_file
+
+        unfinished = self.path / f".step-{step}"
+        unfinished.mkdir(parents=True)
+        try:
+            for role, named in tensors.items():
+                for number, piece in enumerate(_pieces(named), 1):
+                    save_file(piece, unfinished / f"{role}-{number:05}.safetensors")
+            (unfinished / "state.json").write_text(json.dumps(state, indent=1))
+            hashes = {file.name: _sha256(file) for file in sorted(unfinished.iterdir())}
+            manifest = {"format_version": FORMAT_VERSION, "sha256": hashes}
+            (unfinished / "manifest.json").write_text(json.dumps(manifest, indent=1))
+            storage.publish(unfinished, self.path / f"step-{step}")
+        except BaseException:
+            shutil.rmtree(unfinished, ignore_errors=True)  # on a full disk, this makes room to say so
+            raise
+
+    def prune(self, keep: int, best: int | None) -> None:
+        for step, checkpoint in list(self.by_step().items())[keep:]:
+            if step != best:
+                # Renamed first, so that a crash cannot leave half of one under a real name.
+                shutil.rmtree(checkpoint.path.rename(self.path / f".removing-{step}"))
+
+
+def _pieces(tensors: Tensors) -> Iterator[dict[str, torch.Tensor]]:
+    piece: dict[str, torch.Tensor] = {}
+    size = 0
+    for name, slot, tensor in tensors:
+        piece[f"{slot}/{name}"] = tensor.contiguous()
+        size += tensor.nbytes
+        if size >= PIECE_BYTES:
+            yield piece
+            piece, size = {}, 0
+    if piece:
+        yield piece
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

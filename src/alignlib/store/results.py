@@ -1,0 +1,87 @@
+"""What a run folder says of its run. Nothing that the config names is opened or imported."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from alignlib.core.errors import UserError, suggest
+from alignlib.store.folder import FORMAT_VERSION, RunFolder
+
+Curve = list[tuple[int, float]]
+
+# In the order in which they are taken to stand for a run.
+RANKING = ("eval/reward", "eval/accuracy", "eval/rouge_l", "eval/loss", "reward_smoothed", "loss")
+HEADLINES = ("reward", "accuracy", "loss", "kl", "rouge_l", "perplexity", "length", "entropy", "grad_norm")
+
+
+@dataclass
+class Result:
+    folder: RunFolder
+    facts: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Result":
+        facts = RunFolder(path).facts()
+        if not (isinstance(facts, dict) and "config" in facts):
+            raise UserError(f"{path} is not a run folder: its run.json is missing, or is not a run's.")
+        if facts["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} has format version {facts['format_version']}. Upgrade alignlib to read it.")
+        return cls(RunFolder(path), facts)
+
+    @classmethod
+    def all_in(cls, path: Path) -> list["Result"]:
+        """The run itself, or those of a sweep or of stages in the order of their starts."""
+        found = []
+        for folder, inner, files in os.walk(path):
+            if "run.json" in files:
+                found.append(cls.read(Path(folder)))
+                inner.clear()
+            inner.sort()
+        return sorted(found, key=lambda result: result.facts["started"])
+
+    @cached_property
+    def curves(self) -> dict[str, Curve]:
+        curves: dict[str, Curve] = defaultdict(list)
+        for line in self.folder.lines("metrics.jsonl"):
+            for name, value in line.items():
+                if name != "step" and isinstance(value, int | float):
+                    curves[name].append((line["step"], value))
+        return dict(curves)
+
+    @cached_property
+    def final(self) -> dict[str, float]:
+        """An evaluation from before the first step is no result."""
+        return {name: curve[-1][1] for name, curve in self.curves.items() if curve[-1][0]}
+
+    @property
+    def steps(self) -> int:
+        return max((curve[-1][0] for curve in self.curves.values()), default=0)
+
+    def held_out(self, step: int | None = None) -> dict[str, tuple[float | None, float | None]]:
+        """Each evaluation metric before training, and after it or at `step`."""
+        found = {name[5:]: dict(curve) for name, curve in self.curves.items() if name.startswith("eval/")}
+        last = step or max((max(values) for values in found.values()), default=0)
+        return {name: (found[name].get(0), found[name].get(last or -1)) for name in by_importance(list(found))}
+
+
+def by_importance(names: Sequence[str]) -> list[str]:
+    return sorted(names, key=lambda name: (*HEADLINES, name.removeprefix("eval/")).index(name.removeprefix("eval/")))
+
+
+def usually_best(metric: str) -> str:
+    return "lowest" if re.search(r"loss|perplexity|(\b|_)(kl|nll)$|bias|^seconds|memory", metric) else "highest"
+
+
+def ranking_metric(results: Sequence[Result], asked: str | None, key: str) -> str:
+    """By default the first that all the finished runs have."""
+    known = {name for result in results for name in result.final}
+    if asked and asked not in known:
+        raise UserError(f"{key}: {asked} was not measured. {suggest(asked, known)}")
+    measured = [each for each in results if each.final]
+    ended = [each for each in measured if each.facts["status"] == "finished"] or measured
+    return asked or next((name for name in RANKING if all(name in each.final for each in ended)), "loss")

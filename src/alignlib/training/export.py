@@ -1,0 +1,92 @@
+"""The trained models as folders: at the end of a run, or later from any checkpoint."""
+
+import logging
+import shutil
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from alignlib.core import storage
+from alignlib.core.errors import UserError
+from alignlib.data.tokenizer_changes import TokenizerChanges
+from alignlib.engines.stepping import EMA
+from alignlib.models.export import Export
+from alignlib.models.loading import ModelSpec
+from alignlib.models.settings import TrainedModelSettings
+from alignlib.models.source import ModelSource
+from alignlib.reporting.model_card import write_card
+from alignlib.store.checkpoint import Checkpoint
+from alignlib.store.folder import RunFolder
+from alignlib.training.context import Session
+
+logger = logging.getLogger(__name__)
+
+
+def export_run(run: Session, folder: RunFolder, step: int) -> None:
+    unfinished = folder.path / ".export"
+    if run.ranks.is_main:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        unfinished.mkdir()
+    try:
+        for role, learner in run.learners.items():
+            for averaged in (False, True)[: 1 + (learner.settings.ema_decay is not None)]:
+                if run.ranks.is_main:
+                    _save(Export(learner.role.spec, learner.weights(averaged)), role, unfinished, "-ema" * averaged)
+                else:
+                    deque(learner.weights(averaged), maxlen=0)  # every rank joins each gather
+        if run.ranks.is_main:
+            for result in (*unfinished.glob("model*"), *unfinished.glob("adapter*")):
+                write_card(result, run.config.tree, step, folder.path, averaged=result.name.endswith("-ema"))
+            folder.set_results_aside()
+            for result in list(unfinished.iterdir()):
+                storage.publish(result, folder.path / result.name)
+    finally:
+        if run.ranks.is_main:
+            shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _save(export: Export, role: str, folder: Path, suffix: str) -> None:
+    if export.network.adapter:
+        export.save_adapter(folder / (("adapter" if role == "policy" else f"{role}-adapter") + suffix))
+    if export.network.value_head and not suffix:
+        export.save_value_head(folder / "critic")
+    export.save_model(folder / (("model" if role == "policy" else role) + suffix))
+
+
+def export_checkpoint(
+    checkpoint: Checkpoint, target: Path, role: str, adapter: bool, base: str | None, averaged: bool = False
+) -> None:
+    """`base` is where the starting model is now, if it has moved."""
+    if not (saved := checkpoint.state["learners"].get(role)):
+        raise UserError(f"{checkpoint.path} has no separate {role}, only {' and '.join(checkpoint.state['learners'])}.")
+    settings = TypeAdapter(TrainedModelSettings).validate_python(saved["model"])
+    if adapter and not settings.uses_lora:
+        raise UserError(f"The {role} was trained in full, so it has no adapter. Leave out --adapter.")
+    if averaged and EMA not in saved["slots"]:
+        raise UserError(f"The {role} was trained with no ema_decay, so it has no moving average. Leave out --ema.")
+    source = ModelSource("model", replace(settings, path=base, revision=None) if base else settings)
+    if Path(source.path).is_absolute() and not Path(source.path).exists():
+        raise UserError(f"The run started from {source.path}, which is gone. Give its new place with --base.")
+    if settings.uses_lora and source.fingerprint != saved["fingerprint"]:
+        if Path(source.path).is_dir() == Path(saved["model"]["path"]).is_absolute():
+            raise UserError(
+                f"{source.path} is not the model that the adapter was trained on. Give that one with --base."
+            )
+        logger.warning(f"A hub model and a folder cannot be compared: make sure that {source.path} is {settings.path}.")
+    source.adopt(TokenizerChanges(**saved["dialect"]))
+    weights = (
+        (name, weight)
+        for name, _, weight in checkpoint.tensors(role, only=EMA if averaged and saved["updates"] else "weight")
+    )
+    export = Export(ModelSpec(source, saved["task"]), weights)
+    unfinished = storage.unused(target.with_name(f".{target.name}"))
+    try:
+        (export.save_adapter if adapter else export.save_model)(unfinished)
+        if role == "policy":
+            state = checkpoint.state
+            write_card(unfinished, state["config"], state["step"], checkpoint.path.absolute().parents[1], averaged)
+        storage.publish(unfinished, target)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
