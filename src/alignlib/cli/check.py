@@ -59,12 +59,12 @@ def _check_file(given: list[str], words: list[str], config_dir: str | None, term
             for request in sweep.known_jobs():
                 _check_job(request, problems)
     except Exception as error:
-        problems.add(f"The check itself failed with {type(error).__name__}: {first_line(error)}")
+        problems.add(UserError(f"The check itself failed with {type(error).__name__}: {first_line(error)}"))
     count, name = len(problems.found), "".join(given) or "The settings"
     verdict = f"{count} problem{'s' * (count > 1)}" if count else "ok"
     terminal.say(f"{name}: {verdict}", style="red" if count else "green")
-    for message in problems.found:
-        terminal.say("  - " + message.replace("\n", "\n    "))
+    for problem in problems.found:
+        terminal.say("  - " + str(problem).replace("\n", "\n    "))
     sys.exit(bool(count))
 
 

@@ -138,7 +138,7 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
         tree["teacher"]["path"] = DEFAULT_TEACHERS.get(str(tree["model"]["path"]))
     paths.anchor(tree)
     for message in secrets.leaks(tree):
-        problems.add(message)
+        problems.add(UserError(message))
     paths.check(tree, problems)
     built = {section: _built(section, schemas[section], tree, defaults, problems) for section in schemas}
     for section, value in built.items():  # as they were understood, so that "0.1" and 0.1 are one setting
@@ -149,10 +149,10 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
     if not all(built[section] for section in ALWAYS):
         problems.refuse()
     config = Config(tree=tree, **built)
-    wrong = set(re.findall(r"^[\w.]*\w", "\n".join(problems.found), re.M))
+    wrong = set(re.findall(r"^[\w.]*\w", "\n".join(map(str, problems.found)), re.M))
     for message in contradictions(config, ROLES):
         if not wrong & set(re.findall(r"[\w.]*\w", message)):  # or it may follow from a default that stands in
-            problems.add(message, *{message.partition(".path needs")[0]} & set(ROLES))
+            problems.add(UserError(message), *{message.partition(".path needs")[0]} & set(ROLES))
     if not (getattr(config.loss, "uses_reference", True) or "reference" in config.metric_sections):
         config.reference = None  # a value has turned it off, such as loss.beta=0
     return config
@@ -162,7 +162,7 @@ def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:
     try:
         tree: Any = OmegaConf.to_container(OmegaConf.merge(defaults, given), resolve=True)
     except OmegaConfBaseException as error:
-        problems.add(f"{error.full_key}: {first_line(error)}")
+        problems.add(UserError(f"{error.full_key}: {first_line(error)}"))
         *parents, last = str(error.full_key).partition("[")[0].split(".")
         holder = functools.reduce(lambda values, key: values.get(key) or {}, parents, given)
         if holder.pop(last, None) is None:
@@ -184,7 +184,7 @@ def _built(section: str, schema: Any, tree: Tree, defaults: Tree, problems: Prob
                 return validated(section, schema, values)
         except UserError as error:
             for line in str(error).splitlines():
-                problems.add(line)
+                problems.add(UserError(line))
             if section in SCALARS:
                 return usual
             named = re.findall(rf"(?:\b{section}| )\.(\w+)", str(error))

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from alignlib.core.errors import Problems
+from alignlib.core.errors import Problem, Problems
 from alignlib.core.trees import Tree, flatten
 
 
@@ -15,17 +15,18 @@ def known_part(given: Mapping[str, Any], root: Tree, sections: Collection[str], 
         for key, value in values.items():
             dotted = f"{prefix}{key}"
             if key not in known and dotted in sections:
-                problems.add(_unused(dotted, root))
+                problems.add(Problem(dotted, _unused(dotted, root)))
             elif key not in known:
                 leaves = flatten(value, f"{dotted}.") if isinstance(value, Mapping) and value else [dotted]
                 for leaf in leaves:
-                    problems.add(f"{leaf} is not a key. {_nearest_key(leaf, root, known, prefix)}")
+                    problems.add(Problem(leaf, f"{leaf} is not a key. {_nearest_key(leaf, root, known, prefix)}"))
             elif not (isinstance(known[key], dict) and known[key]):
                 yield key, value
             elif isinstance(value, Mapping):
                 yield key, dict(sift(value, known[key], f"{dotted}."))
             else:
-                problems.add(f"{dotted} is a section, not a value. Set its keys: {', '.join(known[key])}.", dotted)
+                message = f"{dotted} is a section, not a value. Set its keys: {', '.join(known[key])}."
+                problems.add(Problem(dotted, message), dotted)
 
     return dict(sift(given, root, ""))
 

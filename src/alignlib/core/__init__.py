@@ -1,1 +1,1 @@
-"""What every other package builds on: the registry, errors, the ragged batch, random streams and ranks."""
+"""What every other package builds on: rows and batches, the registry, errors, random streams and storage."""

@@ -11,6 +11,36 @@ class UserError(Exception):
     """A mistake in the settings or the input. The message names the place and the fix."""
 
 
+class Problem(UserError):
+    """A mistake in one setting. It carries its dotted `key`, so that no code has to read the message.
+
+    `also` lists any other keys that take part in it. The message is complete without them: it names the key and the fix.
+    """
+
+    def __init__(self, key: str, message: str, also: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.key = key
+        self.also = tuple(also)
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.key, *self.also)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.key, str(self), self.also)  # errors travel between ranks
+
+
+class SeveralErrors(UserError):
+    """Mistakes that are raised together, one to a line."""
+
+    def __init__(self, errors: Iterable[UserError]) -> None:
+        self.errors = list(errors)
+        super().__init__("\n".join(map(str, self.errors)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.errors,)
+
+
 class RunError(Exception):
     """A correctly described run that could not go on."""
 
@@ -48,24 +78,41 @@ def under_key(usual: str, actual: str) -> Iterator[None]:
 Tolerance = Callable[[], AbstractContextManager[Any]]  # around work that later checks can do without
 
 
+def separate(error: UserError) -> list[UserError]:
+    """The single mistakes that an error stands for."""
+    return error.errors if isinstance(error, SeveralErrors) else [error]
+
+
 class Problems:
-    """Mistakes that are reported together."""
+    """Collects mistakes, so that the user hears of them all at once."""
 
     def __init__(self) -> None:
-        self.found: list[str] = []
-        self.broken: set[str] = set()  # the config sections that cannot be used as they stand
+        self.found: list[UserError] = []
+        self.broken: set[str] = set()  # the config sections and keys that cannot be used as they stand
 
-    def add(self, message: str, *broken: str) -> None:
-        self.found += [message] * (message not in self.found)
+    @property
+    def keys(self) -> set[str]:
+        """The keys that have a mistake of their own."""
+        return {error.key for error in self.found if isinstance(error, Problem)}
+
+    def add(self, error: UserError, *broken: str) -> None:
+        """Adds each mistake of `error`, unless another check has already said the same."""
+        for mistake in separate(error):
+            if str(mistake) not in map(str, self.found):
+                self.found.append(mistake)
         self.broken.update(broken)
 
     @contextmanager
     def noted(self, *broken: str) -> Iterator[None]:
+        """Collects a `UserError` of the block, and goes on after it."""
         try:
             yield
         except UserError as error:
-            self.add(str(error), *broken)
+            self.add(error, *broken)
 
     def refuse(self) -> None:
+        """Raises all that was collected, if anything was."""
+        if len(self.found) == 1:
+            raise self.found[0]
         if self.found:
-            raise UserError("\n".join(self.found))
+            raise SeveralErrors(self.found)

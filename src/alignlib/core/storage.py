@@ -1,7 +1,8 @@
-"""Writing so that a crash, or a loss of power, leaves the old state or the new one."""
+"""Atomic and versioned storage. A crash, or a loss of power, leaves the old state or the new one."""
 
 import fcntl
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,11 +20,34 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_text(path: Path, text: str) -> None:
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yields a hidden path to write to. When the block ends well, that file replaces `path`."""
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-    unfinished.write_text(text, encoding="utf-8")
-    sync(unfinished)
-    unfinished.replace(path)
+    try:
+        yield unfinished
+        sync(unfinished)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Writes a text file atomically."""
+    with atomic_file(path) as unfinished:
+        unfinished.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yields a new hidden folder to fill. When the block ends well it becomes `path`, and otherwise it is removed."""
+    unfinished = unused(path.with_name(f".{path.name}"))
+    unfinished.mkdir(parents=True)
+    try:
+        yield unfinished
+        publish(unfinished, path)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)  # on a full disk, this makes room to say so
 
 
 def publish(unfinished: Path, path: Path) -> None:
@@ -32,6 +56,12 @@ def publish(unfinished: Path, path: Path) -> None:
         sync(inner)
     unfinished.rename(path)
     sync(path.parent)
+
+
+def check_version(path: Path, found: int, known: int) -> None:
+    """Refuses stored data whose format version is newer than the one that this release knows."""
+    if found > known:
+        raise UserError(f"{path} has format version {found}. Upgrade alignlib to read it.")
 
 
 def unused(path: Path) -> Path:
@@ -45,7 +75,10 @@ def unused(path: Path) -> Path:
 
 @contextmanager
 def one_at_a_time(path: Path, key: str) -> Iterator[None]:
-    """Ranks and jobs wait here while the first makes `path`. The kernel frees the lock however that one ends."""
+    """A file lock: ranks and jobs wait here while the first makes `path`. `key` is the setting that chose its folder.
+
+    The kernel frees the lock however its holder ends.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = path.with_name(f".{path.name}.lock").open("a")

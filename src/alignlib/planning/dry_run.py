@@ -7,7 +7,7 @@ from pathlib import Path
 
 from alignlib.config.compose.request import Request
 from alignlib.config.config import ROLES, Config
-from alignlib.core.errors import Problems
+from alignlib.core.errors import Problems, UserError
 from alignlib.planning.placeholders import leave_folders
 
 
@@ -29,8 +29,9 @@ def dry_run(request: Request, everything: Problems) -> Iterator[tuple[str, Confi
             if config:
                 yield name, config, problems, Path(scratch, name or "run")
             failed += [f"{scratch}/{name}/"] * (not config or "model" in problems.broken)
-            for message in problems.found:
-                everything.add(f"Stage {name}: " * bool(name) + message.replace(f"{scratch}/", "stage:"))
+            for problem in problems.found:
+                message = str(problem).replace(f"{scratch}/", "stage:")
+                everything.add(UserError(f"Stage {name}: {message}" if name else message))
 
 
 def checked(request: Request) -> list[Config]:

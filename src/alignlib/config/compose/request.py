@@ -190,7 +190,7 @@ class Request:
             elif group == "algorithm":  # it decides which keys there are
                 raise self._no_such_preset(group, name)
             else:
-                problems.add(str(self._no_such_preset(group, name)), group)
+                problems.add(self._no_such_preset(group, name), group)
                 for each in (values, beneath):
                     each.pop(group, None)
         return entries
