@@ -105,7 +105,8 @@ def load_network(
 def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[nn.Parameter]]:
     """Also returns the weights of a score head that the checkpoint did not have."""
     source = spec.source
-    options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
+    # On a GPU, transformers would by default download kernels from the hub and run them, and fail when offline.
+    options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True, "use_kernels": False}
     if spec.packs:
         options["attn_implementation"] = IMPLEMENTATION
     if source.settings.quantization != "none":
