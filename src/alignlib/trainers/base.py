@@ -1,4 +1,4 @@
-"""What a trainer is, and the run as it sees it."""
+"""The base classes of trainers, and the context through which a trainer uses the run."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alignlib.core.batch import Batch
 from alignlib.core.bounds import Count
+from alignlib.core.errors import Problem
 from alignlib.core.streams import Key
 from alignlib.data.settings import Kind, Stage
 from alignlib.losses.base import Loss
@@ -18,41 +19,57 @@ from alignlib.losses.language import cross_entropy, perplexity
 if TYPE_CHECKING:
     from alignlib.engines.role import Role
 
-Statistics = Mapping[str, float]
+Statistics = Mapping[str, float]  # the terms that the losses of one update returned, over the whole batch
 
 
-class Run(Protocol):
-    """Every call takes the whole batch and gives every rank the same result, so a trainer needs no distributed code."""
+class TrainerContext(Protocol):
+    """All that a trainer may use of a run. alignlib makes it, and passes it to a trainer's methods as `run`.
 
-    policy: Role
-    reference: Role
-    critic: Role  # the policy itself, where the critic is a head on it
-    teacher: Role
-    loss: Any  # of the trainer's `loss_family`
-    buffer: Any  # of its `buffer_family`
-    steps_done: int
-    total_steps: int
+    Every method takes the whole batch and gives every rank the same result, so a trainer needs no distributed code.
+    In return, every rank must make the same calls in the same order. The tensors that come back are on the CPU.
+    Other than `policy`, a model or component exists only if the trainer's `sections` names it.
+    """
+
+    policy: Role  # the model that is trained; in distillation, the student
+    reference: Role  # a frozen model, by default the policy as it started
+    critic: Role  # the value model; the same object as `policy` when it is a head on the policy
+    teacher: Role  # the frozen model that is distilled
+    loss: Any  # the loss that the user chose, of the trainer's `loss_family`
+    buffer: Any  # the buffer that the user chose, of the trainer's `buffer_family`
+    steps_done: int  # the number of finished steps, so 0 during the first
+    total_steps: int  # the number of steps in the whole run
 
     def sample(self, prompts: Batch, teacher_mix: float = 0.0) -> Batch:
-        """The policy's responses, which are also logged."""
+        """Samples one response to each prompt from the policy, and logs the responses and their lengths.
 
-    def with_responses(self, prompts: Batch) -> Batch:
-        """For each prompt, a row from each of the trainer's `responders`."""
-
-    def held_out(self) -> Batch:
-        """The held-out rows with their replies. It is empty if they have none."""
+        The result has the column `old_log_probs`, [targets]. With `teacher_mix`, that share of the distribution
+        which is sampled is the teacher's. `policy.sample` does the same without logging.
+        """
 
     def score(self, rollout: Batch, logged: bool = True) -> Batch:
-        """The rows that the reward could score, with `scores`."""
+        """Scores responses with the run's reward, and logs them and their mean reward unless `logged` is false.
 
-    def spare_prompts(self, count: int, key: Key) -> Batch:
-        """Training prompts drawn at random, which leaves the order of the steps' own as it is."""
-
-    def experience(self, prompts: Batch) -> Batch:
-        """What an on-policy trainer's `experience` gives, or gave in the job that stored it."""
+        The result has the column `scores`, [rows]. Rows that the reward could not score are left out, so the
+        result may be shorter than `rollout`, or empty.
+        """
 
     def with_reference(self, batch: Batch) -> Batch:
-        """With `reference_log_probs`, each row's sum, unless the loss needs no reference."""
+        """Adds the column `reference_log_probs`, [rows]: the reference's log-probability of each whole response.
+
+        The batch comes back unchanged if the run's loss has `uses_reference = False`.
+        """
+
+    def with_responses(self, prompts: Batch) -> Batch:
+        """The responses that were sampled before training: for each prompt, one row for each of `responders`."""
+
+    def held_out(self) -> Batch:
+        """The held-out rows with the data's own replies. The batch is empty if the data has no replies."""
+
+    def spare_prompts(self, count: int, key: Key) -> Batch:
+        """Draws `count` training prompts at random by `key`, without changing which prompts later steps get."""
+
+    def experience(self, prompts: Batch) -> Batch:
+        """The result of an `OnPolicyTrainer`'s `experience`: made now, or read from a rollout job's files."""
 
     def update(
         self,
@@ -62,56 +79,83 @@ class Run(Protocol):
         pretraining: Loss = cross_entropy,
         **losses: Loss,
     ) -> Statistics:
-        """One optimizer step of each named role on its loss, or of none if `unless` holds of the losses' statistics.
+        """Makes one optimizer update of each named role, as in `update(batch, policy=loss, critic=value_loss)`.
 
-        Where the run has a `pretrain` corpus, the policy also learns from one batch of it, by the loss `pretraining`.
-        A critic that is a head on the policy, when it alone is named, moves only that head.
+        It logs and returns the terms of the losses. The update is skipped if `unless` is true of those terms.
+        If the run has a `pretrain` corpus, the policy also learns from one batch of it, by the loss `pretraining`.
+        If only `critic` is named and it is a head on the policy, only that head moves.
         """
 
     def log(self, **metrics: Any) -> None:
-        """Adds numbers to this step's line. A name given several times is averaged."""
+        """Adds numbers to this step's metrics. A name that is given several times in a step is averaged."""
+
+
+Run = TrainerContext  # its released name
 
 
 class Trainer:
-    # The config sections that it uses beyond those of every run, with any values that differ from their defaults.
+    """The base class of algorithms. A subclass is a dataclass, whose fields are the keys under `algorithm`.
+
+    alignlib builds the trainer from the config on every rank, calls `step` with each batch of the training data,
+    and calls `evaluate` with the held-out rows. The class variables say what the algorithm needs.
+    """
+
     sections: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """The config sections that it uses beyond those of every run, each with any defaults that it changes.
+
+    They are `loss`, `buffer`, `reward`, `sampling`, `reference`, `critic`, `critic_optimizer`, `teacher` and
+    `pretrain`. `{"loss": {"name": "sigmoid"}, "reference": {}, "optimizer": {"lr": 1e-6}}` is DPO's.
+    """
     takes: ClassVar[Kind] = "prompts"
-    stage: ClassVar[Stage] = "rl"  # whose part of `data.shares` it gets
+    """The rows of its batches: `prompts`, `replies`, `text`, `pairs`, `whole pairs` or `labelled replies`."""
+    stage: ClassVar[Stage] = "rl"  # the part of `data.shares` that it trains on: `sft`, `reward` or `rl`
     loss_family: ClassVar[str] = "policy"  # the `family` of the losses that it can use
-    buffer_family: ClassVar[str] = "on-policy"
-    encoder_decoders: ClassVar[bool] = False
+    buffer_family: ClassVar[str] = "on-policy"  # the `family` of the buffers that it can use
+    encoder_decoders: ClassVar[bool] = False  # whether it can train a model such as T5
     responders: ClassVar[tuple[str, ...]] = ()  # the roles that answer every prompt before training starts
-    reads_teacher_logits: ClassVar[bool] = False
+    reads_teacher_logits: ClassVar[bool] = False  # if so, the teacher must share the policy's tokenizer
 
     @property
     def validates(self) -> bool:
-        """Whether held-out rows steer its training."""
+        """Whether `step` reads the held-out rows, so that they affect what is learnt."""
         return False
 
     @property
     def batches_per_step(self) -> int:
+        """The number of batches of `train.batch_size` examples that `step` gets at once."""
         return 1
 
     @property
     def idle_steps(self) -> int:
-        """The first steps, in which the policy does not learn."""
+        """The number of steps at the start in which the policy is not updated. Its schedule leaves them out."""
         return 0
 
-    def contradiction(self, config: Mapping[str, Any]) -> str | None:
-        """What is wrong between its settings and the run's others, with the fix."""
+    def contradiction(self, config: Mapping[str, Any]) -> Problem | str | None:
+        """Checks the trainer's settings against the whole config, which is given as nested dictionaries.
+
+        Returns a `Problem`, or its message alone, if they cannot hold together. The message names the fix.
+        """
         return None
 
-    def step(self, run: Run, batch: Batch, /) -> None:
+    def check_loss(self, loss: Any) -> None:
+        """Raises `Problem("loss.name", ...)` if the trainer cannot use this loss. No model has loaded yet."""
+
+    def step(self, run: TrainerContext, batch: Batch, /) -> None:
+        """Trains on one batch, usually with one call of `run.update`."""
         raise NotImplementedError
 
-    def evaluate(self, run: Run, batch: Batch, /) -> None:
-        """Logs metrics of the held-out rows, and changes nothing."""
+    def evaluate(self, run: TrainerContext, batch: Batch, /) -> None:
+        """Logs metrics of the held-out rows, whose names get the prefix `eval/`. It must change no state."""
         raise NotImplementedError
 
 
 @dataclass
 class OnPolicyTrainer(Trainer):
-    """Its step has two halves, which separate jobs can do."""
+    """The base class of algorithms that learn from the policy's own samples through a buffer, as PPO does.
+
+    A subclass writes `experience`, `learn` and `evaluate`, and names `buffer` and `sampling` in its `sections`.
+    With `buffer=disk`, separate jobs can then do the two halves of its step.
+    """
 
     encoder_decoders: ClassVar[bool] = True
 
@@ -123,25 +167,29 @@ class OnPolicyTrainer(Trainer):
 
     @property
     def responses_per_prompt(self) -> int:
+        """The number of rows that `experience` makes of each prompt, from which a step's updates are counted."""
         return 1
 
-    def step(self, run: Run, prompts: Batch) -> None:
+    def step(self, run: TrainerContext, prompts: Batch) -> None:
         if experience := run.experience(prompts):
             run.buffer.add(experience)
             self.learn(run)
 
-    def experience(self, run: Run, prompts: Batch) -> Batch:
-        """Responses, with all that `learn` needs to know of them. It moves no weight."""
+    def experience(self, run: TrainerContext, prompts: Batch) -> Batch:
+        """Samples responses, and adds every column that `learn` needs. It must not update a model."""
         raise NotImplementedError
 
-    def learn(self, run: Run) -> None:
-        """Updates on the buffer's batches. It uses neither the reward nor the reference."""
+    def learn(self, run: TrainerContext) -> None:
+        """Updates on each of `run.buffer.batches()`. It must not use the reward or the reference."""
         raise NotImplementedError
 
 
 @dataclass
 class OfflineTrainer(Trainer):
-    """Its rows are known beforehand, and so the reference's log-probabilities can be."""
+    """The base class of algorithms that compare the policy with a reference on fixed rows, as DPO and KTO do.
+
+    The rows are known before training, so `run.with_reference` can read log-probabilities that were stored then.
+    """
 
     stage: ClassVar = "reward"
     encoder_decoders: ClassVar = True
@@ -151,16 +199,21 @@ class OfflineTrainer(Trainer):
 
 
 class Distiller(Trainer):
+    """The base class of algorithms that learn from a teacher. A subclass writes `step`.
+
+    All distillers evaluate in the same way, so that their runs can be compared.
+    """
+
     sections: ClassVar[dict[str, Any]] = {"teacher": {}, "optimizer": {"lr": 5e-5}}
     stage: ClassVar = "sft"
     encoder_decoders: ClassVar[bool] = True
     reads_teacher_logits: ClassVar = True
 
-    def evaluate(self, run: Run, batch: Batch, /) -> None:
+    def evaluate(self, run: TrainerContext, batch: Batch, /) -> None:
         self.evaluate_replies(run, Distillation(ForwardKL(), ratio=0))
 
-    def evaluate_replies(self, run: Run, loss: Loss) -> None:
-        """The same for every method, so that they can be compared: on the data's own replies, at temperature 1."""
+    def evaluate_replies(self, run: TrainerContext, loss: Loss) -> None:
+        """Logs `loss`, its perplexity and any divergence on the held-out replies, at temperature 1."""
         if replies := run.held_out():
             terms = run.policy.measure(replies, loss)
             run.log(loss=terms["loss"], perplexity=perplexity(terms["loss"]))

@@ -9,7 +9,7 @@ from alignlib.core.bounds import Count, Fraction, NonNegative
 from alignlib.core.registry import register
 from alignlib.core.streams import stream
 from alignlib.losses.language import cross_entropy
-from alignlib.trainers.base import Run
+from alignlib.trainers.base import TrainerContext
 from alignlib.trainers.kd import KD
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class DistiLLM(KD):
     def phi(self) -> float:
         return min(self.threshold + 0.1 * self.raises, 1.0)
 
-    def step(self, run: Run, batch: Batch) -> None:
+    def step(self, run: TrainerContext, batch: Batch) -> None:
         if self.validate_every and run.steps_done % self.validate_every == 0:
             loss = run.policy.measure(run.held_out(), cross_entropy)["loss"]
             run.log(validation_loss=loss)

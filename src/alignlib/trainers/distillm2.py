@@ -14,7 +14,7 @@ from alignlib.core.registry import register
 from alignlib.losses.base import Logits, Outputs
 from alignlib.losses.divergences import mixture
 from alignlib.losses.kl import exact_kl
-from alignlib.trainers.base import Distiller, Run
+from alignlib.trainers.base import Distiller, TrainerContext
 
 
 @register("trainer", "distillm2")
@@ -33,7 +33,7 @@ class DistiLLM2(Distiller):
             raise UserError("algorithm.gap_steps acts only with algorithm.adaptive_skew=true. Set it.")
         self.gaps: list[list[float]] = []  # each side's mean, in each of those steps
 
-    def step(self, run: Run, prompts: Batch) -> None:
+    def step(self, run: TrainerContext, prompts: Batch) -> None:
         pairs = run.with_responses(prompts)
         weight = 1 + 0.5 * min(1, 2 * run.steps_done / run.total_steps) if self.rising_weight else 1.0
         alphas, lengths = self.skews(run, pairs), torch.tensor(pairs.lengths)
@@ -58,7 +58,7 @@ class DistiLLM2(Distiller):
         author, other = torch.where(by_student, log_q, log_p), torch.where(by_student, log_p, log_q)
         return {"loss": batch["weight"][logits.at] * exact_kl(author, mixture(author.detach(), other, alpha))}
 
-    def skews(self, run: Run, pairs: Batch) -> torch.Tensor:
+    def skews(self, run: TrainerContext, pairs: Batch) -> torch.Tensor:
         alphas = torch.full([len(pairs)], self.alpha)
         if not self.adaptive_skew:
             return alphas

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from alignlib.core.batch import Batch
 from alignlib.core.registry import register
-from alignlib.trainers.base import OfflineTrainer, Run
+from alignlib.trainers.base import OfflineTrainer, TrainerContext
 
 
 @register("trainer", "dpo")
@@ -15,8 +15,8 @@ class DPO(OfflineTrainer):
     takes: ClassVar = "pairs"
     loss_family: ClassVar = "preference"
 
-    def step(self, run: Run, pairs: Batch) -> None:
+    def step(self, run: TrainerContext, pairs: Batch) -> None:
         run.update(run.with_reference(pairs), policy=run.loss)
 
-    def evaluate(self, run: Run, pairs: Batch) -> None:
+    def evaluate(self, run: TrainerContext, pairs: Batch) -> None:
         run.log(**run.policy.measure(run.with_reference(pairs), run.loss))

@@ -11,7 +11,7 @@ from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.advantages import group_relative, leave_one_out, tied
 from alignlib.losses.ppo import drift
-from alignlib.trainers.base import OnPolicyTrainer, Run
+from alignlib.trainers.base import OnPolicyTrainer, TrainerContext
 
 
 @dataclass
@@ -31,25 +31,25 @@ class CriticFree(OnPolicyTrainer):
     def responses_per_prompt(self) -> int:
         return self.group_size
 
-    def groups(self, run: Run, prompts: Batch) -> Batch:
+    def groups(self, run: TrainerContext, prompts: Batch) -> Batch:
         rollout = run.score(run.policy.sample(prompts.repeated(self.group_size)))
         run.log(tied_groups=1 - len(untied(rollout)["group"].unique()) / len(prompts))
         return rollout
 
-    def with_reference(self, run: Run, rollout: Batch) -> Batch:
+    def with_reference(self, run: TrainerContext, rollout: Batch) -> Batch:
         if not (rollout and run.loss.uses_reference):
             return rollout
         log_probs = run.reference.log_probs(rollout)
         run.log(kl=(rollout["old_log_probs"] - log_probs).sum() / len(rollout))
         return rollout.with_tokens(reference_log_probs=log_probs)
 
-    def learn(self, run: Run) -> None:
+    def learn(self, run: TrainerContext) -> None:
         for index, batch in enumerate(run.buffer.batches()):
             statistics = run.update(batch, policy=lambda outputs, part: run.loss(outputs, part) | drift(outputs, part))
             if index == 0:
                 run.log(sampler_gap=statistics["log_prob_gap"])
 
-    def evaluate(self, run: Run, prompts: Batch) -> None:
+    def evaluate(self, run: TrainerContext, prompts: Batch) -> None:
         self.with_reference(run, run.score(run.policy.sample(prompts)))
 
 
@@ -59,7 +59,7 @@ class GRPO(CriticFree):
     sections: ClassVar = CriticFree.sections | {"loss": {"name": "grpo"}}
     loss_family: ClassVar = "group"
 
-    def experience(self, run: Run, prompts: Batch) -> Batch:
+    def experience(self, run: TrainerContext, prompts: Batch) -> Batch:
         rollout = self.groups(run, prompts)
         if run.loss.resample:
             rollout = self.resampled(run, prompts, untied(rollout))
@@ -76,7 +76,7 @@ class GRPO(CriticFree):
             rollout = run.policy.for_row_ratios(rollout)
         return self.with_reference(run, rollout)
 
-    def resampled(self, run: Run, prompts: Batch, kept: Batch) -> Batch:
+    def resampled(self, run: TrainerContext, prompts: Batch, kept: Batch) -> Batch:
         """DAPO's dynamic sampling: other prompts take the places of tied groups, which teach nothing."""
         drawn = 0
         for attempt in range(run.loss.resample):
@@ -96,7 +96,7 @@ class RLOO(CriticFree):
 
     group_size: Several = 2
 
-    def experience(self, run: Run, prompts: Batch) -> Batch:
+    def experience(self, run: TrainerContext, prompts: Batch) -> Batch:
         if not (rollout := self.with_reference(run, run.policy.for_row_ratios(self.groups(run, prompts)))):
             return rollout
         rewards = rollout["scores"]

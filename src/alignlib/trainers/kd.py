@@ -8,7 +8,7 @@ from alignlib.core.bounds import Fraction, Positive
 from alignlib.core.registry import register
 from alignlib.core.streams import stream
 from alignlib.losses.distillation import Distillation
-from alignlib.trainers.base import Distiller, Run
+from alignlib.trainers.base import Distiller, TrainerContext
 
 
 @register("trainer", "kd")
@@ -21,10 +21,10 @@ class KD(Distiller):
     kd_ratio: Fraction = 0.5  # the weight of the divergence; the rest is the cross-entropy's
     temperature: Positive = 1.0
 
-    def step(self, run: Run, batch: Batch) -> None:
+    def step(self, run: TrainerContext, batch: Batch) -> None:
         self.distil(run, batch, self.kd_ratio)
 
-    def distil(self, run: Run, batch: Batch, ratio: float = 1.0) -> None:
+    def distil(self, run: TrainerContext, batch: Batch, ratio: float = 1.0) -> None:
         """By default with no cross-entropy, which on its own samples would teach the student to imitate itself."""
         run.update(replace(batch, temperature=1.0), policy=Distillation(run.loss, ratio, self.temperature))
 
@@ -36,7 +36,7 @@ class GKD(KD):
 
     lam: Fraction = 0.5  # the share of steps that train on fresh samples of the student
 
-    def step(self, run: Run, batch: Batch) -> None:
+    def step(self, run: TrainerContext, batch: Batch) -> None:
         on_policy = stream(*batch.key, "on-policy").random() < self.lam
         run.log(sampled=on_policy)
         if on_policy:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from alignlib.core.batch import Batch
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
-from alignlib.trainers.base import OfflineTrainer, Run
+from alignlib.trainers.base import OfflineTrainer, TrainerContext
 
 
 @register("trainer", "kto")
@@ -16,13 +16,13 @@ class KTO(OfflineTrainer):
     takes: ClassVar = "labelled replies"
     loss_family: ClassVar = "unpaired"
 
-    def step(self, run: Run, batch: Batch) -> None:
+    def step(self, run: TrainerContext, batch: Batch) -> None:
         run.update(self.with_baseline(run, batch), policy=run.loss)
 
-    def evaluate(self, run: Run, batch: Batch) -> None:
+    def evaluate(self, run: TrainerContext, batch: Batch) -> None:
         run.log(**run.policy.measure(self.with_baseline(run, batch), run.loss))
 
-    def with_baseline(self, run: Run, batch: Batch) -> Batch:
+    def with_baseline(self, run: TrainerContext, batch: Batch) -> Batch:
         """The labelled rows, and the estimate of the KL that their gains are measured from."""
         batch = run.with_reference(batch)
         labelled, mismatched = batch.side(0), batch.side(1)

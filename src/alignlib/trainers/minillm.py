@@ -15,7 +15,7 @@ from alignlib.losses.advantages import discounted_returns, whiten
 from alignlib.losses.base import Outputs
 from alignlib.losses.distillation import Distillation
 from alignlib.losses.divergences import ForwardKL, ReverseKL, mixture
-from alignlib.trainers.base import Distiller, OnPolicyTrainer, Run
+from alignlib.trainers.base import Distiller, OnPolicyTrainer, TrainerContext
 
 
 @register("trainer", "minillm-kd")
@@ -44,7 +44,7 @@ class MiniLLM(Distiller, OnPolicyTrainer):
             return "Here algorithm.kd_ratio acts only on pretraining text. Set pretrain.path."
         return None
 
-    def experience(self, run: Run, prompts: Batch) -> Batch:
+    def experience(self, run: TrainerContext, prompts: Batch) -> Batch:
         rollout = run.sample(prompts, teacher_mix=self.teacher_mix)
         log_q = rollout["old_log_probs"]
         log_p = rollout["teacher_log_probs"] if self.teacher_mix else run.teacher.log_probs(rollout)
@@ -54,7 +54,7 @@ class MiniLLM(Distiller, OnPolicyTrainer):
         # Measured from the mixture, PPO's ratio is the importance weight times the student's own ratio.
         return rollout.with_tokens(advantages=whiten(returns), old_log_probs=log_sampled)
 
-    def learn(self, run: Run) -> None:
+    def learn(self, run: TrainerContext) -> None:
         for batch in run.buffer.batches():
             run.update(batch, policy=partial(self.loss, run), pretraining=Distillation(ForwardKL(), self.kd_ratio))
 
@@ -64,13 +64,13 @@ class MiniLLM(Distiller, OnPolicyTrainer):
         clipped = rewards.clamp(-self.reward_clip, self.reward_clip) if self.reward_clip else rewards
         return mixture(log_p, log_q, self.teacher_mix), clipped
 
-    def loss(self, run: Run, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+    def loss(self, run: TrainerContext, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         terms = run.loss(outputs, batch)
         if not self.single_step:
             return terms
         step = Distillation(ReverseKL())(outputs, batch)["loss"]
         return terms | {"loss": terms["loss"] + step, "single_step_kl": step}
 
-    def evaluate(self, run: Run, prompts: Batch) -> None:
+    def evaluate(self, run: TrainerContext, prompts: Batch) -> None:
         super().evaluate(run, prompts)
         run.log(reverse_kl=run.policy.measure(run.sample(prompts), Distillation(ReverseKL()))["loss"])

@@ -14,7 +14,7 @@ from alignlib.losses.advantages import ScoreShaping, gae, whiten
 from alignlib.losses.base import Outputs
 from alignlib.losses.kl import KLPenalty
 from alignlib.losses.ppo import clipped_value_loss, drift
-from alignlib.trainers.base import OnPolicyTrainer, Run, Statistics
+from alignlib.trainers.base import OnPolicyTrainer, Statistics, TrainerContext
 
 
 @register("trainer", "ppo")
@@ -47,7 +47,7 @@ class PPO(OnPolicyTrainer):
     def idle_steps(self) -> int:
         return self.critic_warmup_steps
 
-    def experience(self, run: Run, prompts: Batch) -> Batch:
+    def experience(self, run: TrainerContext, prompts: Batch) -> Batch:
         rollout = self.roll_out(run, prompts)
         if not rollout:
             return rollout
@@ -62,7 +62,7 @@ class PPO(OnPolicyTrainer):
         self.kl.adapt(rollout["log_ratio"].sum().item() / len(rollout), len(rollout))
         return rollout.with_tokens(advantages=advantages, returns=returns, old_values=values)
 
-    def learn(self, run: Run) -> None:
+    def learn(self, run: TrainerContext) -> None:
         policy_loss, value_loss = partial(self.policy_loss, run), partial(self.value_loss, run)
         for index, batch in enumerate(run.buffer.batches()):
             if run.steps_done < self.critic_warmup_steps:
@@ -74,10 +74,10 @@ class PPO(OnPolicyTrainer):
             if self.too_far(statistics):
                 break
 
-    def evaluate(self, run: Run, prompts: Batch) -> None:
+    def evaluate(self, run: TrainerContext, prompts: Batch) -> None:
         self.roll_out(run, prompts)
 
-    def roll_out(self, run: Run, prompts: Batch) -> Batch:
+    def roll_out(self, run: TrainerContext, prompts: Batch) -> Batch:
         rollout = run.score(run.policy.sample(prompts))
         if not rollout:
             return rollout
@@ -85,10 +85,10 @@ class PPO(OnPolicyTrainer):
         run.log(kl=log_ratio.sum() / len(rollout))
         return rollout.with_tokens(log_ratio=log_ratio)
 
-    def policy_loss(self, run: Run, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+    def policy_loss(self, run: TrainerContext, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         return run.loss(outputs, batch) | drift(outputs, batch)
 
-    def value_loss(self, run: Run, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+    def value_loss(self, run: TrainerContext, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         loss = batch.token_mean(
             clipped_value_loss(outputs.values, batch["old_values"], batch["returns"], self.value_clip)
         )

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from alignlib.core.batch import Batch
 from alignlib.core.registry import register
-from alignlib.trainers.base import Run, Trainer
+from alignlib.trainers.base import Trainer, TrainerContext
 
 
 @register("trainer", "reward-model")
@@ -16,8 +16,8 @@ class RewardModelling(Trainer):
     stage: ClassVar = "reward"
     loss_family: ClassVar = "ranking"
 
-    def step(self, run: Run, pairs: Batch) -> None:
+    def step(self, run: TrainerContext, pairs: Batch) -> None:
         run.update(pairs, policy=run.loss)
 
-    def evaluate(self, run: Run, pairs: Batch) -> None:
+    def evaluate(self, run: TrainerContext, pairs: Batch) -> None:
         run.log(**run.policy.measure(pairs, run.loss))

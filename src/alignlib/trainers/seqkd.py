@@ -6,7 +6,7 @@ from typing import ClassVar
 from alignlib.core.batch import Batch
 from alignlib.core.registry import register
 from alignlib.losses.language import cross_entropy
-from alignlib.trainers.base import Distiller, Run
+from alignlib.trainers.base import Distiller, TrainerContext
 
 
 @register("trainer", "seqkd")
@@ -16,8 +16,8 @@ class SeqKD(Distiller):
     responders: ClassVar = ("teacher",)
     reads_teacher_logits: ClassVar = False
 
-    def step(self, run: Run, prompts: Batch) -> None:
+    def step(self, run: TrainerContext, prompts: Batch) -> None:
         run.update(run.with_responses(prompts), policy=cross_entropy)
 
-    def evaluate(self, run: Run, batch: Batch) -> None:
+    def evaluate(self, run: TrainerContext, batch: Batch) -> None:
         self.evaluate_replies(run, cross_entropy)

@@ -7,7 +7,7 @@ from alignlib.core.batch import Batch
 from alignlib.core.registry import register
 from alignlib.data.settings import Kind
 from alignlib.losses.language import cross_entropy, perplexity
-from alignlib.trainers.base import Run, Trainer
+from alignlib.trainers.base import Trainer, TrainerContext
 
 
 @register("trainer", "sft")
@@ -18,10 +18,10 @@ class SFT(Trainer):
     stage: ClassVar = "sft"
     encoder_decoders: ClassVar = True
 
-    def step(self, run: Run, batch: Batch) -> None:
+    def step(self, run: TrainerContext, batch: Batch) -> None:
         run.log(perplexity=perplexity(run.update(batch, policy=cross_entropy)["loss"]))
 
-    def evaluate(self, run: Run, batch: Batch) -> None:
+    def evaluate(self, run: TrainerContext, batch: Batch) -> None:
         loss = run.policy.measure(batch, cross_entropy)["loss"]
         run.log(loss=loss, perplexity=perplexity(loss))
 
