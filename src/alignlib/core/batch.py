@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from alignlib.core.errors import UserError
+from alignlib.core.hashing import hash_of
 from alignlib.core.lazy import torch
 from alignlib.core.streams import Key
 
@@ -16,34 +18,65 @@ Message = dict[str, Any]  # a turn of a chat: `role`, `content`, and perhaps `to
 
 @dataclass(frozen=True)
 class Record:
-    """The prompt of one row of a data source, as text."""
+    """One row of a data source, as text: its prompt, its columns and its reference answers.
+
+    The data loader makes it. Every `Row` that comes from that row of data carries it, sampled rows included, so a
+    reward can read it as `row.record`.
+
+    Attributes:
+        prompt: The prompt as one text, with no chat template. A chat of several turns is written as a transcript.
+        columns: The raw row, by column name.
+        origin: The file and line that the row came from, for error messages.
+        messages: The prompt's turns. It is empty if the prompt is a plain text; `conversation` covers both cases.
+        tools: The tools that the model may call, in OpenAI's format.
+        references: The replies that the row gives as right: its completion, each of a list of completions, or the
+            chosen side of a pair. It is empty if the row has none, is labelled bad, or has a malformed reply.
+    """
 
     prompt: str
     columns: Mapping[str, Any] = field(default_factory=dict)
-    origin: str = ""  # the file and row, for messages
-    messages: Sequence[Message] = ()  # where the prompt is more than a text
+    origin: str = ""
+    messages: Sequence[Message] = ()
     tools: Sequence[Any] = ()
+    references: Sequence[str] = ()
 
     @property
     def conversation(self) -> list[Message]:
+        """The prompt as a list of messages. A plain text becomes one turn of the user."""
         return list(self.messages) or [{"role": "user", "content": self.prompt}]
 
 
 @dataclass(frozen=True)
 class Row:
+    """One sequence of token ids: a prompt and its response.
+
+    The data loader and the sampler make rows, and a trainer may make its own. The *targets* of a row are the tokens
+    that a loss sees: those of the response, except for the `ignored` spans.
+
+    Attributes:
+        prompt: The ids that the model reads first. They are never targets.
+        response: The ids that follow, with the stop token if there is one. It is empty before sampling.
+        stopped: Whether the response ended by itself, rather than at a length limit.
+        record: The row of data that this came from.
+        ignored: The `(start, end)` of each span of the response that is read but not trained, such as a user's turn
+            between two replies. They are in ascending order, count from the response's start, and exclude `end`.
+        keeps_end: Whether a stop string ended the response, so that its last token is text and not a stop token.
+    """
+
     prompt: list[int]
-    response: list[int] = field(default_factory=list)  # with the stop token if there is one
+    response: list[int] = field(default_factory=list)
     stopped: bool = False
     record: Record = Record("")
-    ignored: Sequence[Sequence[int]] = ()  # the start and end of each span of the response that is only read
-    keeps_end: bool = False  # a stop string ended it, so its last token is part of its text
+    ignored: Sequence[Sequence[int]] = ()
+    keeps_end: bool = False
 
     def __len__(self) -> int:
+        """The number of tokens in the prompt and the response together."""
         return len(self.prompt) + len(self.response)
 
     @cached_property
     def trained(self) -> Sequence[int]:
-        """The places of the targets in the response."""
+        """The positions of the targets within the response."""
         if not self.ignored:
             return range(len(self.response))
         edges = [0, *(edge for span in self.ignored for edge in span), len(self.response)]
@@ -51,44 +84,120 @@ class Row:
 
     @property
     def targets(self) -> list[int]:
+        """The token ids at the `trained` positions."""
         return [self.response[place] for place in self.trained]
+
+    @property
+    def id(self) -> int:
+        """An unsigned 64-bit hash of the prompt, the response and the ignored spans.
+
+        It is the same in every process and every release, so stored log-probabilities are looked up by it.
+        """
+        return hash_of([self.prompt, self.response, [list(span) for span in self.ignored]])
+
+    @property
+    def prompt_id(self) -> int:
+        """A hash like `id`, of the prompt alone. All responses to one prompt have the same."""
+        return hash_of(self.prompt)
+
+    def extended(self, tokens: Sequence[int], *, trained: bool, stopped: bool = False) -> Row:
+        """A new row whose response goes on with `tokens`.
+
+        Args:
+            tokens: The ids to append.
+            trained: Whether they are targets, as a reply of the model is. Otherwise they become an ignored span.
+            stopped: Whether they end the response with a stop token.
+        """
+        response, ignored = [*self.response, *tokens], list(self.ignored)
+        if not trained:
+            ignored.append((len(self.response), len(response)))
+        return replace(self, response=response, stopped=stopped, ignored=ignored, keeps_end=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field except `record`, as plain JSON values. Buffers store rows in this form."""
+        return {
+            "prompt_ids": self.prompt,
+            "response_ids": self.response,
+            "stopped": self.stopped,
+            "ignored_spans": [list(span) for span in self.ignored],
+            "keeps_end": self.keeps_end,
+        }
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any], record: Record | None = None) -> Row:
+        """The inverse of `to_dict`. Older files lack `ignored_spans` and `keeps_end`, which get their defaults."""
+        return cls(
+            prompt=values["prompt_ids"],
+            response=values["response_ids"],
+            stopped=values["stopped"],
+            record=record or Record(""),
+            ignored=[tuple(span) for span in values.get("ignored_spans", ())] or (),
+            keeps_end=values.get("keeps_end", False),
+        )
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows with named tensors: `per_token` ones have an entry per target, row after row."""
+    """Rows of any lengths, with named tensors that describe them.
+
+    A trainer gets a batch from the data, samples and annotates it, and hands it to an update. A loss gets a
+    micro-batch of that. A batch is immutable: each method that changes something returns a new one.
+
+    Tensors are flat and have no padding. In the shapes below, `rows` is `len(batch)`, and `targets` is
+    `batch.target_count`: the targets of the first row, then those of the second, and so on.
+
+    Two things are called "group". The field `group`, also readable as `group_size`, is a *size*, which `grouped` sets.
+    The tensor `batch["group"]` holds *ids*, one for each row, which `repeated` sets. Neither implies the other.
+
+    Attributes:
+        rows: The sequences.
+        key: Names the random streams of whatever is drawn for this batch, such as `(seed, "train", step)`.
+        temperature: The temperature at which the rows were sampled. Every model then scores them at it.
+        per_token: Tensors of shape `[targets]` by name, such as `old_log_probs`.
+        per_row: Tensors of shape `[rows]` by name, such as `scores`.
+        whole: For a micro-batch, the batch of the whole optimizer step. Otherwise None.
+        group: How many consecutive rows share a prompt and must stay in one micro-batch: 2 for preference pairs.
+    """
 
     rows: Sequence[Row]
-    key: Key = ()  # names the random streams of whatever is drawn for this batch
-    temperature: float = 1.0  # that of its sampling, at which every model then scores it
+    key: Key = ()
+    temperature: float = 1.0
     per_token: Mapping[str, torch.Tensor] = field(default_factory=dict)
     per_row: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    whole: Batch | None = None  # for a micro-batch, the batch of the optimizer step
-    group: int = 1  # so many rows in turn have one prompt, and stay in one micro-batch
+    whole: Batch | None = None
+    group: int = 1
 
     def __len__(self) -> int:
+        """The number of rows."""
         return len(self.rows)
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        """The tensor of that name: `[targets]` if it is in `per_token`, and otherwise `[rows]`, from `per_row`."""
         return self.per_token[name] if name in self.per_token else self.per_row[name]
+
+    @property
+    def group_size(self) -> int:
+        """The field `group`, under a name that cannot be mistaken for the ids in `batch["group"]`."""
+        return self.group
 
     @cached_property
     def lengths(self) -> list[int]:
-        """The targets of each row."""
+        """The number of targets in each row."""
         return [len(row.trained) for row in self.rows]
 
     @cached_property
     def target_count(self) -> int:
+        """The number of targets in all rows, which is the length of every per-token tensor."""
         return sum(self.lengths)
 
     @cached_property
     def runs(self) -> list[list[int]]:
-        """The indices of the rows that have one prompt in turn, and can share a pass over it."""
+        """The row indices, split into runs of consecutive rows with one prompt. A run can share a pass over it."""
         return [list(run) for _, run in itertools.groupby(range(len(self)), lambda index: self.rows[index].prompt)]
 
     @property
     def token_count(self) -> int:
-        """A prompt that several rows share counts once."""
+        """The number of tokens in prompts and responses. A prompt that consecutive rows share counts once."""
         return sum(len(row.response) for row in self.rows) + sum(len(self.rows[run[0]].prompt) for run in self.runs)
 
     @cached_property
@@ -96,13 +205,18 @@ class Batch:
         return {name: values.split(self.lengths) for name, values in self.per_token.items()}
 
     def with_tokens(self, **tensors: torch.Tensor) -> Batch:
+        """The batch with per-token tensors added or replaced, each of shape `[targets]`."""
         return replace(self, per_token={**self.per_token, **tensors})
 
     def with_rows(self, **tensors: torch.Tensor) -> Batch:
+        """The batch with per-row tensors added or replaced, each of shape `[rows]`."""
         return replace(self, per_row={**self.per_row, **tensors})
 
     def select(self, indices: Sequence[int]) -> Batch:
-        """A batch in its own right, of the given rows."""
+        """The rows at `indices`, in that order, with their parts of every tensor.
+
+        The result is a batch in its own right, not a micro-batch. It keeps `group_size`, so select whole groups.
+        """
         return replace(
             self,
             rows=[self.rows[index] for index in indices],
@@ -115,14 +229,45 @@ class Batch:
         )
 
     def where(self, mask: torch.Tensor) -> Batch:
+        """The rows at which the boolean `mask`, of shape `[rows]`, is true."""
         return self.select(mask.nonzero()[:, 0].tolist())
 
     def repeated(self, times: int, first: int = 0) -> Batch:
-        """Each row so many times in turn, with its number, from `first` on, as their `group`."""
+        """Each row `times` times in succession, as for sampling several responses to each prompt.
+
+        The per-row tensor `"group"` says which original row each one is a copy of, counting from `first`.
+        `group_size` does not change, so the copies may go into different micro-batches.
+        """
         numbers = torch.arange(len(self)).repeat_interleave(times)
         return self.select(numbers.tolist()).with_rows(group=first + numbers)
 
+    def grouped(self, size: int) -> Batch:
+        """The batch, marked as groups of `size` consecutive rows that share a prompt.
+
+        A group stays in one micro-batch, and `row_mean` averages over groups. A preference loss needs `grouped(2)`,
+        with each chosen row followed by its rejected one. `grouped(1)` removes the mark.
+
+        Raises:
+            UserError: If the rows do not divide into such groups.
+        """
+        if size < 1:
+            raise UserError(f"Batch.grouped({size}): a group must have at least one row.")
+        if len(self) % size:
+            raise UserError(
+                f"Batch.grouped({size}): {len(self)} rows do not divide into groups of {size}. "
+                "Keep or drop the rows of a prompt together."
+            )
+        for index, row in enumerate(self.rows):
+            first = index - index % size
+            if row.prompt != self.rows[first].prompt:
+                raise UserError(
+                    f"Batch.grouped({size}): rows {first} and {index} would be in one group, but their prompts differ. "
+                    "Put the rows of each prompt next to each other, as in chosen, rejected, chosen, rejected."
+                )
+        return replace(self, group=size)
+
     def __add__(self, other: Batch) -> Batch:
+        """This batch's rows, then those of `other`, which must have every tensor that this one has."""
         return replace(
             self,
             rows=[*self.rows, *other.rows],
@@ -131,11 +276,11 @@ class Batch:
         )
 
     def side(self, index: int) -> Batch:
-        """One row of each group, such as the chosen ones of pairs."""
-        return replace(self.select(range(index, len(self), self.group)), group=1)
+        """Row `index` of each group, as an ungrouped batch. Of pairs, side 0 is chosen and side 1 is rejected."""
+        return replace(self.select(range(index, len(self), self.group_size)), group=1)
 
     def part(self, indices: Sequence[int], device: torch.device) -> Batch:
-        """A micro-batch, whose means are shares of this batch's means."""
+        """A micro-batch of the rows at `indices`, with its tensors on `device` and this batch as its `whole`."""
         part = self.select(indices)
         return replace(
             part,
@@ -145,27 +290,36 @@ class Batch:
         )
 
     def token_mean(self, values: torch.Tensor) -> torch.Tensor:
-        """The sum over these tokens, divided by the count of the whole step. Micro-batches' results add up."""
+        """The mean of per-token values: `[targets]` to a scalar.
+
+        A micro-batch divides its sum by the number of targets in the whole optimizer step. The results of all
+        micro-batches thus add up to the step's mean, however the step is split.
+        """
         return values.float().sum() / max((self.whole or self).target_count, 1)
 
     def row_mean(self, values: torch.Tensor) -> torch.Tensor:
-        """The same for one value per row, or per pair in a batch of pairs."""
-        return values.float().sum() / max(len(self.whole or self) // self.group, 1)
+        """The mean of one value per row, or per group in a grouped batch: `[rows / group_size]` to a scalar.
+
+        As in `token_mean`, a micro-batch divides by the count of the whole optimizer step.
+        """
+        return values.float().sum() / max(len(self.whole or self) // self.group_size, 1)
 
     def row_sums(self, per_token: torch.Tensor) -> torch.Tensor:
+        """The sum over each row's targets, in float32: `[targets]` to `[rows]`."""
         return torch.stack([row.sum() for row in per_token.float().split(self.lengths)])
 
     def row_means(self, per_token: torch.Tensor) -> torch.Tensor:
+        """The mean over each row's targets, in float32: `[targets]` to `[rows]`."""
         sums = self.row_sums(per_token)
         return sums / torch.tensor(self.lengths).to(sums.device, non_blocking=True)
 
     def spread(self, per_row: torch.Tensor) -> torch.Tensor:
-        """Each row's value at all of its targets."""
+        """Each row's value, repeated at all of its targets: `[rows]` to `[targets]`."""
         lengths = torch.tensor(self.lengths).to(per_row.device, non_blocking=True)
         return per_row.repeat_interleave(lengths, output_size=self.target_count)
 
     def at_last_token(self, per_row: torch.Tensor) -> torch.Tensor:
-        """A per-token tensor that holds each row's value at its last token, and zero elsewhere."""
+        """Each row's value at its last target, and zero at the others: `[rows]` to `[targets]`."""
         spread = per_row.new_zeros(self.target_count)
         spread[torch.tensor(self.lengths).cumsum(0) - 1] = per_row
         return spread

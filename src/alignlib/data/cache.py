@@ -25,7 +25,8 @@ from alignlib.core.storage import one_at_a_time
 from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example
 from alignlib.data.files import Rows
-from alignlib.data.settings import DataSettings
+from alignlib.data.schemas import References
+from alignlib.data.settings import Columns, DataSettings
 from alignlib.data.sources import Reader
 from alignlib.data.stats import DataStats
 
@@ -42,7 +43,8 @@ Packed = tuple[bytes, bytes, bytes, DataStats]  # a chunk's lines, its part of t
 
 
 class Table:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, columns: Columns, as_written: bool) -> None:
+        self._columns, self._as_written = columns, as_written
         facts = json.loads((folder / "table.json").read_bytes())
         self.account, self.fingerprint = DataStats(**facts["account"]), facts["fingerprint"]
         self.entries = numpy.fromfile(folder / "index.bin", INDEX)
@@ -60,7 +62,7 @@ class Table:
         origin, (rows, values, prompt, columns, messages, tools) = json.loads(
             self._lines[end - int(entry["bytes"]) : end]
         )
-        record = Record(prompt, columns, origin, messages, tools)
+        record = Record(prompt, columns, origin, messages, tools, References(columns, self._columns, self._as_written))
         return Example(
             [Row(ids, response, stopped, record, ignored) for ids, response, stopped, ignored in rows],
             int(entry["key"]),
@@ -83,10 +85,10 @@ def cache_folder(settings: DataSettings) -> Path:
 
 def load_table(reader: Reader, builder: ExampleBuilder) -> Table:
     folder = cache_folder(builder.settings) / f"tokens-v{FORMAT_VERSION}" / _name(reader, builder)
-    if table := _open(folder):
+    if table := _open(folder, builder):
         return table
     with one_at_a_time(folder, "data.cache_dir"):
-        if table := _open(folder):
+        if table := _open(folder, builder):
             return table
         unfinished = folder.with_name(f".{folder.name}")
         for left_over in (folder, unfinished):
@@ -98,12 +100,12 @@ def load_table(reader: Reader, builder: ExampleBuilder) -> Table:
             raise UserError(f"{folder.parent} cannot be written to ({error.strerror}). Set data.cache_dir.") from error
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
-    return Table(folder)
+    return Table(folder, builder.columns, builder.settings.reads_as_written)
 
 
-def _open(folder: Path) -> Table | None:
+def _open(folder: Path, builder: ExampleBuilder) -> Table | None:
     try:
-        return Table(folder)
+        return Table(folder, builder.columns, builder.settings.reads_as_written)
     except (OSError, ValueError, LookupError, TypeError):  # absent or damaged, and made again either way
         return None
 

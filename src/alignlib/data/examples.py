@@ -1,11 +1,11 @@
 """Examples, and those that are made from several rows."""
 
-import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from alignlib.core.batch import Batch, Record, Row
+from alignlib.core.hashing import hash_of
 from alignlib.core.lazy import torch
 from alignlib.core.streams import Key
 from alignlib.data.limits import Limits
@@ -31,10 +31,6 @@ def as_batch(examples: Sequence[Example], key: Key = ()) -> Batch:
         for name in examples[0].values
     }
     return Batch([row for each in examples for row in each.rows], key, per_row=values, group=len(examples[0].rows))
-
-
-def hash_of(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=8).digest())
 
 
 def as_blocks(documents: list[Example], size: int, template: Template) -> list[Example]:

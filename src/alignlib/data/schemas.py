@@ -166,7 +166,8 @@ class Item:
             turns = [said("system", system), *turns]
         tools = messages.read_tools(self.value("tools"), self.names.get("tools", ""))
         is_text = self.layout in ("prompts", "plain text") and len(turns) == 1
-        return Record(text, self.row, self.origin, () if is_text else turns, tools)
+        references = References(self.row, self.mapped, self.as_written)
+        return Record(text, self.row, self.origin, () if is_text else turns, tools, references)
 
     @cached_property
     def replies(self) -> list[Reply]:
@@ -266,6 +267,35 @@ class Item:
         except (TypeError, ValueError, OverflowError):
             pass
         raise Malformed(f"{self.names['margin']} must be a number such as 0.5, not {value!r:.40}.")
+
+
+class References(Sequence[str]):
+    """The value of `Record.references`: a raw row's right answers, read with the column names of its own source.
+
+    They are parsed on first use, because most algorithms never ask for them, and the token cache does not store them.
+    """
+
+    def __init__(self, row: Mapping[str, Any], columns: Columns, as_written: bool) -> None:
+        self._row, self._columns, self._as_written = row, columns, as_written
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        try:
+            return Item("", self._row, self._columns, self._as_written).references
+        except Malformed:  # an algorithm that takes only the prompt accepts a row whose reply is malformed
+            return []
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._texts[index]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, References | list | tuple) and self._texts == list(other)
+
+    def __repr__(self) -> str:
+        return repr(self._texts)
 
 
 def _by_name(row: Mapping[Any, Any]) -> dict[str, Any]:

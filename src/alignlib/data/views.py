@@ -39,7 +39,7 @@ class Views:
         return self._made[kind, limits]
 
     def references(self, record: Record) -> list[str]:
-        return self._item(record.origin).references
+        return list(record.references)
 
     def _item(self, origin: str) -> Item:
         record, columns = self._rows[origin]
