@@ -26,7 +26,7 @@ class Export:
         assert own
         plain = replace(own, quantization="none", dropout=0.0, lora=replace(own.lora, dropout=0.0))
         source = ModelSource(spec.source.key, plain)
-        source.adopt(spec.source.dialect)
+        source.adopt(spec.source.tokenizer_changes)
         self.spec = replace(spec, source=source, keeps_start=False)
         self.network = load_network(self.spec, torch.float32, torch.device("cpu"))
         for name, weight in trained:
@@ -55,7 +55,7 @@ class Export:
             model.generation_config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         elif self.spec.task == "reward":
             tokenizer = self.spec.source.tokenizer
-            separate_padding(model, tokenizer, {tokenizer.eos_token, self.spec.source.dialect.stop_token})
+            separate_padding(model, tokenizer, {tokenizer.eos_token, self.spec.source.tokenizer_changes.stop_token})
         model.save_pretrained(folder)
         self.spec.source.tokenizer.save_pretrained(folder)
 

@@ -13,7 +13,7 @@ from alignlib.core.errors import UserError
 from alignlib.models.blocks import checkpoint_blocks, fuse_activations, trim_last_block
 from alignlib.models.encoder_decoder import EncoderDecoderNetwork
 from alignlib.models.frozen_layers import StartingTop, freeze_bottom
-from alignlib.models.kernels.attention import IMPLEMENTATION, PACKABLE
+from alignlib.models.kernels.attention import IMPLEMENTATION
 from alignlib.models.network import Network, Writable
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
@@ -33,6 +33,7 @@ class ModelSpec:
     seed: int = 0  # of a fresh adapter or head
     whole_weights_for: str | None = None  # the setting of an optimizer that cannot work on shards
     keeps_start: bool = False  # it holds a copy of the layers above its frozen ones, and so is its own reference
+    frozen: bool = False  # a trained role in a job that only runs it
     # For a trained role in a job that only runs it: the trained weights as they now are, by name.
     frozen_at: Callable[[], Iterable[tuple[str, torch.Tensor]]] | None = None
 
@@ -42,7 +43,7 @@ class ModelSpec:
 
     @property
     def packs(self) -> bool:
-        return self.source.config.model_type in PACKABLE
+        return self.source.architecture.packs
 
     @property
     def trained(self) -> TrainedModelSettings | None:
@@ -51,7 +52,7 @@ class ModelSpec:
 
     @property
     def learns(self) -> bool:
-        return bool(self.trained and not self.frozen_at)
+        return bool(self.trained and not (self.frozen or self.frozen_at))
 
 
 def load_network(
@@ -66,7 +67,7 @@ def load_network(
             if spec.task == "reward" and weight.dim() == 2:  # at zero, no gradient would reach the rest
                 drawn = torch.randn(weight.shape, generator=torch.Generator().manual_seed(spec.seed))
                 weight.data.copy_(drawn / weight.shape[1])
-    pad_id = source.tokenizer.pad_token_id or 0  # reading the tokenizer also tells which of its tokens are new
+    pad_id = source.tokenizer.pad_token_id or 0
     add_embeddings(model, source.new_tokens, writable)
     value_head = None
     if spec.task == "lm-with-values":
@@ -117,7 +118,7 @@ def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tu
     if spec.trained and spec.trained.drops_out:
         options |= dict.fromkeys(source.dropout_keys, spec.trained.dropout)
     if spec.generates:
-        model, report = source.load(source.generator, "weights", **options)
+        model, report = source.load(source.language_model_class, "weights", **options)
     else:
         options["num_labels"] = source.labels or 1
         model, report = source.load(transformers.AutoModelForSequenceClassification, "weights", **options)
@@ -154,6 +155,6 @@ def stop_tokens(source: ModelSource, network: Network) -> list[int]:
     """The tokenizer's EOS, the template's end of a reply, and the model's own end-of-turn tokens."""
     declared = network.model.generation_config.eos_token_id
     candidates = [source.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-    if source.dialect.stop_token:
-        candidates.append(source.tokenizer.convert_tokens_to_ids(source.dialect.stop_token))
+    if source.tokenizer_changes.stop_token:
+        candidates.append(source.tokenizer.convert_tokens_to_ids(source.tokenizer_changes.stop_token))
     return sorted({token for token in candidates if token is not None})

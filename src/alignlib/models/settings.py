@@ -1,4 +1,8 @@
-"""The sections that describe a model and how it samples."""
+"""The config sections that describe a model and how it samples.
+
+Stored data depends on these classes. A checkpoint holds the fields of the model settings, and the names of cached
+responses hash the `repr` of `SamplingSettings`, so a new field there would orphan them.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -6,18 +10,19 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from alignlib.core.bounds import BelowOne, Count, Natural, NonNegative, Positive, PositiveFraction
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Problem
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Offload = Literal["none", "cpu", "nvme"]
-_MayBeOne = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+# Lets a single value stand for a list of one.
+_OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
 @dataclass
 class ModelSettings:
-    """The keys of every role."""
+    """The keys that every model role has: where its weights come from, and how they are placed."""
 
     path: str | None = None  # a hub name or a folder
     revision: str | None = None  # a branch, tag or commit on the hub
@@ -31,11 +36,15 @@ class ModelSettings:
 
 @dataclass
 class FrozenModelSettings(ModelSettings):
+    """The keys of a role that is never trained: a reference, a reward model or a teacher."""
+
     tensor_parallel: Literal[1] | None = None  # 1 keeps it whole while the other roles are split
 
 
 @dataclass
 class LoraSettings:
+    """The keys of a new LoRA adapter. A saved adapter brings its own shape."""
+
     rank: Natural = 0  # above 0 turns LoRA on
     alpha: Positive | None = None  # by default the rank, which makes the scale 1
     target_modules: list[str] | str = "all-linear"
@@ -46,6 +55,8 @@ class LoraSettings:
 
 @dataclass
 class TrainedModelSettings(ModelSettings):
+    """The keys of a role that is trained: the policy or a critic."""
+
     offload_optimizer: Offload | None = None
     gradient_checkpointing: bool = False
     frozen_layers: Natural = 0  # the first blocks, with the embeddings and any encoder
@@ -63,20 +74,22 @@ class TrainedModelSettings(ModelSettings):
 
 @dataclass
 class SamplingSettings:
-    """All that shapes sampling: a checkpoint's own generation config has no say."""
+    """The keys of sampling during training. The generation config of the checkpoint is ignored."""
 
     max_new_tokens: Count = 32
     temperature: Positive = 1.0
     top_k: Natural = 0  # 0 is off
     top_p: PositiveFraction = 1.0
     cache_tokens: Count | None = None  # the key-value cache of one device; by default 8 micro-batches
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], _MayBeOne] = field(default_factory=list)  # strings
-    stop_tokens: Annotated[list[int | str], _MayBeOne] = field(default_factory=list)  # or their ids; beside the model's
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], _OneOrMany] = field(default_factory=list)  # strings
+    stop_tokens: Annotated[list[int | str], _OneOrMany] = field(
+        default_factory=list
+    )  # or their ids; beside the model's
 
 
 @dataclass
 class DecodingSettings(SamplingSettings):
-    """For evaluating and generating, where the text need not follow the model's own distribution."""
+    """The keys of `eval.sampling`. In evaluating and generating, text need not follow the model's distribution."""
 
     max_new_tokens: Count = 512
     max_length: Count = 512  # of prompt and response together; for an encoder-decoder, of the response
@@ -86,11 +99,23 @@ class DecodingSettings(SamplingSettings):
     beams: Count = 1
 
     def __post_init__(self) -> None:
-        if self.searches and (self.temperature, self.top_k, self.top_p) != (1, 0, 1):
-            raise UserError("Greedy and beam search draw nothing. Remove sampling.temperature, .top_k and .top_p.")
+        # The messages leave out `eval.`, since `alignlib generate` takes these keys as `sampling.*`.
+        neutral = {"temperature": 1, "top_k": 0, "top_p": 1}
+        in_use = [f"eval.sampling.{name}" for name, value in neutral.items() if getattr(self, name) != value]
+        if self.searches and in_use:
+            raise Problem(
+                in_use[0],
+                "Greedy and beam search draw nothing at random. Remove sampling.temperature, .top_k and .top_p.",
+                also=[*in_use[1:], "eval.sampling.greedy" if self.greedy else "eval.sampling.beams"],
+            )
         if self.beams > 1 and self.stop:
-            raise UserError("Beam search ends at tokens alone. Use sampling.stop_tokens in place of sampling.stop.")
+            raise Problem(
+                "eval.sampling.stop",
+                "Beam search cannot stop at a string. Use sampling.stop_tokens in place of sampling.stop.",
+                also=["eval.sampling.beams"],
+            )
 
     @property
     def searches(self) -> bool:
+        """Whether the text is chosen by greedy or beam search, with no random numbers."""
         return self.greedy or self.beams > 1

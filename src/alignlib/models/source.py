@@ -1,4 +1,4 @@
-"""What is known of a model before its weights load."""
+"""What is known of a model before its weights load: its config, its tokenizer and its fingerprint."""
 
 import copy
 import hashlib
@@ -9,30 +9,62 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from safetensors import SafetensorError, safe_open
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from alignlib.core.errors import UserError, first_line
 from alignlib.data.tokenizer_changes import TokenizerChanges
+from alignlib.models.architectures import Architecture, architecture_of
 from alignlib.models.settings import ADAPTER_FILE, ModelSettings
+
+# The files of a model's folder that decide what it computes.
+_HASHED_FILES = re.compile(r".*config\.json|(tokenizer|chat_template)\..*|.*\.safetensors|pytorch_model.*\.bin")
+
+
+class _LoadedTokenizer(NamedTuple):
+    tokenizer: Any
+    base_size: int  # the tokens that the checkpoint itself has, before an adapter or a template adds any
 
 
 @dataclass
 class ModelSource:
+    """A model's folder or hub repository, as one role of a run names it.
+
+    The run's plan makes one for each role. It reads the config and the tokenizer on first use and keeps them, so that
+    checks can be made without loading weights. `load_network` loads those.
+    """
+
     key: str  # the config section that named it, for messages
     settings: ModelSettings
-    dialect: TokenizerChanges = field(default_factory=TokenizerChanges, init=False)
-    new_tokens: range = field(default=range(0), init=False)  # the ids of those that the dialect added
+    tokenizer_changes: TokenizerChanges = field(default_factory=TokenizerChanges, init=False)  # the last adopted
+    _origin: "ModelSource | None" = field(default=None, init=False, repr=False, compare=False)  # see `for_role`
 
-    def adopt(self, dialect: TokenizerChanges) -> None:
-        size = len(self.tokenizer)
-        first = self.new_tokens.start or size
-        dialect.apply(self.tokenizer)
-        self.dialect, self.new_tokens = dialect, range(first, len(self.tokenizer))
+    def for_role(self, key: str, settings: ModelSettings) -> "ModelSource":
+        """A source for another role on this checkpoint, which shares this one's config and tokenizer.
+
+        The tokenizer is one object, so changes that either source adopts hold for both. That suits a reference made
+        from the policy, but not a critic made from a reward model, which must keep its own template. Nothing is shared
+        that `settings` would load from other files, as when its adapter brings another tokenizer.
+        """
+        derived = ModelSource(key, settings)
+        if (settings.path, settings.revision) == (self.settings.path, self.settings.revision):
+            derived._origin = self
+            if derived._adapter_tokenizer == self._adapter_tokenizer:
+                derived.tokenizer_changes = self.tokenizer_changes
+        return derived
+
+    def adopt(self, changes: TokenizerChanges) -> None:
+        """Gives the tokenizer the run's template and special tokens, in place."""
+        changes.apply(self.tokenizer)
+        self.tokenizer_changes = changes
+
+    @property
+    def dialect(self) -> TokenizerChanges:
+        """The former name of `tokenizer_changes`."""
+        return self.tokenizer_changes
 
     @property
     def path(self) -> str:
@@ -41,65 +73,87 @@ class ModelSource:
 
     @cached_property
     def config(self) -> Any:
-        return self.load(transformers.AutoConfig, "config")
+        """transformers' config of the model."""
+        return self._origin.config if self._origin else self.load(transformers.AutoConfig, "config")
+
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.config.model_type)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The adapter's tokenizer if it has one, or else the model's, with the changes that have been adopted."""
+        return self._loaded_tokenizer.tokenizer
+
+    @property
+    def new_tokens(self) -> range:
+        """The ids of the tokens that an adapter or the run's template added, which the checkpoint has not learnt."""
+        return range(self._loaded_tokenizer.base_size, len(self.tokenizer))
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def _loaded_tokenizer(self) -> _LoadedTokenizer:
+        if self._origin and self._origin._adapter_tokenizer == self._adapter_tokenizer:
+            return self._origin._loaded_tokenizer
         tokenizer = self.load(transformers.AutoTokenizer, "tokenizer")
+        base_size = len(tokenizer)
         # Given a folder without tokenizer files, transformers builds an empty tokenizer.
-        if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        if base_size <= len(tokenizer.all_special_tokens):
             raise UserError(f"{self.key}.path: {self.path} has no tokenizer. Save one there with save_pretrained.")
-        if self.settings.adapter and Path(self.settings.adapter, "tokenizer_config.json").exists():
-            # It holds the template that the adapter was trained with, and any tokens that were added for it.
-            with self._explained("adapter's tokenizer"):
-                own = transformers.AutoTokenizer.from_pretrained(self.settings.adapter, trust_remote_code=False)
-            self.new_tokens = range(len(tokenizer), len(own))
-            return own
-        return tokenizer
+        if self._adapter_tokenizer:
+            with self._explaining_failure("adapter's tokenizer"):
+                tokenizer = transformers.AutoTokenizer.from_pretrained(self._adapter_tokenizer, trust_remote_code=False)
+        return _LoadedTokenizer(tokenizer, base_size)
+
+    @property
+    def _adapter_tokenizer(self) -> str | None:
+        """The adapter's folder, if it has a tokenizer. That holds the template and tokens that it was trained with."""
+        adapter = self.settings.adapter
+        return adapter if adapter and Path(adapter, "tokenizer_config.json").exists() else None
 
     @property
     def is_causal(self) -> bool:
-        kind = self.config.model_type
-        encoder = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES or self.config.is_encoder_decoder
-        return kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not encoder
+        """Whether the model is decoder-only."""
+        return self.architecture.has_causal_lm and not self.config.is_encoder_decoder
 
     @property
-    def generator(self) -> Any:
-        """The class that loads it as a language model."""
-        return (
-            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM
-        )
+    def language_model_class(self) -> Any:
+        """The transformers class that loads the model with its language-model head."""
+        if self.config.is_encoder_decoder:
+            return transformers.AutoModelForSeq2SeqLM
+        return transformers.AutoModelForCausalLM
 
     @property
     def labels(self) -> int:
-        """The outputs of a sequence classifier, or 0 for any other model."""
-        classifier = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
-        return self.config.num_labels if classifier else self.adapter_labels
+        """The number of outputs of a sequence classifier, or 0 for any other model."""
+        is_classifier = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+        return self.config.num_labels if is_classifier else self.adapter_labels
 
     @cached_property
     def adapter_labels(self) -> int:
-        """The outputs of a score head that the saved adapter brings along, or 0."""
+        """The number of outputs of a score head that is saved with the adapter, or 0."""
         if not self.settings.adapter:
             return 0
-        with self._explained("adapter"), safe_open(Path(self.settings.adapter) / ADAPTER_FILE, "pt") as file:
+        with self._explaining_failure("adapter"), safe_open(Path(self.settings.adapter) / ADAPTER_FILE, "pt") as file:
             heads = [name for name in file.keys() if name.endswith(".score.weight")]  # noqa: SIM118
             return file.get_slice(heads[0]).get_shape()[0] if heads else 0
 
     @cached_property
     def weight_shapes(self) -> dict[str, torch.Size]:
-        """From the config alone."""
+        """The shape of each weight by its name, found from the config alone."""
         generates = self.is_causal or (self.config.is_encoder_decoder and not self.labels)
-        kind = self.generator if generates else transformers.AutoModelForSequenceClassification
+        model_class = self.language_model_class if generates else transformers.AutoModelForSequenceClassification
         with torch.device("meta"):
-            return {name: each.shape for name, each in kind.from_config(copy.deepcopy(self.config)).named_parameters()}
+            model = model_class.from_config(copy.deepcopy(self.config))
+        return {name: weight.shape for name, weight in model.named_parameters()}
 
     @property
     def weight_sizes(self) -> list[int]:
+        """The number of elements in each weight."""
         return [shape.numel() for shape in self.weight_shapes.values()]
 
     @property
     def dropout_keys(self) -> list[str]:
-        """Each architecture has its own names for them."""
+        """The keys of the model's config that hold dropout rates. Each architecture has its own names for them."""
         return [
             key
             for key, value in self.config.to_dict().items()
@@ -108,44 +162,44 @@ class ModelSource:
 
     @property
     def depth(self) -> int:
-        """Its blocks, or those of its decoder."""
+        """The number of blocks in the model, or in its decoder."""
         return getattr(self.config, "num_decoder_layers", None) or self.config.get_text_config().num_hidden_layers
 
     @property
     def context(self) -> float:
-        """The most tokens that a row may have."""
+        """The most tokens that a row may have. It is infinite for a model that states no limit."""
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        if self.is_causal or self.config.is_encoder_decoder:
+            return positions
         # Encoders such as RoBERTa reserve positions, which only their tokenizer's limit allows for.
-        return (
-            positions
-            if self.is_causal or self.config.is_encoder_decoder
-            else min(positions, self.tokenizer.model_max_length)
-        )
+        return min(positions, self.tokenizer.model_max_length)
 
     def shares_tokens_with(self, other: "ModelSource") -> bool:
-        """A padding token may differ: reward models often add one, and it is never sampled from the other."""
+        """Superseded by `tokenizers.reads_tokens_of`."""
         mine, theirs = self.tokenizer.get_vocab(), other.tokenizer.get_vocab()
         extra = {token for token, _ in mine.items() - theirs.items()}
         return theirs.items() <= mine.items() and extra <= {self.tokenizer.pad_token}
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
-        with self._explained(what):
+        """Calls `loader.from_pretrained`, and never runs the repository's code. `what` names the part, for messages."""
+        with self._explaining_failure(what):
             return loader.from_pretrained(
                 self.path, revision=self.settings.revision, trust_remote_code=False, **options
             )
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hub model's commit or a hash of a folder's weights, configs and tokenizer, and a hash of any adapter."""
+        """Identifies the model by content: a hub commit or a hash of a folder's files, and a hash of any adapter."""
         if Path(self.path).is_dir():
-            own = _hash_folder(Path(self.path))
+            base = _hash_folder(Path(self.path))
         else:
             config = transformers.utils.cached_file(self.path, "config.json", revision=self.settings.revision)
-            own = Path(config).parent.name
-        return f"{own}+{_hash_folder(Path(self.settings.adapter))}" if self.settings.adapter else own
+            base = Path(config).parent.name  # the hub's cache names a snapshot by its commit
+        return f"{base}+{_hash_folder(Path(self.settings.adapter))}" if self.settings.adapter else base
 
     @contextmanager
-    def _explained(self, what: str) -> Iterator[None]:
+    def _explaining_failure(self, what: str) -> Iterator[None]:
+        """Turns a library's failure to load a part of the model into a message that names the key."""
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
@@ -163,9 +217,7 @@ class ModelSource:
 def _hash_folder(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
-        if re.fullmatch(
-            r".*config\.json|(tokenizer|chat_template)\..*|.*\.safetensors|pytorch_model.*\.bin", path.name
-        ):
+        if _HASHED_FILES.fullmatch(path.name):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
