@@ -15,9 +15,10 @@ from rich.text import Text
 
 from alignlib.core import storage
 from alignlib.core.trees import flatten
+from alignlib.evaluation import direction
 from alignlib.reporting.pages import figure, render
 from alignlib.reporting.terminal import printable
-from alignlib.store.results import HEADLINES, Result, by_importance, ranking_metric, usually_best
+from alignlib.store.results import HEADLINES, Result, by_importance, ranking_metric
 
 BESIDE = 3  # metrics in the table beside the one that ranks; the CSV has all
 MOST_LINES = 10  # in a chart, as more cannot be told apart
@@ -28,7 +29,7 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 class Comparison:
     def __init__(self, results: Sequence[Result], metric: str | None, best_is: str | None) -> None:
         self.metric = ranking_metric(results, metric, "--metric")
-        self.best_is = best_is or usually_best(self.metric)
+        self.best_is = best_is or direction.best_is(self.metric)
         self.results = sorted(results, key=self._rank)
         paths = [result.folder.path.absolute() for result in self.results]
         common = os.path.commonpath([path.parent for path in paths])

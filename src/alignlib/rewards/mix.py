@@ -26,27 +26,27 @@ class Mix(Reward):
     def __post_init__(self) -> None:
         if not self.parts:
             raise UserError("reward.parts needs a value, such as {number: {weight: 1}, length: {weight: 0.1}}.")
-        self._rewards: dict[str, Reward] = {}
+        self.rewards: dict[str, Reward] = {}
         self._weights: dict[str, float] = {}
         for label, values in self.parts.items():
             key, own = f"reward.parts.{label}", {k: v for k, v in values.items() if k not in ("name", "weight")}
             self._weights[label] = validated(f"{key}.weight", Real, values.get("weight", 1.0))
             schema = part_schema(label, values)[1]
             with under_key("reward", key):
-                self._rewards[label] = validated("reward", schema, own)
-            self._rewards[label].key = key
+                self.rewards[label] = validated("reward", schema, own)
+            self.rewards[label].key = key
 
     def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
-        for reward in self._rewards.values():
+        for reward in self.rewards.values():
             with under_key("reward", reward.key):
                 reward.prepare(run, columns)
 
     def fingerprint(self) -> str:
-        return ascii([(label, reward.fingerprint()) for label, reward in sorted(self._rewards.items())])
+        return ascii([(label, reward.fingerprint()) for label, reward in sorted(self.rewards.items())])
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Scores:
         terms: list[list[float]] = [[] for _ in rows]
-        for label, reward in self._rewards.items():
+        for label, reward in self.rewards.items():
             with under_key("reward", reward.key):
                 scores = reward(run, rows, responses)
             scored = [score for score in scores if score is not None]
