@@ -1,1 +1,1 @@
-"""What scores a response."""
+"""Rewards: the components that give each response a score."""

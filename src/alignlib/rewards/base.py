@@ -1,4 +1,4 @@
-"""What a reward is."""
+"""The base classes of rewards, and the part of a run that a reward may use."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alignlib.core.batch import Record, Row
-from alignlib.core.errors import UserError, suggest
+from alignlib.core.errors import Problem, suggest
 from alignlib.core.lazy import torch
 
 if TYPE_CHECKING:
@@ -15,98 +15,172 @@ if TYPE_CHECKING:
     from alignlib.distributed.ranks import Ranks
     from alignlib.models.source import ModelSource
 
-Scores = Sequence[float | None]
+Scores = Sequence[float | None]  # one for each row, and None for a row that could not be scored
 
 
 class RewardContext(Protocol):
-    """The part of a run that a reward may use."""
+    """The part of a run that a reward may use. The run makes it, and passes it to the reward as `run`.
+
+    `Reward.prepare` and every call of the reward get the same object, so a reward may keep it.
+    """
 
     @property
-    def ranks(self) -> Ranks: ...
+    def ranks(self) -> Ranks:
+        """The processes of the run: `ranks.rank` is this one's number, and `ranks.size` is how many there are.
+
+        Under `alignlib check` and `alignlib plan` there is one, whatever the layout.
+        """
 
     @property
     def template(self) -> Template:
-        """The policy's."""
+        """The policy's template. `template.tokenizer` is the tokenizer that the rows' ids belong to."""
 
     @property
-    def steps_done(self) -> int: ...
+    def steps_done(self) -> int:
+        """The number of steps that were finished before the current one."""
 
     @property
-    def total_steps(self) -> int: ...
+    def total_steps(self) -> int:
+        """The number of steps that the run will take."""
 
     @property
-    def max_new_tokens(self) -> int: ...
+    def max_new_tokens(self) -> int:
+        """The most tokens that a sampled response can have."""
 
     def some_records(self) -> list[Record]:
-        """A sample of the training rows."""
+        """A sample of the training records, with which `Reward.prepare` can check the data."""
 
     def references(self, record: Record) -> list[str]:
-        """The replies that a row of the data gives as right."""
+        """The replies that the data gives as correct for a record, if any: `record.references`, as a list."""
 
-    def log(self, **metrics: Any) -> None: ...
+    def log(self, **metrics: Any) -> None:
+        """Adds numbers to the metrics of the current step. Values that are logged under one name are averaged.
 
-    def source(self, role: str) -> ModelSource: ...
+        Only the main rank's values are written, so log numbers that cover all the rows.
+        """
+
+    def source(self, role: str) -> ModelSource:
+        """The path, config and tokenizer of a model section that `Reward.roles` names. No weights are loaded."""
 
     def classifier(self, source: ModelSource) -> Callable[[Sequence[Sequence[int]]], torch.Tensor]:
-        """Has the run load a model with its others. The result gives the logits of rows, once it has."""
+        """Asks the run to load a sequence classifier with its other models. Call this in `Reward.prepare`.
+
+        The result is a function from lists of token ids to logits of shape [rows, labels]. It works once the models
+        have loaded, and every rank must call it with the same rows, since the ranks share the work.
+        """
 
 
 class Reward:
-    """Scores text, and not token ids, which mean other words to another tokenizer."""
+    """The base class of rewards, which give each response a score.
 
-    roles: ClassVar[tuple[str, ...]] = ()  # the model sections of the config that it needs
-    key = "reward"  # the section where it stands
+    Subclass it as a dataclass, register it with `@alignlib.register("reward", NAME)`, and write `__call__`. Its fields
+    become the keys of the `reward` section. Each rank builds its own instance from those keys, and calls `prepare`
+    before the first score. Score the text where you can, since token ids mean other words to another tokenizer.
+
+    A reward with state, such as a running mean, defines two more methods. The base class has neither, because a
+    checkpoint saves exactly those components that have them.
+
+    - `state_dict(self)` returns the state as a dict of plain JSON values. It is saved with every checkpoint, also for
+      a part of a mix. Only the main rank's is kept, so the state must be the same on every rank.
+    - `load_state_dict(self, state)` gets that dict back on every rank when the run resumes, after `prepare`.
+
+    Held-out rows are scored by the same instance, so they reach its state too.
+    """
+
+    roles: ClassVar[tuple[str, ...]] = ()
+    """The model sections of the config that the reward needs, such as `reward_model`."""
+
+    key = "reward"
+    """The reward's place in the config, for messages: `reward`, or `reward.parts.LABEL` for a part of a mix.
+
+    A mix sets it once it has built the part, even where a subclass has a field of this name.
+    """
+
+    def check_settings(self, key: str) -> None:
+        """Raises a `UserError` if the fields cannot work together. It is called when the config is built.
+
+        `key` is the reward's place in the config, so a message can name a field as `f"{key}.url"`.
+        """
+
+    def check_environment(self) -> None:
+        """Raises a `UserError` if this machine lacks something that scoring needs, such as an environment variable.
+
+        A real job calls it before it loads weights. `alignlib check` and `alignlib plan` do not, since they may run on
+        another machine.
+        """
 
     def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
-        """Asks for any model, and refuses a set-up that cannot work. No weights have loaded yet."""
+        """Asks `run` for any models, and raises a `UserError` if the reward cannot work with this run or its data.
+
+        `columns` are the names of the data's columns. No weights have loaded yet. `alignlib check` and `alignlib plan`
+        call this too, so it should be quick.
+        """
 
     def fingerprint(self) -> str | None:
-        """Changes whenever code that scores does, so that a resume notices. Models are fingerprinted by the run."""
+        """A text that changes whenever outside code that the scores depend on does, so that a resume notices.
+
+        The run itself fingerprints the reward's settings, the plugin's file and the models.
+        """
         return None
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Scores:
-        """A score for each row, or None where there is none. Every rank calls this with all the rows."""
+        """Returns a finite score for each row, or None for a row that it cannot score, which is then left out.
+
+        `responses` are the decoded responses of `rows`. A row's prompt is `row.record.prompt`, and its data columns are
+        `row.record.columns`. Every rank gets all the rows, and must return the same scores.
+        """
         raise NotImplementedError
 
 
 class SharedOutReward(Reward):
-    """Each rank scores its share of the rows."""
+    """The base class of rewards that split the rows among the ranks, so that each row is scored once.
+
+    A subclass writes `score` in place of `__call__`. A row's score must not depend on the other rows.
+    """
 
     @property
     def title(self) -> str:
-        """What messages call it."""
+        """The reward's name at the start of a message."""
         return self.key
 
     def score(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> Any:
+        """Scores this rank's rows. Returns a list, array or tensor of shape [rows]; a list may hold None."""
         raise NotImplementedError
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Scores:
         share = range(run.ranks.rank, len(rows), run.ranks.size)
-        mine = [rows[index] for index in share]
-        scores = self.checked(self.score(run, mine, [responses[index] for index in share]), mine) if share else []
+        own_rows, own_responses = [rows[index] for index in share], [responses[index] for index in share]
+        scores = self.checked(self.score(run, own_rows, own_responses), own_rows) if share else []
         return run.ranks.merge(dict(zip(share, scores, strict=True)))
 
     def checked(self, scores: Any, rows: Sequence[Row]) -> list[float | None]:
-        scores = scores.tolist() if hasattr(scores, "tolist") else scores
+        """Converts `scores` to a list of floats. Refuses anything but one finite number or None for each row."""
+        if hasattr(scores, "tolist"):
+            scores = scores.tolist()
         if not isinstance(scores, list | tuple) or len(scores) != len(rows):
-            raise UserError(
+            raise Problem(
+                self.key,
                 f"{self.title} must return a list with one score for each of its {len(rows)} rows, "
-                f"but returned {scores!r:.80}."
+                f"but returned {scores!r:.80}.",
             )
         for score, row in zip(scores, rows, strict=True):
             if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
-                raise UserError(
+                raise Problem(
+                    self.key,
                     f"{self.title} returned {score!r:.80} for {row.record.origin}. "
-                    "It must return a finite number, or None for a row that it cannot score."
+                    "It must return a finite number, or None for a row that it cannot score.",
                 )
         return [None if score is None else float(score) for score in scores]
 
 
 def cell(record: Record, name: str) -> Any:
-    alike = (value for column, value in record.columns.items() if column.strip().lower() == name.lower())
-    return record.columns[name] if name in record.columns else next(alike, None)
+    """A record's value in a column, or None. Without an exact match, case and spaces around the name are ignored."""
+    if name in record.columns:
+        return record.columns[name]
+    return next((value for column, value in record.columns.items() if column.strip().lower() == name.lower()), None)
 
 
 def check_column(key: str, name: str, columns: Collection[str]) -> None:
+    """Refuses a column name that `cell` would not find. `key` is the setting that holds the name."""
     if name.lower() not in {column.strip().lower() for column in columns}:
-        raise UserError(f"{key}: {name} is no column of the data. {suggest(name, columns)}")
+        raise Problem(key, f"{key}: {name} is not a column of the data. {suggest(name, columns)}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from alignlib.core.batch import Record, Row
-from alignlib.core.errors import UserError, suggest
+from alignlib.core.errors import Problem, suggest
 from alignlib.core.registry import register
 from alignlib.data.encoder import Encoder
 from alignlib.data.files import Malformed
@@ -24,44 +24,64 @@ logger = logging.getLogger(__name__)
 
 
 class ClassifierReward(Reward):
-    """Reads prompt and response through the classifier's own template and tokenizer."""
+    """The base class of rewards that score with a classifier. A subclass says in `source` which model that is.
+
+    The classifier reads the prompt and the response through its own template and tokenizer. With one output, that
+    output is the score. With several, the score is the probability of `label`.
+    """
 
     label: str | None
     template = "plain"
     append_eos = False
 
     def source(self, run: RewardContext) -> ModelSource:
+        """The classifier's path, config and tokenizer."""
         raise NotImplementedError
 
     def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
         source = self._source = self.source(run)
-        if self.template == "chat" and not source.tokenizer.chat_template:
-            raise UserError(f"reward.template=chat, but {source.path} has no chat template. Set reward.template=plain.")
-        chats = self.template != "plain" and source.tokenizer.chat_template
-        self._template = Template(source.tokenizer, run.template.formatted, key="reward.template") if chats else None
+        self._template = self._chat_template(source, run.template)
         self._encoder = Encoder(source.tokenizer)
         if not source.labels:
-            raise UserError(
-                f"{source.key}.path: {source.path} is not a sequence classifier, so it has no score to give."
-            )
+            key = f"{source.key}.path"
+            raise Problem(key, f"{key}: {source.path} is not a sequence classifier, so it has no score to give.")
         if self.append_eos and source.tokenizer.eos_token_id is None:
-            raise UserError(f"reward.append_eos: the tokenizer of {source.path} has no EOS token. Set it to false.")
-        labels = {name.lower(): int(index) for index, name in source.config.id2label.items()}
-        if source.labels == 1 and self.label is not None:
-            raise UserError(f"reward.label: {source.path} has one output, which is the score. Set reward.label=null.")
-        if source.labels > 1 and (self.label or "").lower() not in labels:
-            raise UserError(
-                f"reward.label must name the label of {source.path} to reward. {suggest(self.label, labels)}"
-            )
-        self._label_index = labels.get((self.label or "").lower())
+            key = f"{self.key}.append_eos"
+            raise Problem(key, f"{key}: the tokenizer of {source.path} has no EOS token. Set it to false.")
+        self._label_index = self._find_label(source)
         self._classify = run.classifier(source)
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> list[float]:
         texts = [self._tokens(run.template, row.record, text) for row, text in zip(rows, responses, strict=True)]
-        logits = self._classify([self._fitted(ids) for ids in texts])
-        return (logits[:, 0] if self._label_index is None else logits.softmax(-1)[:, self._label_index]).tolist()
+        logits = self._classify([self._fitted(ids) for ids in texts])  # [rows, labels]
+        if self._label_index is None:
+            return logits[:, 0].tolist()
+        return logits.softmax(-1)[:, self._label_index].tolist()
+
+    def _chat_template(self, source: ModelSource, policy: Template) -> Template | None:
+        """The classifier's chat template, or None if it reads plain text."""
+        key = f"{self.key}.template"
+        if self.template == "chat" and not source.tokenizer.chat_template:
+            raise Problem(key, f"{key}=chat, but {source.path} has no chat template. Set {key}=plain.")
+        if self.template == "plain" or not source.tokenizer.chat_template:
+            return None
+        return Template(source.tokenizer, policy.formatted, key=key)
+
+    def _find_label(self, source: ModelSource) -> int | None:
+        """The index of the label to reward, or None for a classifier with one output."""
+        key = f"{self.key}.label"
+        if source.labels == 1:
+            if self.label is not None:
+                raise Problem(key, f"{key}: {source.path} has one output, which is the score. Set {key}=null.")
+            return None
+        labels = {name.lower(): int(index) for index, name in source.config.id2label.items()}
+        label = (self.label or "").lower()
+        if label not in labels:
+            raise Problem(key, f"{key} must name the label of {source.path} to reward. {suggest(self.label, labels)}")
+        return labels[label]
 
     def _tokens(self, policy: Template, record: Record, response: str) -> list[int]:
+        """The prompt and the response in the classifier's own tokens."""
         encoder = self._encoder
         if not self._template:
             text = encoder.quoted(record.prompt, policy.formatted) + encoder.quoted(response)
@@ -69,9 +89,11 @@ class ClassifierReward(Reward):
         try:
             return self._template.whole(record, [said("assistant", response.removeprefix(policy.lead))])
         except Malformed as error:
-            raise UserError(f"reward.template, for {record.origin}: {error}") from error
+            key = f"{self.key}.template"
+            raise Problem(key, f"{key}, for {record.origin}: {error}") from error
 
     def _fitted(self, ids: list[int]) -> list[int]:
+        """Appends EOS if asked to, and cuts the start off a text that is longer than the classifier's context."""
         tokenizer, context = self._source.tokenizer, self._source.context
         if self.append_eos and ids[-1:] != [tokenizer.eos_token_id]:
             ids = [*ids, tokenizer.eos_token_id]
@@ -81,14 +103,14 @@ class ClassifierReward(Reward):
             f"Some texts are longer than the {context} tokens that {self._source.path} reads, and are scored by "
             "their end. Lower data.max_prompt_length or sampling.max_new_tokens to avoid it."
         )
-        opening = ids[:1] if ids[0] in tokenizer.all_special_ids else []
+        opening = ids[:1] if ids[0] in tokenizer.all_special_ids else []  # BOS or CLS stays
         return opening + ids[len(opening) - int(context) :]
 
 
 @register("reward", "model")
 @dataclass
 class ModelReward(ClassifierReward):
-    """The output of `reward_model`, or the probability of one of its labels."""
+    """Scores with the classifier of the `reward_model` section, which can also initialise the critic."""
 
     roles: ClassVar[tuple[str, ...]] = ("reward_model",)
 
@@ -103,7 +125,7 @@ class ModelReward(ClassifierReward):
 @register("reward", "sentiment")
 @dataclass
 class SentimentReward(ClassifierReward):
-    """The probability that the text is positive."""
+    """The probability, by a sentiment classifier, that the prompt and the response together are positive."""
 
     path: str = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     label: str = "positive"
@@ -115,7 +137,7 @@ class SentimentReward(ClassifierReward):
 @register("reward", "classifier")
 @dataclass(kw_only=True)
 class OtherClassifier(ModelReward):
-    """The same for a model that is no role, so that a mix can have several."""
+    """Scores with the classifier at `path`. It needs no section of its own, so a mix can hold several."""
 
     roles: ClassVar = ()
 
@@ -126,6 +148,7 @@ class OtherClassifier(ModelReward):
 
 
 def _whole_model(key: str, path: str) -> ModelSource:
+    """A frozen model that is never split by tensor parallelism, which its architecture may not support."""
     from alignlib.models.source import ModelSource
 
-    return ModelSource(key, FrozenModelSettings(path, tensor_parallel=1))  # it may be one that cannot be split
+    return ModelSource(key, FrozenModelSettings(path, tensor_parallel=1))

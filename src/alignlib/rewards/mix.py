@@ -1,15 +1,16 @@
-"""Several rewards at once."""
+"""A weighted sum of several rewards."""
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from alignlib.core.batch import Row
 from alignlib.core.bounds import Real
-from alignlib.core.errors import RunError, UserError, suggest, under_key
+from alignlib.core.errors import Problem, Problems, RunError, UserError, separate, suggest
 from alignlib.core.registry import register, registered
 from alignlib.core.validation import validated
 from alignlib.rewards.base import Reward, RewardContext, Scores
@@ -18,53 +19,107 @@ from alignlib.rewards.base import Reward, RewardContext, Scores
 @register("reward", "mix")
 @dataclass
 class Mix(Reward):
-    """The weighted sum of the parts that could score a row."""
+    """Scores a row by the weighted sum of the parts that could score it.
 
-    # By label: a reward's `name` and keys, and a `weight`.
+    `rewards` maps each label to the reward that was built for it, whose `key` is `reward.parts.LABEL`.
+    """
+
+    # For each label: the reward's `name`, its own keys, and a `weight`.
     parts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        # A mix cannot be a part, so its own keys are always under `reward`.
         if not self.parts:
-            raise UserError("reward.parts needs a value, such as {number: {weight: 1}, length: {weight: 0.1}}.")
+            raise Problem(
+                "reward.parts", "reward.parts needs a value, such as {number: {weight: 1}, length: {weight: 0.1}}."
+            )
         self.rewards: dict[str, Reward] = {}
         self._weights: dict[str, float] = {}
+        problems = Problems()
         for label, values in self.parts.items():
-            key, own = f"reward.parts.{label}", {k: v for k, v in values.items() if k not in ("name", "weight")}
-            self._weights[label] = validated(f"{key}.weight", Real, values.get("weight", 1.0))
-            schema = part_schema(label, values)[1]
-            with under_key("reward", key):
-                self.rewards[label] = validated("reward", schema, own)
-            self.rewards[label].key = key
+            key = f"reward.parts.{label}"
+            with problems.noted():
+                self._weights[label] = validated(f"{key}.weight", Real, values.get("weight", 1.0))
+            with problems.noted():
+                self.rewards[label] = _build_part(key, part_schema(label, values)[1], values)
+        problems.refuse()
+
+    def check_environment(self) -> None:
+        for reward in self.rewards.values():
+            if hasattr(reward, "check_environment"):  # a plugin need not derive from `Reward`
+                with _naming_part(reward.key, type(reward)):
+                    reward.check_environment()
 
     def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
         for reward in self.rewards.values():
-            with under_key("reward", reward.key):
+            with _naming_part(reward.key, type(reward)):
                 reward.prepare(run, columns)
 
     def fingerprint(self) -> str:
-        return ascii([(label, reward.fingerprint()) for label, reward in sorted(self.rewards.items())])
+        fingerprints = []
+        for label, reward in sorted(self.rewards.items()):
+            with _naming_part(reward.key, type(reward)):
+                fingerprints.append((label, reward.fingerprint()))
+        return ascii(fingerprints)
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Scores:
         terms: list[list[float]] = [[] for _ in rows]
         for label, reward in self.rewards.items():
-            with under_key("reward", reward.key):
+            with _naming_part(reward.key, type(reward)):
                 scores = reward(run, rows, responses)
             scored = [score for score in scores if score is not None]
             if not all(map(math.isfinite, scored)):
                 raise RunError(f"{reward.key} gave a score that is not finite.")
-            run.log(**{f"reward/{label}": fmean(scored)} if scored else {})
+            if scored:
+                run.log(**{f"reward/{label}": fmean(scored)})
             run.log(**{f"unscored/{label}": len(scores) - len(scored)})
-            for own, score in zip(terms, scores, strict=True):
-                own += [] if score is None else [self._weights[label] * score]
-        return [math.fsum(own) if own else None for own in terms]
+            for row_terms, score in zip(terms, scores, strict=True):
+                if score is not None:
+                    row_terms.append(self._weights[label] * score)
+        return [math.fsum(row_terms) if row_terms else None for row_terms in terms]
 
 
 def part_schema(label: Any, values: Mapping[str, Any]) -> tuple[str, Any]:
-    """A part with no `name` is a function if it has a target, and otherwise the reward that its label names."""
+    """The registered name and the class of a part's reward.
+
+    A part without a `name` is a function if it has a `target`, and otherwise the reward that its label names.
+    """
     if not re.fullmatch(r"[A-Za-z][\w-]*", str(label)):
-        raise UserError(f"reward.parts: the label {label} names a curve. Use letters, digits, - and _.")
+        raise Problem(
+            "reward.parts",
+            f"reward.parts: the label {label} cannot name a metric. Start with a letter, and use only letters, digits, "
+            "- and _.",
+        )
     known = {name: schema for name, schema in registered("reward").items() if schema is not Mix}
     name = str(values.get("name", "function" if "target" in values else label))
     if name not in known:
-        raise UserError(f"reward.parts.{label}.name must be a reward, and {name} is none. {suggest(name, known)}")
+        key = f"reward.parts.{label}.name"
+        raise Problem(key, f"{key} must be a reward, and {name} is not one. {suggest(name, known)}")
     return name, known[name]
+
+
+def _build_part(key: str, schema: type, values: Mapping[str, Any]) -> Reward:
+    settings = {name: value for name, value in values.items() if name not in ("name", "weight")}
+    with _naming_part(key, schema):
+        reward: Reward = validated(key, schema, settings)
+    reward.key = key
+    return reward
+
+
+@contextmanager
+def _naming_part(key: str, schema: type) -> Iterator[None]:
+    """Says which part a plugin's error came from, since a plugin may not know that it is in a mix."""
+    if schema.__module__.startswith(f"{__package__}."):  # a built-in reward names its own keys
+        yield
+        return
+    try:
+        yield
+    except RunError as error:
+        raise RunError(f"{key}: {error}") from error
+    except UserError as error:
+        problems = Problems()
+        for mistake in separate(error):
+            names_part = isinstance(mistake, Problem) and f"{mistake.key}.".startswith(f"{key}.")
+            problems.add(mistake if names_part else Problem(key, f"{key}: {mistake}"))
+        problems.refuse()
+        raise

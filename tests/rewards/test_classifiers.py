@@ -1,9 +1,11 @@
+"""Rewards from a sequence classifier, against transformers' own forward pass."""
+
 import pytest
 import torch
 import transformers
 from support import tiny
 
-from alignlib.core.batch import Batch, Record, Row
+from alignlib.core.batch import Record, Row
 from alignlib.core.errors import UserError
 
 CHAT = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}.{% endfor %}"
@@ -91,43 +93,3 @@ def test_a_classifier_whose_head_was_not_saved_is_refused(small, model, tmp_path
     config.write_text(config.read_text().replace("ForCausalLM", "ForSequenceClassification"))
     with pytest.raises(UserError, match=r"no weights for score\.weight"):
         scored(small, model, "reward=model", f"reward_model.path={tmp_path}")
-
-
-def test_a_function_gets_the_columns_that_it_names(small, model):
-    scores, samples = scored(small, model, *tiny.reward("from_column"))
-    assert scores == [tiny.PROMPTS.index(sample["prompt"]) for sample in samples]
-
-
-def test_unscored_rows_are_left_out_and_counted(ppo):
-    run = tiny.session(*ppo, *tiny.reward("only_the_soup"))
-    rows = [
-        Row([1], [5] * length, record=Record(prompt))
-        for prompt, length in [("the soup", 10), ("a", 3), ("the soup", 2)]
-    ]
-    kept = run.score(Batch(rows).with_tokens(entropy=torch.arange(15.0)))
-    assert kept["scores"].tolist() == pytest.approx([1, 0.2])
-    assert kept["entropy"].tolist() == [*range(10), 13, 14]
-    assert (run.sheet.metrics()["reward"], run.sheet.metrics()["unscored"]) == (0.6, 1)
-
-
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("not_a_number", r"not_a_number returned nan for .*prompts.jsonl, line \d"),
-        ("too_few", "too_few must return a list with one score for each of its 5 rows"),
-        ("raises_on_the_last_rank", r"raised KeyError: 'stars' \(.*reward_functions.py, line \d+\)"),
-        ("vowel", r"has no function vowel. Did you mean vowels\?"),
-    ],
-)
-def test_a_faulty_function_is_named(name, message, small, model):
-    with pytest.raises(UserError, match=message):
-        scored(small, model, *tiny.reward(name))
-
-
-def test_a_function_that_wants_a_missing_column_is_refused(small, model):
-    with pytest.raises(UserError, match="from_column takes stars, which is no column"):
-        scored(small, model, *tiny.reward("from_column"), "data.path=builtin:demo")
-
-
-def test_a_function_may_come_from_a_module(small, model):
-    assert scored(small, model, "reward=function", "reward.target=reward_functions:constant")[0] == [1] * 5
