@@ -1,4 +1,4 @@
-"""What a metric is given. Whatever several metrics need is computed once."""
+"""The base class of metrics, and the evaluation that a metric is called with."""
 
 from __future__ import annotations
 
@@ -20,44 +20,89 @@ if TYPE_CHECKING:
 
 
 class Metric:
-    takes: ClassVar[Kind] = "prompts"  # what the held-out rows must offer
-    sections: ClassVar[tuple[str, ...]] = ()  # the config sections that it needs, such as `teacher`
+    """The base class of metrics, which measure the policy on the held-out rows.
+
+    Subclass it as a dataclass, register it with `@alignlib.register("metric", NAME)`, and write `__call__`. Users
+    choose it with `eval.metrics=[NAME]`. The run builds it with no arguments, so every field needs a default.
+    """
+
+    takes: ClassVar[Kind] = "prompts"
+    """What the held-out rows must have: `prompts`, `replies` or `pairs`. Without them the metric is refused."""
+
+    sections: ClassVar[tuple[str, ...]] = ()
+    """The config sections that the metric needs, from `teacher`, `reference` and `reward`.
+
+    The run adds them where the algorithm has no use for them.
+    """
 
     def __call__(self, evaluation: Evaluation) -> dict[str, Any]:
+        """Returns numbers, or lists of numbers, by name. Training logs each as `eval/NAME`.
+
+        Every rank calls this, and must make the same calls to the models in the same order. A name that ends in `_std`
+        or `_sem` is shown as the spread of the metric before it. The words of a name decide whether lower is better.
+        """
         raise NotImplementedError
 
 
 @dataclass
 class Evaluation:
+    """The held-out rows and the models, as a metric gets them.
+
+    The run makes one for each evaluation, and passes it to every metric. Responses are sampled when a metric first asks
+    for them, and then shared. Sampling has its own random streams, so it never changes training.
+    """
+
     settings: EvalSettings
+    """The `eval` section of the config."""
+
     views: Views
-    roles: dict[str, Role]  # `policy`, and any `teacher` or `reference`
+    """The held-out rows, from which `batch` and `prompts` are built."""
+
+    roles: dict[str, Role]
+    """The loaded models by name: `policy`, and `teacher` and `reference` where the run has them."""
+
     context: float
+    """The shortest context among those models, in tokens. It is infinite if none has a limit."""
+
     score: Callable[[Sequence[Row], Sequence[str]], Sequence[float | None]]
+    """Scores rows and their responses' texts with the run's reward. It needs `reward` in `Metric.sections`."""
+
     _sampled: dict[tuple[Any, ...], Batch] = field(default_factory=dict)
 
     @property
     def policy(self) -> Role:
+        """The model that is being evaluated."""
         return self.roles["policy"]
 
     def batch(self, kind: Kind) -> Batch:
-        own = self.views.builder.kind
-        return as_batch(self.views.of_kind(own if kind == "replies" and own == "text" else kind))
+        """The held-out rows as `replies`, `pairs` or another kind, whichever kind the algorithm trains on.
+
+        Rows of plain text count as replies.
+        """
+        if kind == "replies" and self.views.builder.kind == "text":
+            kind = "text"
+        return as_batch(self.views.of_kind(kind))
 
     @cached_property
     def decoding(self) -> DecodingSettings:
+        """The settings of `eval.sampling`, with `max_length` lowered to fit the models' context."""
         settings = self.settings.sampling
         return replace(settings, max_length=int(min(settings.max_length, self.context)))
 
     @cached_property
     def prompts(self) -> Batch:
+        """The held-out prompts that leave room for a response."""
         limit = min(self.views.builder.limits.prompt, self.context)
         if not self.views.builder.template.encoder_decoder:
             limit = min(limit, self.decoding.max_length - 1)
         return as_batch(self.views.of_kind("prompts", Limits(prompt=limit)))
 
     def sample(self, seed: int, role: str = "policy", pure: bool = False, most: int | None = None) -> Batch:
-        """`pure` draws from the model's own distribution, which estimates of a divergence need."""
+        """One response from `role` to each of `prompts`. The same arguments give the same batch, sampled once.
+
+        With `pure`, it draws from the model's own distribution, at temperature 1 and with no bans or penalties, as an
+        estimate of a divergence needs. `most` then limits the new tokens.
+        """
         settings = self.decoding
         if pure:
             settings = DecodingSettings(
@@ -70,23 +115,27 @@ class Evaluation:
 
     @cached_property
     def rollouts(self) -> dict[int, Batch]:
-        """By seed. A search draws nothing, so one seed is enough."""
-        seeds = self.settings.seeds
-        return {seed: self.sample(seed) for seed in (seeds[:1] if self.decoding.searches else seeds)}
+        """The policy's samples for each of `eval.seeds`. Greedy and beam search are not random, and use the first."""
+        seeds = self.settings.seeds[:1] if self.decoding.searches else self.settings.seeds
+        return {seed: self.sample(seed) for seed in seeds}
 
     @cached_property
     def responses(self) -> dict[int, list[str]]:
+        """The texts of `rollouts`: for each seed, one for each of `prompts`."""
         text = self.views.builder.template.response_text
         return {seed: list(map(text, rollout.rows)) for seed, rollout in self.rollouts.items()}
 
     @cached_property
     def references(self) -> list[list[str]]:
-        return [self.views.references(row.record) for row in self.prompts.rows]
+        """For each of `prompts`, the replies that the data gives as correct. A row may have none."""
+        return [list(row.record.references) for row in self.prompts.rows]
 
     def samples(self) -> list[dict[str, Any]]:
-        """The responses that the metrics have read, if any did."""
+        """The lines for `eval_samples.jsonl`. There are none unless a metric has read `responses`."""
+        if "responses" not in vars(self):  # reading the property would sample them
+            return []
         return [
             {"prompt": row.record.prompt, "response": text, "reward": None, "seed": seed}
-            for seed, texts in vars(self).get("responses", {}).items()
+            for seed, texts in self.responses.items()
             for row, text in zip(self.prompts.rows, texts, strict=True)
         ]

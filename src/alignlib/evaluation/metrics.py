@@ -22,18 +22,23 @@ logger = logging.getLogger(__name__)
 
 
 def over_seeds(name: str, values: Iterable[float]) -> dict[str, float]:
+    """The mean of one value for each seed as `name`, and with several seeds their standard deviation as `name_std`."""
     values = list(values)
-    return {name: fmean(values)} | ({f"{name}_std": stdev(values)} if len(values) > 1 else {})
+    results = {name: fmean(values)}
+    if len(values) > 1:
+        results[f"{name}_std"] = stdev(values)
+    return results
 
 
 def against_references(
     name: str, measure: Callable[[str, Sequence[str]], float], evaluation: Evaluation
 ) -> dict[str, float]:
+    """The mean of `measure(response, references)` over the rows that have references, and then over the seeds."""
     references = evaluation.references
     if missing := references.count([]):
         logger.warning(f"{missing:,} held-out rows have no reply to compare with, and are left out of {name}.")
     per_seed = [
-        [measure(*pair) for pair in zip(texts, references, strict=True) if pair[1]]
+        [measure(response, answers) for response, answers in zip(texts, references, strict=True) if answers]
         for texts in evaluation.responses.values()
     ]
     return over_seeds(name, map(fmean, per_seed)) if per_seed[0] else {}
@@ -42,15 +47,20 @@ def against_references(
 @register("metric", "perplexity")
 @dataclass
 class Perplexity(Metric):
+    """The policy's perplexity over all the trained tokens of the held-out replies."""
+
     takes: ClassVar[Kind] = "replies"
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
-        return {"perplexity": perplexity(evaluation.policy.measure(evaluation.batch("replies"), cross_entropy)["loss"])}
+        loss = evaluation.policy.measure(evaluation.batch("replies"), cross_entropy)["loss"]
+        return {"perplexity": perplexity(loss)}
 
 
 @register("metric", "rouge-l")
 @dataclass
 class RougeL(Metric):
+    """Rouge-L of the sampled responses, from 0 to 100. Each is compared with its closest reference."""
+
     takes: ClassVar[Kind] = "replies"
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
@@ -66,6 +76,8 @@ class RougeL(Metric):
 @register("metric", "exact-match")
 @dataclass
 class ExactMatch(Metric):
+    """The percentage of responses that equal a reference, ignoring case, ASCII punctuation and spacing."""
+
     takes: ClassVar[Kind] = "replies"
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
@@ -75,6 +87,8 @@ class ExactMatch(Metric):
 @register("metric", "distinct-n")
 @dataclass
 class Distinct(Metric):
+    """Diversity: the share of distinct word n-grams among those of all responses, for n from 1 to 4."""
+
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         return {
             f"distinct_{n}": fmean(text.distinct(each, n) for each in evaluation.responses.values())
@@ -85,6 +99,8 @@ class Distinct(Metric):
 @register("metric", "length")
 @dataclass
 class Length(Metric):
+    """The mean length of the sampled responses, in tokens."""
+
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         return over_seeds("response_length", (fmean(rollout.lengths) for rollout in evaluation.rollouts.values()))
 
@@ -92,6 +108,8 @@ class Length(Metric):
 @register("metric", "reward")
 @dataclass
 class MeanReward(Metric):
+    """The mean reward of the sampled responses, leaving out those that get no score."""
+
     sections: ClassVar = ("reward",)
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
@@ -107,16 +125,16 @@ class MeanReward(Metric):
 @register("metric", "teacher-kl")
 @dataclass
 class TeacherKL(Metric):
-    """The exact KL(policy || other) at each token of the policy's own samples."""
+    """KL(policy || teacher) on the policy's own samples, computed over the whole vocabulary at each token."""
 
     sections: ClassVar = ("teacher",)
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         (role,) = self.sections
         rollout = evaluation.sample(evaluation.settings.seeds[0], pure=True)
-        sums = rollout.row_sums(evaluation.policy.kl_to(evaluation.roles[role], rollout))
+        sums = rollout.row_sums(evaluation.policy.kl_to(evaluation.roles[role], rollout))  # [rows]
         mean = sums.sum() / rollout.target_count
-        # Responses are independent, and the tokens of one are not.
+        # The standard error is taken over responses, because the tokens of one response are not independent.
         error = (sums - mean * torch.tensor(rollout.lengths)).norm() / rollout.target_count
         return {
             f"{role}_kl": mean.item(),
@@ -128,6 +146,8 @@ class TeacherKL(Metric):
 @register("metric", "reference-kl")
 @dataclass
 class ReferenceKL(TeacherKL):
+    """KL(policy || reference), measured as `TeacherKL` is."""
+
     sections: ClassVar = ("reference",)
 
 
@@ -142,12 +162,11 @@ class PreferenceAccuracy(Metric):
         generates = evaluation.policy.spec.generates
 
         def correct(outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
-            scores = (
-                batch.row_sums(outputs.log_probs) / outputs.log_probs.new_tensor(batch.lengths)
-                if generates
-                else outputs.scores
-            )
-            return {"loss": batch.row_mean(scores[::2] > scores[1::2])}
+            if generates:
+                scores = batch.row_sums(outputs.log_probs) / outputs.log_probs.new_tensor(batch.lengths)
+            else:
+                scores = outputs.scores
+            return {"loss": batch.row_mean(scores[::2] > scores[1::2])}  # chosen and rejected rows alternate
 
         pairs = evaluation.batch("pairs" if generates else "whole pairs")
         return {"preference_accuracy": evaluation.policy.measure(pairs, correct)["loss"]}
@@ -156,7 +175,10 @@ class PreferenceAccuracy(Metric):
 @register("metric", "exposure-bias")
 @dataclass
 class ExposureBias(Metric):
-    """MiniLLM's: by how much the student's error is larger after its own tokens than after the teacher's."""
+    """MiniLLM's exposure bias: how much larger the student's error is after its own tokens than after the teacher's.
+
+    The error is KL(teacher || student), summed over the first `eval.exposure_length` tokens of a response.
+    """
 
     sections: ClassVar = ("teacher",)
 
@@ -166,17 +188,18 @@ class ExposureBias(Metric):
         return {"exposure_bias": curve[-1], "exposure_bias_curve": curve}
 
     def accumulated_error(self, evaluation: Evaluation, role: str) -> list[float]:
+        """The student's mean error on samples of `role`, summed over the first 1, 2, ... tokens."""
         length, prompts = evaluation.settings.exposure_length, len(evaluation.prompts)
-        sums, running = torch.zeros(prompts, length), torch.zeros(prompts, length)
+        sums, counts = torch.zeros(prompts, length), torch.zeros(prompts, length)
         for seed in range(evaluation.settings.exposure_samples):
             rollout = evaluation.sample(seed, role, pure=True, most=length)
             kl = evaluation.policy.kl_to(evaluation.roles["teacher"], rollout, from_other=True)
             for prompt, row in enumerate(kl.split(rollout.lengths)):
                 sums[prompt, : len(row)] += row
-                running[prompt, : len(row)] += 1
-        return list(itertools.accumulate((sums / running.clamp(min=1)).mean(0).tolist()))
+                counts[prompt, : len(row)] += 1  # a response that has ended does not count at later places
+        return list(itertools.accumulate((sums / counts.clamp(min=1)).mean(0).tolist()))
 
 
 def excess(own: float, taught: float) -> float:
-    """In per cent. A student that makes no error has no bias either."""
+    """By how many per cent `own` exceeds `taught`. A student that makes no error has no bias either."""
     return 100 * (own - taught) / taught if taught > 1e-6 else 0.0

@@ -1,4 +1,4 @@
-"""What a rollout says of the policy, and the signs that training has gone wrong."""
+"""Statistics of a scored rollout, and warnings when they show that training has collapsed."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,8 +8,9 @@ from alignlib.core.batch import Batch
 
 Metrics = Mapping[str, float]
 
-PATIENCE = 3  # steps in a row, since one small batch proves little
+PATIENCE = 3  # the consecutive steps that must show a symptom, since one small batch proves little
 
+# Each warning, with the test of a step's metrics that calls for it.
 SYMPTOMS: dict[str, Callable[[Metrics], bool]] = {
     "Most responses are empty. Raise the KL penalty, or check that the reward does not favour silence.": (
         lambda metrics: metrics["empty_rate"] > 0.5
@@ -33,6 +34,7 @@ SYMPTOMS: dict[str, Callable[[Metrics], bool]] = {
 
 
 def describe(rollout: Batch, responses: Sequence[str], scores: Sequence[float | None]) -> dict[str, float]:
+    """The metrics of a rollout, which must have the per-token column `entropy`, of shape [targets]."""
     scored = [score for score in scores if score is not None]
     metrics = {"reward": fmean(scored)} if scored else {}
     if len(scored) > 1:
@@ -48,10 +50,13 @@ def describe(rollout: Batch, responses: Sequence[str], scores: Sequence[float | 
 
 
 class CollapseWatch:
+    """Watches each step's metrics for `SYMPTOMS`. The training loop makes one for a run."""
+
     def __init__(self) -> None:
         self._streaks: Counter[str] = Counter()
 
     def warnings(self, metrics: Metrics) -> Iterator[str]:
+        """Takes one step's metrics, and yields the warning of each symptom that has just lasted `PATIENCE` steps."""
         if "entropy" not in metrics:  # the step sampled nothing
             return
         for warning, shows in SYMPTOMS.items():

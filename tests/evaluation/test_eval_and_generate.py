@@ -1,0 +1,54 @@
+"""The `eval` and `generate` commands, on the results of real runs."""
+
+import json
+
+import pytest
+from support import tiny
+
+
+def results_of(*arguments, folder):
+    result = tiny.command("eval", *arguments, f"output_dir={folder}")
+    assert result.returncode == 0, result.stderr
+    assert (folder / "results.txt").read_text() in result.stdout
+    return json.loads((folder / "results.json").read_text())["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("target", "step", "layout"), [("", 3, "parallel=zero3 parallel.devices=2"), ("checkpoints/step-2", 2, "")]
+)
+def test_eval_of_a_run_or_a_checkpoint_gives_what_training_logged(target, step, layout, finished, tmp_path):
+    (logged,) = (
+        line for line in tiny.read_lines(finished / "metrics.jsonl") if line["step"] == step and "loss" not in line
+    )
+    results = results_of(finished / target, *layout.split(), folder=tmp_path)
+    assert results.pop("exposure_bias_curve") == pytest.approx(logged["eval/exposure_bias_curve"], abs=1e-2)
+    assert results == pytest.approx({name: logged[f"eval/{name}"] for name in results}, rel=1e-4, abs=1e-4)
+    assert results["reference_kl"] > 0
+
+
+def test_eval_of_a_run_refuses_rows_that_it_trained_on_and_takes_a_new_teacher(offline, model, quick, tmp_path):
+    padded = [f"model.path={model(vocab_size=64)}", "data.eval_fraction=0.3", f"output_dir={tmp_path / 'run'}"]
+    run = tiny.train(*offline, "algorithm=sft", *padded)
+    result = tiny.command("eval", run, "seed=1", cwd=tmp_path)
+    assert (result.returncode, "not the rows that the run held out" in result.stderr) == (2, True)
+    assert results_of(run, f"teacher.path={model()}", *quick, folder=tmp_path / "out")["teacher_kl"] > 0
+
+
+def test_eval_of_a_model_takes_every_metric_that_its_rows_allow(model, pairs_file, tmp_path):
+    results = results_of(model(), f"data.path={pairs_file}", "sampling.max_new_tokens=4", folder=tmp_path)
+    assert {"perplexity", "rouge_l", "rouge_l_std", "preference_accuracy"} <= results.keys()
+    assert results["response_length"] <= 4
+    assert len(tiny.read_lines(tmp_path / "eval_samples.jsonl")) == 5 * 7
+
+
+def test_generate_answers_a_file_and_a_typed_prompt_alike(finished, prompts_file, tmp_path):
+    greedy = ["sampling.greedy=true", "sampling.max_new_tokens=6"]
+    result = tiny.command(
+        "generate", finished, f"data.path={prompts_file}", *greedy, "--output", "out.jsonl", cwd=tmp_path
+    )
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    lines = tiny.read_lines(tmp_path / "out.jsonl")
+    assert [line["row"] for line in lines] == tiny.read_lines(prompts_file)
+    result = tiny.command("generate", finished / "model", "--prompt", tiny.PROMPTS[2], *greedy, cwd=tmp_path)
+    assert (result.stdout, result.stderr) == (lines[2]["response"] + "\n", "")
+    assert [path.name for path in tmp_path.iterdir()] == ["out.jsonl"]
