@@ -20,13 +20,20 @@ from alignlib.reporting.pages import figure, render
 from alignlib.reporting.terminal import printable
 from alignlib.store.results import HEADLINES, Result, by_importance, ranking_metric
 
-BESIDE = 3  # metrics in the table beside the one that ranks; the CSV has all
-MOST_LINES = 10  # in a chart, as more cannot be told apart
-OPEN_SECTIONS = ("reward.parts.", "parallel.deepspeed.", "optimizer.schedule_options.")  # users choose their keys
-FORMULA_STARTS = ("=", "+", "-", "@")
+OTHER_METRICS_SHOWN = 3  # in the table, besides the one that ranks the runs; the CSV has them all
+MOST_LINES = 10  # in a chart, since more colours cannot be told apart
+# Users choose the keys of these sections, so a key that only some runs have is a difference between them.
+OPEN_SECTIONS = ("reward.parts.", "parallel.deepspeed.", "optimizer.schedule_options.")
+FORMULA_STARTS = ("=", "+", "-", "@")  # a spreadsheet evaluates a cell that starts with one
 
 
 class Comparison:
+    """Several runs, ranked by the final value of a metric. `alignlib compare` and a sweep each make one.
+
+    Without a `metric`, it takes the most telling one that all finished runs have. Without `best_is`, the metric's name
+    decides the direction.
+    """
+
     def __init__(self, results: Sequence[Result], metric: str | None, best_is: str | None) -> None:
         self.metric = ranking_metric(results, metric, "--metric")
         self.best_is = best_is or direction.best_is(self.metric)
@@ -35,25 +42,19 @@ class Comparison:
         common = os.path.commonpath([path.parent for path in paths])
         self.names = [str(path.relative_to(common)) for path in paths]
         self.settings = [flatten(result.facts["config"]) for result in self.results]
-        keys = dict.fromkeys(key for each in self.settings for key in each if key not in ("output_dir", "log.group"))
-        # A key that only some runs have follows from their algorithm, which is shown.
-        self.differing = [
-            key
-            for key in keys
-            if len({repr(each.get(key)) for each in self.settings if key in each or key.startswith(OPEN_SECTIONS)}) > 1
-        ]
+        self.differing = _differing_keys(self.settings)
         measured = dict.fromkeys(name for result in self.results for name in result.final if name != self.metric)
         self.others = sorted(by_importance(list(measured)), key=lambda name: not name.startswith("eval/"))
 
     def _rank(self, result: Result) -> tuple[bool, bool, float]:
-        """A run that stopped early is not comparable, and goes after those that finished."""
+        """The sort key. A run that stopped early is not comparable, so it goes after those that finished."""
         value = result.final.get(self.metric)
         sign = -1 if self.best_is == "highest" else 1
         return result.facts["status"] != "finished", value is None, sign * (value or 0)
 
     def rows(self, whole: bool = False) -> list[list[Any]]:
-        """The first is the header."""
-        brief = [name for name in self.others if name.removeprefix("eval/") in HEADLINES][:BESIDE]
+        """The table: a header, then a row for each run. With `whole` it has every metric, not only the main ones."""
+        brief = [name for name in self.others if name.removeprefix("eval/") in HEADLINES][:OTHER_METRICS_SHOWN]
         metrics = [self.metric, *(self.others if whole else brief)]
         rows: list[list[Any]] = [["run", "status", "steps", *self.differing, *metrics]]
         for name, result, settings in zip(self.names, self.results, self.settings, strict=True):
@@ -62,18 +63,21 @@ class Comparison:
         return rows
 
     def show(self) -> None:
+        """Prints the table."""
         header, *rows = ([Text(printable(figure(cell))) for cell in row] for row in self.rows())
         table = Table(*(Column(each, overflow="fold") for each in header), box=box.SIMPLE_HEAD, pad_edge=False)
         for row in rows:
             table.add_row(*row)
         console = Console(markup=False, highlight=False, emoji=False)
-        console.width = console.width if console.is_terminal else 10_000  # in a file, a row stays one line
+        if not console.is_terminal:
+            console.width = 10_000  # in a file or a pipe, a row stays on one line
         console.print(printable(f"\nBy {self.metric}, {self.best_is} first"))
         console.print(table)
 
     def write(self, stem: Path) -> None:
+        """Writes the whole table to `STEM.csv`, and the short table with the runs' curves to `STEM.html`."""
         text = io.StringIO()
-        csv.writer(text).writerows(map(_inert, row) for row in self.rows(whole=True))
+        csv.writer(text).writerows(map(_spreadsheet_safe, row) for row in self.rows(whole=True))
         storage.replace_text(Path(f"{stem}.csv"), text.getvalue())
         drawn = self.results[:MOST_LINES]
         charts = {
@@ -86,13 +90,29 @@ class Comparison:
         storage.replace_text(Path(f"{stem}.html"), page)
 
 
+def _differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
+    """The keys whose values differ among the runs' flattened configs.
+
+    Outside `OPEN_SECTIONS`, a key is compared only among the runs that have it. Its absence follows from another
+    setting, such as the algorithm, which is shown.
+    """
+    differing = []
+    for key in dict.fromkeys(key for each in settings for key in each if key not in ("output_dir", "log.group")):
+        values = {repr(each.get(key)) for each in settings if key in each or key.startswith(OPEN_SECTIONS)}
+        if len(values) > 1:
+            differing.append(key)
+    return differing
+
+
 def _cell(setting: Any) -> Any:
-    """As a config would write it."""
+    """A setting's value, written as in a config file."""
     return setting if type(setting) in (str, int, float) else json.dumps(setting, ensure_ascii=False)
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts as a formula does."""
+def _spreadsheet_safe(cell: Any) -> Any:
+    """Puts an apostrophe before a text that a spreadsheet would otherwise run as a formula."""
     if not isinstance(cell, str):
         return cell
-    return "'" * cell.lstrip().startswith(FORMULA_STARTS) + printable(cell)
+    if cell.lstrip().startswith(FORMULA_STARTS):
+        return f"'{printable(cell)}"
+    return printable(cell)

@@ -15,7 +15,11 @@ from alignlib.store.results import Result
 
 
 def write_card(target: Path, tree: Tree, step: int, run: Path, averaged: bool) -> None:
-    """`run` is the folder whose evaluations it quotes, if that is still there."""
+    """Writes the card, `README.md`, and the run's settings, `training.yaml`, into the export at `target`.
+
+    `tree` is the run's config, and `step` is the step of the exported weights. The card quotes the evaluations in the
+    folder `run`, if that still exists. `averaged` says that the weights are a moving average, which was not evaluated.
+    """
     base, algorithm = tree["model"]["path"], tree["algorithm"]["name"]
     data = [source["path"] for source in tree["data"]["sources"]] or [tree["data"]["path"]]
     metadata = {
@@ -26,7 +30,8 @@ def write_card(target: Path, tree: Tree, step: int, run: Path, averaged: bool) -
     }
     summary = {"Base model": base, "Data": ", ".join(data), "Algorithm": algorithm}
     summary |= {section.capitalize(): tree[section]["name"] for section in ("loss", "reward") if section in tree}
-    summary |= {"Teacher": tree["teacher"]["path"]} if "teacher" in tree else {}
+    if "teacher" in tree:
+        summary["Teacher"] = tree["teacher"]["path"]
     summary |= {"Steps": step, "alignlib": importlib.metadata.version("alignlib")}
     results = Result.read(run).held_out(step) if (run / "run.json").is_file() else {}
     card = render(
@@ -42,4 +47,5 @@ def write_card(target: Path, tree: Tree, step: int, run: Path, averaged: bool) -
 
 
 def _on_hub(paths: list[str]) -> list[str]:
+    """The paths that are names on the hub. The config has made every local path absolute."""
     return [path for path in paths if path != DEMO and not os.path.isabs(path)]

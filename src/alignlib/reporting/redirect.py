@@ -1,4 +1,4 @@
-"""Keeping other libraries quiet, on the terminal and on the network."""
+"""Redirects other libraries' output away from the terminal, and turns off their telemetry."""
 
 import logging
 import os
@@ -10,18 +10,22 @@ from typing import TextIO
 
 from alignlib.reporting.terminal import Terminal
 
-# Nothing leaves the machine unasked.
+# These stop the Hugging Face libraries from sending anything that the user did not ask for.
 PRIVATE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "DISABLE_SAFETENSORS_CONVERSION": "1"}
 
 
 def keep_private() -> None:
+    """Turns off telemetry, unless the user has set these variables. Call it before the libraries are imported."""
     for name, value in PRIVATE.items():
         os.environ.setdefault(name, value)
 
 
 @contextmanager
 def redirect_output(log: Path, kept: int = 1) -> Iterator[TextIO]:
-    """Redirects the descriptors, since compiled libraries write to them directly. Yields the real `kept` one."""
+    """Appends all that goes to stdout and stderr to `log`. Yields a stream to where descriptor `kept` went before.
+
+    It redirects the file descriptors and not `sys.stdout`, because compiled libraries write to them directly.
+    """
     sys.stdout.flush()
     saved = os.dup(1), os.dup(2)
     with (
@@ -43,7 +47,7 @@ def redirect_output(log: Path, kept: int = 1) -> Iterator[TextIO]:
 
 @contextmanager
 def own_terminal(level: int = logging.INFO) -> Iterator[Terminal]:
-    """For a command with no run folder. Only what alignlib says is shown."""
+    """A terminal for a command that has no run folder. It shows alignlib's messages, and all other output is lost."""
     keep_private()
     with redirect_output(Path(os.devnull)) as stream:
         terminal = Terminal(stream, silent=False)

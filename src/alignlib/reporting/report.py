@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
@@ -10,15 +11,15 @@ from alignlib.core import storage
 from alignlib.core.errors import first_line
 from alignlib.reporting.pages import render
 from alignlib.store.folder import RunFolder
-from alignlib.store.results import HEADLINES, Result, by_importance
+from alignlib.store.results import HEADLINES, Curve, Result, by_importance
 
 logger = logging.getLogger(__name__)
 
-SAMPLES = 6  # of the first step, and of the last
+SAMPLES = 6  # shown from the first step, and as many from the last
 
 
 def write_report(folder: RunFolder) -> None:
-    """It only repeats the folder's other files, so a failure here must not end a run."""
+    """Writes `report.html` from the folder's other files. It adds nothing to them, so a failure is only a warning."""
     try:
         storage.replace_text(folder.path / "report.html", _page(Result.read(folder.path)))
     except Exception as error:
@@ -27,14 +28,12 @@ def write_report(folder: RunFolder) -> None:
 
 def _page(result: Result) -> str:
     names = by_importance(list(dict.fromkeys(name.removeprefix("eval/") for name in result.curves)))
+    # A metric's training curve and its held-out curve share a chart.
     charts = {
         name: {colour: result.curves[key] for colour, key in enumerate([name, f"eval/{name}"]) if key in result.curves}
         for name in names
     }
-    varying = {
-        name: curves for name, curves in charts.items() if len({v for each in curves.values() for _, v in each}) > 1
-    }
-    samples = _early_and_late(result.folder, "eval_samples.jsonl")
+    varying = {name: curves for name, curves in charts.items() if _varies(curves.values())}
     return render(
         "report.html",
         name=result.folder.path.absolute().name,
@@ -44,13 +43,26 @@ def _page(result: Result) -> str:
         headlines={name: curves for name, curves in varying.items() if name in HEADLINES},
         others={name: curves for name, curves in varying.items() if name not in HEADLINES},
         constants={name: next(iter(curves.values()))[0][1] for name, curves in charts.items() if name not in varying},
-        samples=samples if len(samples) > 1 else _early_and_late(result.folder, "samples.jsonl") or samples,
+        samples=_samples(result.folder),
         config=yaml.safe_dump(result.facts["config"], sort_keys=False, allow_unicode=True),
     )
 
 
-def _early_and_late(folder: RunFolder, name: str) -> dict[int, list[dict[str, Any]]]:
+def _varies(curves: Iterable[Curve]) -> bool:
+    return len({value for curve in curves for _, value in curve}) > 1
+
+
+def _samples(folder: RunFolder) -> dict[int, list[dict[str, Any]]]:
+    """Held-out samples if two steps have some, since they answer the same prompts. Otherwise those of training."""
+    held_out = _first_and_last(folder, "eval_samples.jsonl")
+    if len(held_out) > 1:
+        return held_out
+    return _first_and_last(folder, "samples.jsonl") or held_out
+
+
+def _first_and_last(folder: RunFolder, name: str) -> dict[int, list[dict[str, Any]]]:
+    """Some lines of the first and the last step in a file of samples, by step."""
     kept: list[tuple[int, list[dict[str, Any]]]] = []
     for step, lines in itertools.groupby(folder.lines(name), lambda line: line["step"]):
-        kept[1:] = [(step, list(itertools.islice(lines, SAMPLES)))]
+        kept[1:] = [(step, list(itertools.islice(lines, SAMPLES)))]  # keeps the first, and replaces any later one
     return dict(kept)

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+# The metrics in the line of a step or an evaluation, in this order.
 SHOWN_IN_PROGRESS = (
     "reward",
     "kl",
@@ -23,6 +24,7 @@ SHOWN_IN_PROGRESS = (
     "teacher_kl",
     "rouge_l",
 )
+# The held-out metrics in the table at the end of a run.
 SHOWN_IN_SUMMARY = (
     *SHOWN_IN_PROGRESS,
     "chosen_nll",
@@ -44,12 +46,15 @@ SAMPLES_SHOWN = 3
 
 
 def printable(text: str) -> str:
-    """Escapes what a terminal would obey rather than show. Line feeds stay."""
+    """Escapes control characters other than line feeds, so that data or a response cannot command the terminal."""
     return re.sub("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda match: ascii(match[0])[1:-1], text)
 
 
 class Terminal(logging.Handler):
-    """Also shows the records of alignlib's loggers, each warning once."""
+    """Prints a run's progress, samples and messages. Each rank makes one, and all but the main rank's are `silent`.
+
+    It is also the logging handler of alignlib's loggers. It shows each warning once, and keeps them in `warnings`.
+    """
 
     def __init__(self, stream: TextIO | None, silent: bool) -> None:
         super().__init__(logging.INFO)
@@ -66,10 +71,12 @@ class Terminal(logging.Handler):
             self.say(f"Warning: {message}", style="yellow")
 
     def say(self, text: str = "", style: str | None = None) -> None:
+        """Prints a text with its control characters escaped. `style` is a style of `rich`."""
         self.console.print(printable(text), style=style)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Shows the records of alignlib's loggers during the block."""
         logger = logging.getLogger("alignlib")
         logger.setLevel(logging.INFO)
         logger.addHandler(self)
@@ -80,6 +87,7 @@ class Terminal(logging.Handler):
 
     @contextmanager
     def progress(self, done: int, total: int) -> Iterator[None]:
+        """The block in which `step` is called. `done` is the number of steps that were taken before a resume."""
         self._first, self._total, self._started = done, total, time.monotonic()
         if not self.console.is_interactive:
             yield
@@ -90,8 +98,10 @@ class Terminal(logging.Handler):
             yield
 
     def step(self, line: Mapping[str, Any]) -> None:
+        """Shows a step's line of `metrics.jsonl`, with an estimate of the time that is left."""
         step = line["step"]
-        left = (time.monotonic() - self._started) / (step - self._first) * (self._total - step)
+        seconds_per_step = (time.monotonic() - self._started) / (step - self._first)
+        left = seconds_per_step * (self._total - step)
         figures = [f"{name} {_figure(line[name])}" for name in SHOWN_IN_PROGRESS if line.get(name) is not None]
         figures += [f"{line['tokens_per_second']:,.0f} tok/s", f"{timedelta(seconds=round(left))} left"]
         if self._bar:
@@ -100,12 +110,14 @@ class Terminal(logging.Handler):
             self.say("  ".join([f"step {step}/{self._total}", *figures]))
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Prints the main metrics of an evaluation, whose names start with `eval/`."""
         figures = [
             f"{name} {_figure(metrics[f'eval/{name}'])}" for name in SHOWN_IN_PROGRESS if f"eval/{name}" in metrics
         ]
         self.say(f"Held-out at step {step}: {'  '.join(figures)}", style="bold")
 
     def samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        """Prints the first few samples, one to a line: the reward, the prompt's end and the response's start."""
         for sample in samples[:SAMPLES_SHOWN]:
             reward = "-" if sample["reward"] is None else f"{sample['reward']:.2f}"
             prompt = sample["prompt"] if len(sample["prompt"]) <= 80 else f"...{sample['prompt'][-77:]}"
@@ -113,6 +125,7 @@ class Terminal(logging.Handler):
             self.say(f"  {reward:>5}  {prompt} |{response}".replace("\n", "\\n"))
 
     def comparison(self, before: Mapping[str, float], after: Mapping[str, float]) -> None:
+        """Prints a table of the held-out metrics before and after training."""
         self.say(f"\n{'Held-out':<20}{'before':>9}{'after':>9}", style="bold")
         for name in SHOWN_IN_SUMMARY:
             if (key := f"eval/{name}") in before and key in after:
