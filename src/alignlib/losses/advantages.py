@@ -1,4 +1,4 @@
-"""From rewards to advantages."""
+"""Advantages and returns, computed from rewards, and the shaping of a reward's scores."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from alignlib.core.lazy import torch
 
 
 def gae(rewards: torch.Tensor, values: torch.Tensor, lengths: Sequence[int], gamma: float, lam: float) -> torch.Tensor:
-    """Generalised advantage estimates of flat rows. The value after a row's last token is 0, even if it was cut."""
+    """Generalised advantage estimates (Schulman et al., 2016).
+
+    `rewards`, `values` and the result are [targets], and `lengths` is the number of targets in each row.
+    The value after a row's last token is taken to be 0, even if the response was cut off.
+    """
     reward, value = rewards.tolist(), values.tolist()
     advantages = [0.0] * len(reward)
     end = 0
@@ -27,35 +31,53 @@ def gae(rewards: torch.Tensor, values: torch.Tensor, lengths: Sequence[int], gam
 def discounted_returns(
     rewards: torch.Tensor, lengths: Sequence[int], gamma: float, per_token_left: bool
 ) -> torch.Tensor:
-    """From each token to its row's end, perhaps divided by the number of those tokens."""
+    """The discounted sum of the rewards from each token to the end of its row.
+
+    `rewards` and the result are [targets], and `lengths` is the number of targets in each row.
+    With `per_token_left`, each sum is divided by the number of tokens in it.
+    """
     returns = gae(rewards, torch.zeros_like(rewards), lengths, gamma, lam=1.0)
     return returns / torch.cat([torch.arange(length, 0, -1) for length in lengths]) if per_token_left else returns
 
 
 def whiten(values: torch.Tensor) -> torch.Tensor:
+    """Shifts and scales a vector to a mean of 0 and an unbiased variance of 1.
+
+    Call it on the whole batch, in a trainer. Inside a loss it would see only one micro-batch.
+    """
     variance = values.var() if len(values) > 1 else 0.0
     return (values - values.mean()) / (variance + 1e-8) ** 0.5
 
 
 def by_group(values: torch.Tensor, groups: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The rows of a group stand together, and have one number in `groups`."""
+    """Splits `values`, [rows], by the group ids in `groups`, [rows]. A group's rows must be consecutive."""
     return values.split(groups.unique_consecutive(return_counts=True)[1].tolist())
 
 
 def tied(scores: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
-    """For each row, whether all of its group have one score."""
+    """Whether all the scores in each row's group are equal. `scores`, the ids in `groups` and the result are [rows]."""
     return torch.cat([(own == own[0]).all().expand(len(own)) for own in by_group(scores, groups)])
 
 
 def group_relative(scores: torch.Tensor, groups: torch.Tensor, scaled: bool) -> torch.Tensor:
+    """GRPO's advantages: each score minus its group's mean, divided by the group's standard deviation if `scaled`.
+
+    `scores`, the ids in `groups` and the result are [rows]. A group's rows must be consecutive, as `Batch.repeated`
+    leaves them. A group whose scores are all equal gets exactly 0.
+    """
     parts = [
         (own - own.mean()) / (own.std() + 1e-4 if scaled and len(own) > 1 else 1) for own in by_group(scores, groups)
     ]
-    return torch.where(tied(scores, groups), 0.0, torch.cat(parts))  # the rounding of a mean would be scaled up
+    # In a tied group, the rounding error of the mean would otherwise be divided by almost 0.
+    return torch.where(tied(scores, groups), 0.0, torch.cat(parts))
 
 
 def leave_one_out(rewards: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
-    """Each less the mean of the others, which is its distance from the mean of all, times n / (n - 1)."""
+    """RLOO's advantages: each reward minus the mean of the others in its group.
+
+    `rewards`, the ids in `groups` and the result are [rows]. A group of one row gets 0.
+    """
+    # In a group of n, that equals the distance from the mean of all, times n / (n - 1).
     sizes = torch.cat([torch.full_like(own, len(own)) for own in by_group(rewards, groups)])
     return group_relative(rewards, groups, scaled=False) * sizes / (sizes - 1).clamp(min=1)
 
@@ -82,7 +104,7 @@ class RunningMoments:
 
 @dataclass
 class ScoreShaping:
-    """What happens to a reward's scores before they are learnt from, in the order of the fields."""
+    """The `algorithm.score` keys of PPO: scores are scaled, then clipped, then penalised for a missing stop token."""
 
     scaling: Literal["none", "std", "mean-std"] = "none"  # by the moments of all scores so far
     clip: Positive | None = 5.0
@@ -98,6 +120,7 @@ class ScoreShaping:
         self.moments = RunningMoments(**state)
 
     def __call__(self, scores: torch.Tensor, stopped: Sequence[bool]) -> torch.Tensor:
+        """Adds `scores`, [rows], to the running moments, and returns them shaped."""
         self.moments.add(scores.tolist())
         if self.scaling == "mean-std":
             scores = scores - self.moments.mean

@@ -1,4 +1,4 @@
-"""The objectives of critic-free RL. `advantages` has one entry per response."""
+"""The losses of GRPO and RLOO, which have one advantage for each response, and no critic."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 from alignlib.core.batch import Batch
 from alignlib.core.bounds import Natural, NonNegative, Positive
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Problem
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.base import Outputs
@@ -15,26 +15,67 @@ from alignlib.losses.kl import ESTIMATORS
 from alignlib.losses.ppo import clipped_policy_loss
 
 
-@register("loss", "grpo")
-@dataclass
-class GRPOLoss:
-    """Shao et al. (2024). Its variants differ only in these values."""
+class GroupLoss:
+    """The base class of the losses of `algorithm=grpo`. A subclass writes `__call__`.
+
+    The trainer reads the attributes below when it prepares a batch. A subclass may give them other values, or
+    declare them as dataclass fields, which makes them config keys.
+    """
 
     family: ClassVar = "group"
 
-    epsilon: Positive = 0.2
-    epsilon_high: Positive | None = None  # by default `epsilon`
+    scale_by_std: bool = True  # divide each advantage by the standard deviation of its group's scores
+    ratio: Literal["token", "sequence"] = "token"  # at `sequence`, half-precision `old_log_probs` are recomputed
+    reduction: Literal["token", "sequence", "constant"] = "token"  # how `mean` averages
+    mask_truncated: bool = False  # a response that was cut off counts in its group's mean, but is not trained on
+    resample: int = 0  # the most rounds in which groups whose scores all tie are replaced by other prompts
+
+    @property
+    def uses_reference(self) -> bool:
+        """Whether a reference is loaded, and the batch has `reference_log_probs`. By default it is false."""
+        return False
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+        """Returns `loss` and any statistics, as a `Loss` does.
+
+        The batch has `advantages` and `scores`, [rows], and `old_log_probs`, [targets].
+        If `uses_reference`, it has `reference_log_probs`, [targets], too.
+        """
+        raise NotImplementedError
+
+    def mean(self, batch: Batch, per_token: torch.Tensor) -> torch.Tensor:
+        """Averages `per_token`, [targets], over the whole update, by `reduction`.
+
+        `token` weighs all tokens alike, and `sequence` all responses. `constant` divides each response's sum by
+        `sampling.max_new_tokens`.
+        """
+        if self.reduction == "token":
+            return batch.token_mean(per_token)
+        share = batch.per_row.get("kept_share", 1)  # a masked response counts as a row whose loss is 0
+        if self.reduction == "sequence":
+            return batch.row_mean(share * batch.row_means(per_token))
+        return batch.row_mean(share * batch.row_sums(per_token) / batch["max_new_tokens"])
+
+
+@register("loss", "grpo")
+@dataclass
+class GRPOLoss(GroupLoss):
+    """GRPO's clipped loss (Shao et al., 2024). Dr. GRPO, DAPO and GSPO are this loss with other defaults."""
+
+    epsilon: Positive = 0.2  # the probability ratio is clipped below 1 - epsilon
+    epsilon_high: Positive | None = None  # and above 1 + epsilon_high; by default `epsilon`
     beta: NonNegative = 0.0  # the weight of the KL to the reference; at 0 none is loaded
     kl_bias_correction: bool = False  # weigh that KL by the probability ratio
     scale_by_std: bool = True
-    ratio: Literal["token", "sequence"] = "token"
-    reduction: Literal["token", "sequence", "constant"] = "token"
+    ratio: Literal["token", "sequence"] = "token"  # one ratio for each token, or their geometric mean for all
+    reduction: Literal["token", "sequence", "constant"] = "token"  # average over tokens, responses, or max_new_tokens
     mask_truncated: bool = False  # a response that was cut off counts in its group's mean, but is not trained on
     resample: Natural = 0  # the most rounds in which tied groups are replaced
 
     def __post_init__(self) -> None:
         if self.kl_bias_correction and not self.beta:
-            raise UserError("loss.kl_bias_correction acts only with a KL term. Set loss.beta.")
+            message = "loss.kl_bias_correction acts only with a KL term. Set loss.beta."
+            raise Problem("loss.kl_bias_correction", message, also=["loss.beta"])
 
     @property
     def uses_reference(self) -> bool:
@@ -51,19 +92,11 @@ class GRPOLoss:
             loss = loss + self.beta * kl * (ratio if self.kl_bias_correction else 1)
         return terms | {"loss": self.mean(batch, loss)}
 
-    def mean(self, batch: Batch, per_token: torch.Tensor) -> torch.Tensor:
-        if self.reduction == "token":
-            return batch.token_mean(per_token)
-        share = batch.per_row.get("kept_share", 1)  # a masked response counts as a row whose loss is 0
-        if self.reduction == "sequence":
-            return batch.row_mean(share * batch.row_means(per_token))
-        return batch.row_mean(share * batch.row_sums(per_token) / batch["max_new_tokens"])
-
 
 @register("loss", "dr-grpo")
 @dataclass
 class DrGRPO(GRPOLoss):
-    """Liu et al. (2025)."""
+    """Dr. GRPO (Liu et al., 2025), which divides by neither a group's deviation nor a response's length."""
 
     scale_by_std: bool = False
     reduction: Literal["token", "sequence", "constant"] = "constant"
@@ -72,7 +105,7 @@ class DrGRPO(GRPOLoss):
 @register("loss", "dapo")
 @dataclass
 class DAPO(GRPOLoss):
-    """Yu et al. (2025)."""
+    """DAPO (Yu et al., 2025), with a higher upper clip and dynamic sampling."""
 
     epsilon_high: Positive | None = 0.28
     resample: Natural = 3
@@ -81,7 +114,7 @@ class DAPO(GRPOLoss):
 @register("loss", "gspo")
 @dataclass
 class GSPO(GRPOLoss):
-    """Zheng et al. (2025)."""
+    """GSPO (Zheng et al., 2025), which clips one length-normalised ratio for each response."""
 
     epsilon: Positive = 3e-4
     epsilon_high: Positive | None = 4e-4
@@ -89,19 +122,37 @@ class GSPO(GRPOLoss):
     reduction: Literal["token", "sequence", "constant"] = "sequence"
 
 
-@register("loss", "rloo")
-@dataclass
-class RLOOLoss:
-    """A whole response is one action, with one probability ratio."""
+class LeaveOneOutLoss:
+    """The base class of the losses of `algorithm=rloo`. A subclass writes `__call__`.
+
+    It may give `beta` another value, or declare it as a dataclass field, which makes it a config key.
+    """
 
     family: ClassVar = "leave-one-out"
 
-    epsilon: Positive = 0.2
-    beta: NonNegative = 0.05  # the weight of the KL that is taken from each score; at 0 no reference is loaded
+    beta: float = 0.0  # the trainer subtracts this times the KL to the reference from each response's score
 
     @property
     def uses_reference(self) -> bool:
+        """Whether a reference is loaded, and the batch has `reference_log_probs`. It is true if `beta` is above 0."""
         return self.beta > 0
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+        """Returns `loss` and any statistics, as a `Loss` does.
+
+        The batch has `advantages` and `scores`, [rows], and `old_log_probs`, [targets].
+        If `uses_reference`, it has `reference_log_probs`, [targets], too.
+        """
+        raise NotImplementedError
+
+
+@register("loss", "rloo")
+@dataclass
+class RLOOLoss(LeaveOneOutLoss):
+    """PPO's clipped loss with a whole response as one action, which has one probability ratio."""
+
+    epsilon: Positive = 0.2  # how far a response's probability ratio may move from 1 before it is clipped
+    beta: NonNegative = 0.05  # the weight of the KL that is subtracted from each score; at 0 no reference is loaded
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         ratio = batch.row_sums(outputs.log_probs - batch["old_log_probs"]).exp()

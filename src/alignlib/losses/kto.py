@@ -13,14 +13,28 @@ from alignlib.losses.base import Outputs
 from alignlib.losses.preference import ROUNDING
 
 
-@register("loss", "kto")
-@dataclass
-class KTOLoss:
+class UnpairedLoss:
+    """The base class of the losses of `algorithm=kto`, on single labelled responses. A subclass writes `__call__`."""
+
     family: ClassVar = "unpaired"
 
-    beta: Positive = 0.1
-    good_weight: NonNegative = 1.0
-    bad_weight: NonNegative = 1.0
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+        """Returns `loss` and any statistics, as a `Loss` does.
+
+        The batch has three columns, each [rows]: `label`, which is true for a good response; `reference_log_probs`,
+        summed over the response; and `baseline`, the step's estimate of the KL to the reference.
+        """
+        raise NotImplementedError
+
+
+@register("loss", "kto")
+@dataclass
+class KTOLoss(UnpairedLoss):
+    """Raises the log-ratio of a good response above the baseline, and lowers that of a bad one below it."""
+
+    beta: Positive = 0.1  # scales the log-ratios; a higher value keeps the policy nearer to the reference
+    good_weight: NonNegative = 1.0  # the weight of the good responses' loss
+    bad_weight: NonNegative = 1.0  # the weight of the bad responses' loss
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         log_ratio = batch.row_sums(outputs.log_probs) - batch["reference_log_probs"]
@@ -30,8 +44,8 @@ class KTOLoss:
             "loss": batch.row_mean(torch.where(good, self.good_weight, self.bad_weight) * (1 - gain.sigmoid())),
             "accuracy": batch.row_mean(gain > self.beta * ROUNDING),
         }
-        all_good = (batch.whole or batch)["label"]
-        for name, rows, count in (("good", good, all_good.sum()), ("bad", ~good, (~all_good).sum())):
+        all_labels = (batch.whole or batch)["label"]
+        for name, rows, count in (("good", good, all_labels.sum()), ("bad", ~good, (~all_labels).sum())):
             if count:
                 terms[f"{name}_reward"] = (self.beta * log_ratio * rows).sum() / int(count)
         return terms

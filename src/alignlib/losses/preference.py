@@ -1,4 +1,4 @@
-"""DPO (Rafailov et al., 2023) and its relatives. A new one needs only `per_pair`."""
+"""DPO (Rafailov et al., 2023) and its relatives."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from alignlib.core.batch import Batch
 from alignlib.core.bounds import BelowHalf, NonNegative, Positive
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
-from alignlib.losses.base import Outputs
+from alignlib.losses.base import Outputs, check_pairs
 
-# In nats. A policy that equals its reference has log-ratios of pure rounding, whose signs would depend on the layout.
+# A log-ratio below this many nats counts as 0 in `accuracy`. While the policy equals its reference, log-ratios are
+# rounding errors, whose signs would depend on the parallel layout.
 ROUNDING = 1e-3
 
 
 class Side(NamedTuple):
-    """The chosen or the rejected responses, with one entry per pair."""
+    """The chosen or the rejected responses of a micro-batch, as a `PreferenceLoss` passes them to `per_pair`."""
 
-    log_prob: torch.Tensor  # summed over the response
-    log_ratio: torch.Tensor  # less the reference's, if the loss uses one
-    length: torch.Tensor
+    log_prob: torch.Tensor  # [pairs]: the policy's log-probability of the whole response
+    log_ratio: torch.Tensor  # [pairs]: `log_prob` minus the reference's; `log_prob` itself if there is no reference
+    length: torch.Tensor  # [pairs]: the number of targets in the response
 
 
 def log_sigmoid(values: torch.Tensor) -> torch.Tensor:
@@ -29,20 +30,28 @@ def log_sigmoid(values: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class PreferenceLoss:
-    family: ClassVar = "preference"
-    uses_reference: ClassVar = True
+    """The base class of the losses of `algorithm=dpo`. A subclass writes `per_pair`, and perhaps `reward`.
 
-    beta: Positive = 0.1
+    Its batch is grouped in pairs, with each chosen row just before its rejected one. If `uses_reference`, it has
+    `reference_log_probs`, [rows], which `run.with_reference` adds.
+    """
+
+    family: ClassVar = "preference"
+    uses_reference: ClassVar = True  # if false, no reference is loaded
+
+    beta: Positive = 0.1  # scales the implicit reward
     sft_coef: NonNegative = 0.0  # the weight of the cross-entropy of the chosen responses
 
     def reward(self, side: Side) -> torch.Tensor:
-        """The implicit reward."""
+        """[pairs]: the implicit reward of one side's responses, from which `margin` and `accuracy` are logged."""
         return self.beta * side.log_ratio
 
     def per_pair(self, chosen: Side, rejected: Side) -> torch.Tensor:
+        """[pairs]: the loss of each pair."""
         raise NotImplementedError
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+        check_pairs(self, batch)
         log_probs = batch.row_sums(outputs.log_probs)
         log_ratios = log_probs - batch["reference_log_probs"] if self.uses_reference else log_probs
         columns = (log_probs, log_ratios, log_probs.new_tensor(batch.lengths))
@@ -62,7 +71,9 @@ class PreferenceLoss:
 
 @dataclass
 class _MayAverage(PreferenceLoss):
-    length_average: bool = False
+    """A preference loss whose rewards can be averaged over the response's tokens, and not summed."""
+
+    length_average: bool = False  # divide each log-ratio by its response's length
 
     def reward(self, side: Side) -> torch.Tensor:
         return self.beta * side.log_ratio / (side.length if self.length_average else 1)
@@ -71,6 +82,8 @@ class _MayAverage(PreferenceLoss):
 @register("loss", "sigmoid")
 @dataclass
 class Sigmoid(_MayAverage):
+    """DPO's own loss: the logistic loss of the margin between the two implicit rewards."""
+
     label_smoothing: BelowHalf = 0.0  # the share of labels believed to be wrong
 
     def per_pair(self, chosen: Side, rejected: Side) -> torch.Tensor:
@@ -81,6 +94,8 @@ class Sigmoid(_MayAverage):
 @register("loss", "hinge")
 @dataclass
 class Hinge(_MayAverage):
+    """A loss that is 0 once the chosen response's implicit reward leads by 1."""
+
     def per_pair(self, chosen: Side, rejected: Side) -> torch.Tensor:
         return (1 - self.reward(chosen) + self.reward(rejected)).relu()
 
@@ -88,7 +103,7 @@ class Hinge(_MayAverage):
 @register("loss", "ipo")
 @dataclass
 class IPO(PreferenceLoss):
-    """Azar et al. (2023), on length-averaged log-ratios."""
+    """IPO (Azar et al., 2023): regresses the margin between the length-averaged log-ratios on 1 / (2 * beta)."""
 
     def reward(self, side: Side) -> torch.Tensor:
         return self.beta * side.log_ratio / side.length
@@ -100,12 +115,12 @@ class IPO(PreferenceLoss):
 @register("loss", "simpo")
 @dataclass
 class SimPO(PreferenceLoss):
-    """Meng et al. (2024)."""
+    """SimPO (Meng et al., 2024), whose reward is the mean log-probability per token. It needs no reference."""
 
     uses_reference: ClassVar = False
 
     beta: Positive = 2.5
-    gamma: NonNegative = 1.375  # the margin asked for
+    gamma: NonNegative = 1.375  # the margin by which the chosen reward should lead
 
     def reward(self, side: Side) -> torch.Tensor:
         return self.beta * side.log_prob / side.length
@@ -117,7 +132,7 @@ class SimPO(PreferenceLoss):
 @register("loss", "orpo")
 @dataclass
 class ORPO(PreferenceLoss):
-    """Hong et al. (2024). `beta` weighs the odds ratio against the cross-entropy."""
+    """ORPO (Hong et al., 2024): the cross-entropy plus `beta` times an odds-ratio loss. It needs no reference."""
 
     uses_reference: ClassVar = False
 
@@ -130,5 +145,6 @@ class ORPO(PreferenceLoss):
         return -self.beta * log_sigmoid(self.log_odds(chosen) - self.log_odds(rejected))
 
     def log_odds(self, side: Side) -> torch.Tensor:
+        """[pairs]: log(p / (1 - p)) of the geometric mean p of a response's token probabilities, kept below 1."""
         mean = (side.log_prob / side.length).clamp(max=-1e-6)
         return mean - (-mean.expm1()).log()

@@ -117,7 +117,7 @@ class Trainer:
 
     @property
     def validates(self) -> bool:
-        """Whether `step` reads the held-out rows, so that they affect what is learnt."""
+        """Whether `step` reads the held-out rows. If so, the run must have some."""
         return False
 
     @property
@@ -127,7 +127,7 @@ class Trainer:
 
     @property
     def idle_steps(self) -> int:
-        """The number of steps at the start in which the policy is not updated. Its schedule leaves them out."""
+        """The number of steps at the start in which only a critic learns."""
         return 0
 
     def contradiction(self, config: Mapping[str, Any]) -> Problem | str | None:
@@ -159,7 +159,7 @@ class OnPolicyTrainer(Trainer):
 
     encoder_decoders: ClassVar[bool] = True
 
-    rollout_batches: Count = 1  # of `train.batch_size` prompts, gathered before any update
+    rollout_batches: Count = 1  # the batches of `train.batch_size` prompts that are sampled before any update
 
     @property
     def batches_per_step(self) -> int:
@@ -194,8 +194,8 @@ class OfflineTrainer(Trainer):
     stage: ClassVar = "reward"
     encoder_decoders: ClassVar = True
 
-    precompute: bool = False  # store them in the cache before training, which then holds no reference
-    reference_file: str | None = None  # store them here instead
+    precompute: bool = False  # cache the reference's log-probabilities first, and train without it in memory
+    reference_file: str | None = None  # the same, with this file in the place of the cache
 
 
 class Distiller(Trainer):

@@ -1,4 +1,4 @@
-"""DistiLLM (Ko et al., 2024): a skew divergence, and as few fresh samples of the student as will do."""
+"""DistiLLM (Ko et al., 2024): a skew divergence, with an adaptive share of the student's samples, often replayed."""
 
 import logging
 from dataclasses import dataclass
@@ -18,6 +18,11 @@ logger = logging.getLogger(__name__)
 @register("trainer", "distillm")
 @dataclass
 class DistiLLM(KD):
+    """KD in which each step trains on the data's replies, on fresh samples of the student, or on replayed ones.
+
+    The share of steps that use samples, `phi`, rises by 0.1 whenever the validation loss has risen by `loss_eps`.
+    """
+
     sections: ClassVar = KD.sections | {
         "loss": {"name": "skew-reverse-kl"},
         "buffer": {"name": "replay"},
@@ -26,14 +31,14 @@ class DistiLLM(KD):
     buffer_family: ClassVar = "replay"
 
     kd_ratio: Fraction = 1.0
-    threshold: Fraction = 0.0  # the first share of steps that train on the student's samples
-    validate_every: Count | None = 100  # steps between the validations that may raise it; null keeps it fixed
-    loss_eps: NonNegative = 0.1  # the rise in validation loss that does
-    replay_ratio: Literal["decreasing", "constant", "increasing"] = "decreasing"  # of those, the share that is fresh
+    threshold: Fraction = 0.0  # the share of steps that train on the student's samples, at the start
+    validate_every: Count | None = 100  # steps between validations; null keeps the threshold fixed
+    loss_eps: NonNegative = 0.1  # the rise in validation loss that raises the threshold
+    replay_ratio: Literal["decreasing", "constant", "increasing"] = "decreasing"  # the trend of fresh over replayed
 
     def __post_init__(self) -> None:
-        self.raises = 0
-        self.baseline: float | None = None
+        self.raises = 0  # the times that the threshold has been raised
+        self.baseline: float | None = None  # the validation loss when it last was, or else the first one
 
     @property
     def validates(self) -> bool:
@@ -41,6 +46,7 @@ class DistiLLM(KD):
 
     @property
     def phi(self) -> float:
+        """The threshold now: the probability that a step trains on the student's samples."""
         return min(self.threshold + 0.1 * self.raises, 1.0)
 
     def step(self, run: TrainerContext, batch: Batch) -> None:
@@ -59,12 +65,17 @@ class DistiLLM(KD):
             logger.warning("The threshold is still 0, so the student has not sampled. Try algorithm.threshold=0.3.")
 
     def choose(self, u: float, progress: float, full: bool) -> str:
+        """Where a step's rows come from: `gold` (the data), `sample` or `replay`.
+
+        `u` is uniform in [0, 1), and `progress` is the finished share of the run. Only a `full` buffer is replayed.
+        """
         fresh = {"decreasing": 1 - progress, "constant": 0.5, "increasing": progress}[self.replay_ratio]
         if u >= self.phi:
             return "gold"
         return "sample" if u < self.phi * fresh or not full else "replay"
 
     def adapt(self, loss: float) -> None:
+        """Raises the threshold if this validation loss is `loss_eps` above the baseline."""
         if self.baseline is None:
             self.baseline = loss
         elif loss >= self.baseline + self.loss_eps:

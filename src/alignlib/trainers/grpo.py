@@ -1,21 +1,25 @@
-"""GRPO (Shao et al., 2024) and RLOO (Ahmadian et al., 2024): a prompt's other responses stand in for a critic."""
+"""GRPO (Shao et al., 2024) and RLOO (Ahmadian et al., 2024): policy gradients whose baseline is a group's scores."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from alignlib.core.batch import Batch
 from alignlib.core.bounds import Several
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.advantages import group_relative, leave_one_out, tied
+from alignlib.losses.base import check_interface
+from alignlib.losses.group import GroupLoss, LeaveOneOutLoss
 from alignlib.losses.ppo import drift
 from alignlib.trainers.base import OnPolicyTrainer, TrainerContext
 
 
 @dataclass
 class CriticFree(OnPolicyTrainer):
+    """The base class of GRPO and RLOO, which sample a group of responses to each prompt, and need no critic."""
+
     sections: ClassVar[dict] = {
         "buffer": {"name": "on-policy"},
         "reward": {"name": "sentiment"},
@@ -32,21 +36,23 @@ class CriticFree(OnPolicyTrainer):
         return self.group_size
 
     def groups(self, run: TrainerContext, prompts: Batch) -> Batch:
+        """A group of responses to each prompt, with their `scores` and their group's id in `group`, both [rows]."""
         rollout = run.score(run.policy.sample(prompts.repeated(self.group_size)))
         run.log(tied_groups=1 - len(untied(rollout)["group"].unique()) / len(prompts))
         return rollout
 
     def with_reference(self, run: TrainerContext, rollout: Batch) -> Batch:
+        """Adds `reference_log_probs`, [targets], and logs the KL per response, if the loss uses a reference."""
         if not (rollout and run.loss.uses_reference):
             return rollout
-        log_probs = run.reference.log_probs(rollout)
-        run.log(kl=(rollout["old_log_probs"] - log_probs).sum() / len(rollout))
-        return rollout.with_tokens(reference_log_probs=log_probs)
+        reference_log_probs = run.reference.log_probs(rollout)
+        run.log(kl=(rollout["old_log_probs"] - reference_log_probs).sum() / len(rollout))
+        return rollout.with_tokens(reference_log_probs=reference_log_probs)
 
     def learn(self, run: TrainerContext) -> None:
         for index, batch in enumerate(run.buffer.batches()):
             statistics = run.update(batch, policy=lambda outputs, part: run.loss(outputs, part) | drift(outputs, part))
-            if index == 0:
+            if index == 0:  # no weight has moved yet, so the gap is between `old_log_probs` and recomputed log-probs
                 run.log(sampler_gap=statistics["log_prob_gap"])
 
     def evaluate(self, run: TrainerContext, prompts: Batch) -> None:
@@ -56,8 +62,15 @@ class CriticFree(OnPolicyTrainer):
 @register("trainer", "grpo")
 @dataclass
 class GRPO(CriticFree):
+    """A response's advantage is its score relative to its group's. The `GroupLoss` chooses among the variants."""
+
     sections: ClassVar = CriticFree.sections | {"loss": {"name": "grpo"}}
     loss_family: ClassVar = "group"
+
+    def check_loss(self, loss: Any) -> None:
+        check_interface(
+            loss, GroupLoss, reads=("scale_by_std", "ratio", "mask_truncated", "resample", "uses_reference")
+        )
 
     def experience(self, run: TrainerContext, prompts: Batch) -> Batch:
         rollout = self.groups(run, prompts)
@@ -77,7 +90,7 @@ class GRPO(CriticFree):
         return self.with_reference(run, rollout)
 
     def resampled(self, run: TrainerContext, prompts: Batch, kept: Batch) -> Batch:
-        """DAPO's dynamic sampling: other prompts take the places of tied groups, which teach nothing."""
+        """DAPO's dynamic sampling: adds untied groups of other prompts to `kept`, up to one for each of `prompts`."""
         drawn = 0
         for attempt in range(run.loss.resample):
             if missing := len(prompts) - len(kept["group"].unique()):
@@ -91,21 +104,29 @@ class GRPO(CriticFree):
 @register("trainer", "rloo")
 @dataclass
 class RLOO(CriticFree):
+    """A response's advantage is its reward minus the mean of its group's others. The KL is part of the reward."""
+
     sections: ClassVar = CriticFree.sections | {"loss": {"name": "rloo"}}
     loss_family: ClassVar = "leave-one-out"
 
     group_size: Several = 2
 
+    def check_loss(self, loss: Any) -> None:
+        check_interface(loss, LeaveOneOutLoss, reads=["uses_reference"])
+        if loss.uses_reference:
+            check_interface(loss, LeaveOneOutLoss, reads=["beta"])
+
     def experience(self, run: TrainerContext, prompts: Batch) -> Batch:
-        if not (rollout := self.with_reference(run, run.policy.for_row_ratios(self.groups(run, prompts)))):
+        rollout = self.with_reference(run, run.policy.for_row_ratios(self.groups(run, prompts)))
+        if not rollout:
             return rollout
         rewards = rollout["scores"]
         if run.loss.uses_reference:
-            rewards = rewards - run.loss.beta * rollout.row_sums(
-                rollout["old_log_probs"] - rollout["reference_log_probs"]
-            )
+            kl = rollout.row_sums(rollout["old_log_probs"] - rollout["reference_log_probs"])
+            rewards = rewards - run.loss.beta * kl
         return rollout.with_rows(advantages=leave_one_out(rewards, rollout["group"]))
 
 
 def untied(rollout: Batch) -> Batch:
+    """Leaves out the groups whose scores are all equal, which have no advantage to learn from."""
     return rollout.where(~tied(rollout["scores"], rollout["group"])) if rollout else rollout

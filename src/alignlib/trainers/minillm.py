@@ -12,15 +12,21 @@ from alignlib.core.bounds import BelowOne, Fraction, Positive
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.advantages import discounted_returns, whiten
-from alignlib.losses.base import Outputs
+from alignlib.losses.base import Outputs, check_interface
 from alignlib.losses.distillation import Distillation
 from alignlib.losses.divergences import ForwardKL, ReverseKL, mixture
+from alignlib.losses.ppo import PolicyLoss
 from alignlib.trainers.base import Distiller, OnPolicyTrainer, TrainerContext
 
 
 @register("trainer", "minillm-kd")
 @dataclass
 class MiniLLM(Distiller, OnPolicyTrainer):
+    """PPO without a critic, in which a token's reward is the log-ratio of the teacher's probability to the student's.
+
+    Tokens are sampled from a mixture of the two models, and importance weights correct for that.
+    """
+
     sections: ClassVar = Distiller.sections | {
         "loss": {"name": "ppo-clip"},
         "buffer": {"name": "on-policy", "epochs": 4},
@@ -30,11 +36,11 @@ class MiniLLM(Distiller, OnPolicyTrainer):
     }
 
     teacher_mix: BelowOne = 0.2  # the teacher's share of the distribution that is sampled
-    reward_scaling: Positive = 0.5  # it divides
-    reward_clip: Positive | None = 100.0
-    gamma: Fraction = 0.95
-    length_norm: bool = True
-    single_step: bool = True
+    reward_scaling: Positive = 0.5  # each token's reward is divided by this
+    reward_clip: Positive | None = 100.0  # the bound on the size of each token's reward
+    gamma: Fraction = 0.95  # the discount of later tokens' rewards
+    length_norm: bool = True  # divide each return by the number of tokens that it sums
+    single_step: bool = True  # add the exact reverse KL at each token to the loss
     kd_ratio: Fraction = 0.5  # on pretraining text, the weight of the forward KL against the cross-entropy
 
     def contradiction(self, config: Mapping[str, Any]) -> str | None:
@@ -44,32 +50,35 @@ class MiniLLM(Distiller, OnPolicyTrainer):
             return "Here algorithm.kd_ratio acts only on pretraining text. Set pretrain.path."
         return None
 
+    def check_loss(self, loss: Any) -> None:
+        check_interface(loss, PolicyLoss)
+
     def experience(self, run: TrainerContext, prompts: Batch) -> Batch:
         rollout = run.sample(prompts, teacher_mix=self.teacher_mix)
-        log_q = rollout["old_log_probs"]
-        log_p = rollout["teacher_log_probs"] if self.teacher_mix else run.teacher.log_probs(rollout)
-        log_sampled, rewards = self.sampled_and_rewards(log_p, log_q)
+        sampler_log_probs = rollout["old_log_probs"]  # so far the student's own, from while it sampled
+        teacher_log_probs = rollout["teacher_log_probs"] if self.teacher_mix else run.teacher.log_probs(rollout)
+        mixture_log_probs = mixture(teacher_log_probs, sampler_log_probs, self.teacher_mix)
+        rewards = self.rewards(teacher_log_probs, sampler_log_probs)
         returns = discounted_returns(rewards, rollout.lengths, self.gamma, per_token_left=self.length_norm)
-        run.log(reward=rewards.mean(), importance_weight=(log_q - log_sampled).exp().mean())
-        # Measured from the mixture, PPO's ratio is the importance weight times the student's own ratio.
-        return rollout.with_tokens(advantages=whiten(returns), old_log_probs=log_sampled)
+        run.log(reward=rewards.mean(), importance_weight=(sampler_log_probs - mixture_log_probs).exp().mean())
+        # Divided by the mixture, PPO's ratio is the importance weight times the student's own ratio.
+        return rollout.with_tokens(advantages=whiten(returns), old_log_probs=mixture_log_probs)
 
     def learn(self, run: TrainerContext) -> None:
         for batch in run.buffer.batches():
             run.update(batch, policy=partial(self.loss, run), pretraining=Distillation(ForwardKL(), self.kd_ratio))
 
-    def sampled_and_rewards(self, log_p: torch.Tensor, log_q: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each token's log-probability under the mixture, and its reward."""
-        rewards = (log_p - log_q) / self.reward_scaling
-        clipped = rewards.clamp(-self.reward_clip, self.reward_clip) if self.reward_clip else rewards
-        return mixture(log_p, log_q, self.teacher_mix), clipped
+    def rewards(self, teacher_log_probs: torch.Tensor, sampler_log_probs: torch.Tensor) -> torch.Tensor:
+        """Each sampled token's reward. Both arguments and the result are [targets]."""
+        rewards = (teacher_log_probs - sampler_log_probs) / self.reward_scaling
+        return rewards.clamp(-self.reward_clip, self.reward_clip) if self.reward_clip else rewards
 
     def loss(self, run: TrainerContext, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         terms = run.loss(outputs, batch)
         if not self.single_step:
             return terms
-        step = Distillation(ReverseKL())(outputs, batch)["loss"]
-        return terms | {"loss": terms["loss"] + step, "single_step_kl": step}
+        kl = Distillation(ReverseKL())(outputs, batch)["loss"]
+        return terms | {"loss": terms["loss"] + kl, "single_step_kl": kl}
 
     def evaluate(self, run: TrainerContext, prompts: Batch) -> None:
         super().evaluate(run, prompts)

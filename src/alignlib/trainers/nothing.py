@@ -10,4 +10,6 @@ from alignlib.trainers.base import Trainer
 @register("trainer", "none")
 @dataclass
 class NoTraining(Trainer):
+    """A trainer that asks for no other model and has no step, so that a config can name a model alone."""
+
     encoder_decoders: ClassVar = True

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from alignlib.core.batch import Batch
 from alignlib.core.bounds import Fraction, Natural, NonNegative, Positive
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.advantages import ScoreShaping, gae, whiten
-from alignlib.losses.base import Outputs
+from alignlib.losses.base import Outputs, check_interface, check_uses_reference
 from alignlib.losses.kl import KLPenalty
-from alignlib.losses.ppo import clipped_value_loss, drift
+from alignlib.losses.ppo import PolicyLoss, clipped_value_loss, drift
 from alignlib.trainers.base import OnPolicyTrainer, Statistics, TrainerContext
 
 
 @register("trainer", "ppo")
 @dataclass
 class PPO(OnPolicyTrainer):
+    """Samples and scores a rollout, estimates advantages with a critic, and then updates the policy and the critic."""
+
     sections: ClassVar = {
         "loss": {"name": "ppo-clip"},
         "buffer": {"name": "on-policy"},
@@ -32,12 +34,12 @@ class PPO(OnPolicyTrainer):
         "critic_optimizer": {"lr": 5e-6},
     }
 
-    gamma: Fraction = 1.0
-    lam: Fraction = 0.95
-    whiten_advantages: bool = True
+    gamma: Fraction = 1.0  # the discount of later tokens' rewards
+    lam: Fraction = 0.95  # GAE's lambda
+    whiten_advantages: bool = True  # give each rollout's advantages a mean of 0 and a variance of 1
     score: ScoreShaping = field(default_factory=ScoreShaping)
     kl: KLPenalty = field(default_factory=KLPenalty)
-    value_clip: Positive = 0.2
+    value_clip: Positive = 0.2  # how far a value may move from the rollout's before it is clipped
     value_coef: NonNegative | None = None  # by default 1 for a separate critic, and 0.1 for a head on the policy
     ratio_threshold: Positive = 10.0  # skip an update whose mean probability ratio is higher
     target_kl: Positive | None = None  # end a step's updates once the policy has moved 1.5 times this far
@@ -46,6 +48,10 @@ class PPO(OnPolicyTrainer):
     @property
     def idle_steps(self) -> int:
         return self.critic_warmup_steps
+
+    def check_loss(self, loss: Any) -> None:
+        check_interface(loss, PolicyLoss)
+        check_uses_reference(loss)
 
     def experience(self, run: TrainerContext, prompts: Batch) -> Batch:
         rollout = self.roll_out(run, prompts)
@@ -69,7 +75,7 @@ class PPO(OnPolicyTrainer):
                 run.update(batch, critic=value_loss)
                 continue
             statistics = run.update(batch, policy=policy_loss, critic=value_loss, unless=self.unsafe)
-            if index == 0:  # nothing has moved yet, so this is the sampler's disagreement with the training pass
+            if index == 0:  # no weight has moved yet, so the gap is between the sampler's and recomputed log-probs
                 run.log(sampler_gap=statistics["log_prob_gap"])
             if self.too_far(statistics):
                 break
@@ -78,6 +84,7 @@ class PPO(OnPolicyTrainer):
         self.roll_out(run, prompts)
 
     def roll_out(self, run: TrainerContext, prompts: Batch) -> Batch:
+        """Responses with their `scores`, [rows], and `log_ratio`, [targets]: log(policy / reference) of each token."""
         rollout = run.score(run.policy.sample(prompts))
         if not rollout:
             return rollout
@@ -96,7 +103,9 @@ class PPO(OnPolicyTrainer):
         return {"loss": loss * (default if self.value_coef is None else self.value_coef), "value_loss": loss}
 
     def unsafe(self, statistics: Statistics) -> bool:
+        """Whether to skip the update that has these statistics."""
         return statistics["ratio"] > self.ratio_threshold or self.too_far(statistics)
 
     def too_far(self, statistics: Statistics) -> bool:
+        """Whether the policy has moved so far from the one that sampled that this step's updates should end."""
         return self.target_kl is not None and statistics["approx_kl"] > 1.5 * self.target_kl

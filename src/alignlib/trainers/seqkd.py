@@ -12,6 +12,8 @@ from alignlib.trainers.base import Distiller, TrainerContext
 @register("trainer", "seqkd")
 @dataclass
 class SeqKD(Distiller):
+    """Trains on responses that the teacher wrote before training. The two tokenizers may differ."""
+
     sections: ClassVar = Distiller.sections | {"sampling": {"max_new_tokens": 64}, "pretrain": {}}
     responders: ClassVar = ("teacher",)
     reads_teacher_logits: ClassVar = False

@@ -13,6 +13,8 @@ from alignlib.trainers.base import Trainer, TrainerContext
 @register("trainer", "sft")
 @dataclass
 class SFT(Trainer):
+    """Minimises the cross-entropy of the data's replies. Prompts are read, but not trained on."""
+
     sections: ClassVar = {"optimizer": {"lr": 2e-5}}
     takes: ClassVar[Kind] = "replies"
     stage: ClassVar = "sft"
@@ -29,5 +31,7 @@ class SFT(Trainer):
 @register("trainer", "lm")
 @dataclass
 class LanguageModelling(SFT):
+    """SFT on blocks of plain text, which have no prompt."""
+
     takes: ClassVar = "text"
     encoder_decoders: ClassVar = False
