@@ -1,4 +1,4 @@
-"""What the docs tell users to type."""
+"""The commands and settings that the docs tell users to type are valid."""
 
 import contextlib
 import re
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import tiny
+from support.pages import DOCS, plugin_files, shown_files
 
 from alignlib import compose
 from alignlib.cli.keys import all_keys
@@ -18,8 +19,6 @@ from alignlib.config.compose.experiment import GROUPS
 from alignlib.config.compose.request import Request
 from alignlib.planning.dry_run import checked
 from alignlib.sweeps.request import SweepRequest
-
-DOCS = Path(__file__).parents[1] / "docs"
 
 
 @pytest.fixture
@@ -43,7 +42,7 @@ def migrations():
 
 @pytest.mark.parametrize(("command", "setting"), list(migrations()))
 def test_every_setting_of_the_migration_page_composes(command, setting, users_folder):
-    unused = ["teacher=gpt2-xl"] * ("algorithm=sft" in setting)
+    unused = ["teacher=gpt2-xl"] if "algorithm=sft" in setting else []
     assert compose([*(word for word in command if word not in unused), *setting]).model.path
 
 
@@ -61,9 +60,12 @@ def readers_folder(tmp_path_factory):
     assert main(["init", str(folder)]) == 0
     shutil.copytree(DOCS.parent / "examples", folder / "examples")
     for page in DOCS.glob("*.md"):
-        for name, text in re.findall(r"```yaml\n# (\S+\.yaml)\n(.*?)```", page.read_text(), re.S):
+        for name, text in shown_files(page, "yaml").items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
+    for name, path in plugin_files().items():
+        if not (folder / name).exists():
+            (folder / name).symlink_to(path)
     return folder
 
 
