@@ -3,11 +3,13 @@
 import itertools
 import json
 
+import peft
 import pytest
 import torch
 from support import tiny
 from support.oracles import distributions, kl, loss_and_norm
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from alignlib import UserError, compose
 from alignlib.core.batch import Batch, Row
@@ -22,7 +24,7 @@ SHORT = "sampling.max_new_tokens=8"
 
 
 def spied(run):
-    """The batches of a run's updates."""
+    """A list that receives the batch of each of a run's updates."""
     seen, update = [], run.update
     run.update = lambda batch, **losses: seen.append(batch) or update(batch, **losses)
     return seen
@@ -51,6 +53,30 @@ def test_kd_equals_plain_transformers(student, teacher, offline, model):
     loss = (torch.nn.functional.nll_loss(log_q, targets) + kl(log_p.detach(), log_q).mean()) / 2
     metrics = tiny.take_step(run, 1)
     assert [metrics["loss"], metrics["grad_norm"]] == loss_and_norm(mine, loss)
+
+
+@pytest.mark.parametrize("change", ["adapter", "4bit"])
+def test_the_student_learns_from_a_teacher_with_its_adapter_or_quantised(change, offline, model, adapter):
+    folder = model("llama")
+    if change == "adapter":
+        setting, teacher = (
+            f"teacher.adapter={adapter}",
+            peft.PeftModel.from_pretrained(tiny.plain_model(folder), adapter),
+        )
+    else:
+        nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+        teacher = AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, dtype=torch.float32)
+        setting = "teacher.quantization=4bit"
+    # The student is the teacher's base model, so the loss would be 0 if the setting were ignored.
+    own = ["algorithm=kd", "algorithm.kd_ratio=1", f"model.path={folder}", f"teacher.path={folder}", setting]
+    run, student = tiny.session(*offline, *own), tiny.plain_model(folder)
+    rows = run.data.batch(1, 5).rows
+    with torch.no_grad():
+        log_p = torch.cat([distributions(teacher.eval(), row) for row in rows])
+    loss = kl(log_p, torch.cat([distributions(student, row) for row in rows])).mean()
+    metrics = tiny.take_step(run, 1)
+    assert loss > 0.01
+    assert [metrics["loss"], metrics["grad_norm"]] == loss_and_norm(student, loss)
 
 
 @pytest.mark.parametrize("algorithm", ["minillm-kd", "seqkd"])
@@ -88,13 +114,10 @@ def test_a_student_with_no_template_takes_the_teachers(algorithm, offline, model
     teacher = tiny.save_model(
         tmp_path, "gpt2", tokenizer=tokenizer, max_position_embeddings=128 if algorithm == "kd" else 16
     )
-    run = tiny.session(
-        *offline,
-        f"algorithm={algorithm}",
-        f"model.path={model()}",
-        f"teacher.path={teacher}",
-        *[SHORT] * (algorithm != "kd"),
-    )
+    own = [f"algorithm={algorithm}", f"model.path={model()}", f"teacher.path={teacher}"]
+    if algorithm == "seqkd":
+        own.append(SHORT)
+    run = tiny.session(*offline, *own)
     assert {tiny.TOKENS[row.prompt[-1]] for row in run.data.batch(1, 5).rows} == {":"}
 
 
@@ -125,13 +148,13 @@ def test_with_no_samples_gkd_and_distillm_are_kd(same, pair):
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    ("arguments", "last_source"),
     [
-        "algorithm=gkd algorithm.lam=1",
-        "algorithm=distillm algorithm.threshold=1 algorithm.validate_every=null buffer.capacity=5",
+        ("algorithm=gkd algorithm.lam=1", "sampled"),
+        ("algorithm=distillm algorithm.threshold=1 algorithm.validate_every=null buffer.capacity=5", "replayed"),
     ],
 )
-def test_sampled_and_replayed_rows_add_no_cross_entropy(arguments, pair, model):
+def test_sampled_and_replayed_rows_add_no_cross_entropy(arguments, last_source, pair, model):
     run = tiny.session(
         *pair,
         *arguments.split(),
@@ -146,7 +169,9 @@ def test_sampled_and_replayed_rows_add_no_cross_entropy(arguments, pair, model):
         metrics = tiny.take_step(run, step)
         log_q, log_p = (torch.cat([distributions(plain, row) for row in seen[-1].rows]) for plain in plains)
         assert metrics["loss"] == pytest.approx(kl(log_q, log_p).mean().item(), abs=1e-5)
-    assert metrics.get("replayed", 1) == 1
+    assert metrics[last_source] == 1
+    first, last = ({(*row.prompt, *row.response) for row in batch.rows} for batch in seen)
+    assert (last <= first) == (last_source == "replayed")
 
 
 def test_distillms_threshold_rises_with_the_validation_loss_and_needs_held_out_rows(pair, pairs_file):
@@ -192,10 +217,9 @@ def test_minillm_equals_a_naive_one(switches, pair, model, tmp_path):
         steps.append(kl(log_q, log_p))
     ratio, gains = torch.cat(ratios), torch.tensor(returns)
     gains = (gains - gains.mean()) / gains.std()
-    loss = (
-        torch.maximum(-gains * ratio, -gains * ratio.clamp(0.8, 1.2)).mean()
-        + settings.single_step * torch.cat(steps).mean()
-    )
+    loss = torch.maximum(-gains * ratio, -gains * ratio.clamp(0.8, 1.2)).mean()
+    if settings.single_step:
+        loss = loss + torch.cat(steps).mean()
     block = Row([tiny.BOS], [*map(tiny.TOKENS.index, "some text to read"), tiny.EOS])
     log_q, log_p = distributions(student, block), distributions(teacher, block).detach()
     loss = loss + 0.3 * (kl(log_p, log_q).mean() - tiny.at_targets(log_q, block).mean()) / 2

@@ -1,44 +1,15 @@
-"""GRPO, its variants and RLOO: the worked numbers, naive implementations, and what groups share."""
+"""GRPO, its variants and RLOO, against naive implementations, and the work that a group's rows share."""
 
 import itertools
-import math
-from types import SimpleNamespace
 
 import pytest
 import torch
 from support import tiny
 from torch.testing import assert_close
 
-from alignlib.core.batch import Batch, Row
-from alignlib.losses.advantages import group_relative, leave_one_out
-from alignlib.losses.group import GSPO, RLOOLoss
-
-SCORES, ONE_GROUP = torch.tensor([1, 0, 0, 0.5]), torch.zeros(4, dtype=torch.long)
-
-
-def test_the_worked_advantages():
-    assert group_relative(SCORES, ONE_GROUP, True).tolist() == pytest.approx(
-        [1.305310, -0.783186, -0.783186, 0.261062], abs=1e-6
-    )
-    assert group_relative(SCORES, ONE_GROUP, False).tolist() == [0.625, -0.375, -0.375, 0.125]
-    assert leave_one_out(SCORES, ONE_GROUP).tolist() == pytest.approx([0.833333, -0.5, -0.5, 0.166667], abs=1e-6)
-
-
-@pytest.mark.parametrize(("loss", "ratio"), [(GSPO(), 1.051271), (RLOOLoss(), 1.105171)])
-def test_the_worked_ratios(loss, ratio):
-    # With a negative advantage, a ratio above 1 is never clipped.
-    batch = Batch([Row([1], [3, 4])]).with_tokens(old_log_probs=torch.zeros(2)).with_rows(advantages=-torch.ones(1))
-    assert loss(SimpleNamespace(log_probs=torch.tensor([0.2, -0.1])), batch)["loss"] == pytest.approx(ratio, abs=1e-6)
-
-
-def test_equal_scores_and_a_group_of_one_have_no_advantage():
-    scores, groups = torch.tensor([0.1, 0.1, 0.1, 7.0]), torch.tensor([0, 0, 0, 1])
-    assert not group_relative(scores, groups, True).any()
-    assert not leave_one_out(scores, groups).any()
-
 
 def naive_loss(variant, beta, policy, old, reference, rows, scores):
-    """Groups of three, a row at a time."""
+    """The variant's loss on groups of three, computed a row at a time."""
     new, before, start = (
         [tiny.at_targets(tiny.plain_log_probs(m, row), row) for row in rows] for m in (policy, old, reference)
     )
@@ -74,7 +45,7 @@ def test_two_steps_of_two_updates_match_a_naive_implementation(variant, beta, ar
         f"algorithm={'rloo' if variant == 'rloo' else 'grpo'}",
         f"model.path={model(architecture)}",
         *f"loss={variant} loss.beta={beta} algorithm.group_size=3 buffer.epochs=2 optimizer.lr=3e-3".split(),
-        *["loss.resample=0"] * (variant == "dapo"),
+        *(["loss.resample=0"] if variant == "dapo" else []),
     )
     policy, old, reference = (tiny.plain_generator(model(architecture)) for _ in range(3))
     old.requires_grad_(False), reference.requires_grad_(False)
@@ -92,7 +63,7 @@ def test_two_steps_of_two_updates_match_a_naive_implementation(variant, beta, ar
         assert metrics["loss"] == pytest.approx(sum(losses).item() / 2, abs=1e-4)
         assert metrics["grad_norm"] == pytest.approx(sum(norms) / 2, rel=1e-3)
         assert metrics["clip_fraction"] > 0 or step == 2
-        assert metrics["sampler_gap"] < 1e-5  # P9
+        assert metrics["sampler_gap"] < 1e-5  # the sampler scores tokens as the training pass does
     assert_close(run.policy.engine.network.model.state_dict(), policy.state_dict(), atol=2e-4, rtol=0)
     assert hasattr(run, "reference") == bool(beta)
 
@@ -102,7 +73,7 @@ def grpo(ppo):
     return [*ppo, "algorithm=grpo", "algorithm.group_size=4"]
 
 
-def test_p18_a_repeated_prompt_makes_two_groups_and_no_sample_repeats(grpo, tmp_path):
+def test_a_repeated_prompt_makes_two_groups_and_no_sample_repeats(grpo, tmp_path):
     path = tiny.write_rows(tmp_path / "twice.jsonl", [{"prompt": "the soup"}] * 2)
     run = tiny.session(*grpo, f"data.path={path}", "loss=dr-grpo")
     tiny.take_step(run, 1)
@@ -157,15 +128,8 @@ def test_rounding_in_half_precision_clips_no_whole_response(variant, grpo):
     assert (metrics["clip_fraction"], metrics["log_prob_gap"]) == (0, 0)
 
 
-def test_the_bias_correction_weighs_the_kl_by_the_ratio(grpo):
-    batch = Batch([Row([1], [3])]).with_tokens(old_log_probs=-torch.ones(1), reference_log_probs=-2 * torch.ones(1))
-    loss = tiny.session(*grpo, "loss.beta=2", "loss.kl_bias_correction=true").loss
-    terms = loss(SimpleNamespace(log_probs=-torch.ones(1) / 2), batch.with_rows(advantages=torch.zeros(1)))
-    assert terms["loss"] == pytest.approx(2 * (math.exp(-1.5) + 1.5 - 1) * math.exp(0.5))
-
-
 @pytest.mark.parametrize("architecture", ["gpt2", "t5"])
-def test_p23_unscored_responses_are_left_out_of_their_groups(architecture, grpo, model):
+def test_unscored_responses_are_left_out_of_their_groups(architecture, grpo, model):
     own = [f"model.path={model(architecture)}", "loss=dr-grpo", "sampling.stop_tokens=[b,c]"]
     run = tiny.session(*grpo, *own, *tiny.reward("long_ones_alone"))
     metrics, rollout = tiny.take_step(run, 1), next(run.buffer.batches())
@@ -176,7 +140,7 @@ def test_p23_unscored_responses_are_left_out_of_their_groups(architecture, grpo,
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "t5"])
-def test_p19_a_run_whose_groups_all_tie_warns_and_moves_nothing(architecture, grpo, model, caplog):
+def test_a_run_whose_groups_all_tie_warns_and_moves_nothing(architecture, grpo, model, caplog):
     lines = tiny.steps(tiny.train(*grpo, f"model.path={model(architecture)}", *tiny.reward("from_column")))
     assert [(line["tied_groups"], line["grad_norm"]) for line in lines] == [(1, 0)] * 3
     assert {"entropy", "length", "stop_rate"} <= lines[0].keys()

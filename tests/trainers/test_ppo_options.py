@@ -22,7 +22,7 @@ def moved(before, role):
 
 
 @pytest.mark.parametrize("tied", [True, False])
-def test_p9_t5_samples_and_values_rows_of_any_length_as_transformers_does_each_alone(tied, ppo, model):
+def test_t5_samples_and_values_rows_of_any_length_as_transformers_does_each_alone(tied, ppo, model):
     folder = model("t5", tied=tied)
     run, plain = tiny.session(*ppo, f"model.path={folder}"), tiny.plain_generator(folder)
     head = run.policy.engine.network.value_head
@@ -73,7 +73,7 @@ def test_frozen_layers_exist_once_and_run_once_for_the_reference_the_values_and_
     ("arguments", "message"),
     [("model.frozen_layers=2", "must leave one of the 2 blocks"), ("model.frozen_layers=1 model.lora.rank=2", "LoRA")],
 )
-def test_layers_that_cannot_be_frozen(arguments, message, ppo):
+def test_freezing_every_layer_or_freezing_under_lora_is_refused(arguments, message, ppo):
     with pytest.raises(UserError, match=message):
         tiny.session(*ppo, *arguments.split())
 
@@ -94,7 +94,7 @@ def test_the_moving_average_follows_every_update_and_is_exported(ppo, tmp_path):
 
 @pytest.mark.parametrize("separate", [False, True])
 def test_in_its_warm_up_only_the_critic_learns(separate, ppo, model):
-    critic = [f"critic.path={model()}"] * separate
+    critic = [f"critic.path={model()}"] if separate else []
     run = tiny.session(*ppo, *critic, "algorithm.critic_warmup_steps=2", "optimizer.weight_decay=0.5")
     policy, before = state(run.policy), state(run.critic)
     for step in (1, 2):
