@@ -1,1 +1,1 @@
-"""What holds experience between sampling and updating."""
+"""Buffers, which hold experience between sampling and updating."""

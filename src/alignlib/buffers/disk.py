@@ -1,95 +1,103 @@
-"""The on-policy buffer whose experience is also a file for each step. docs/staged.md describes the format."""
+"""The on-policy buffer that also stores each step's experience in a file. docs/staged.md describes the format."""
 
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from alignlib.buffers.on_policy import OnPolicyBuffer
-from alignlib.core import storage
 from alignlib.core.batch import Batch, Record, Row
 from alignlib.core.bounds import Count
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Problem, UserError
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
+from alignlib.core.storage import atomic_file, check_version
 
-FORMAT_VERSION = 1
-FACTS = b"alignlib"  # the key in Parquet's metadata
+# A file is marked with the oldest version that reads it correctly. Version 2 is needed only by rows with ignored spans:
+# a reader of version 1 would take those tokens for targets, and misalign every per-token column.
+FORMAT_VERSION = 2
+VERSION_WITHOUT_SPANS = 1
+METADATA_KEY = b"alignlib"
 
 
 @register("buffer", "disk")
 @dataclass
 class DiskBuffer(OnPolicyBuffer):
+    """An on-policy buffer whose experience goes through files, so that separate jobs can sample and train.
+
+    It gives the same batches as its base class. The training loop writes and reads the files that `file` names.
+    """
+
     job: Literal["both", "rollout", "train"] = "both"  # the half of each step that this job does
     folder: str | None = None  # by default `experience`, in the run's
     steps: Count = 1  # that a rollout job writes, all with the same weights
 
     def __post_init__(self) -> None:
         if self.job == "both" and self.steps != 1:
-            raise UserError("buffer.steps acts only in separate jobs. Set buffer.job=rollout.")
+            raise Problem(
+                "buffer.steps", "buffer.steps acts only in separate jobs. Set buffer.job=rollout.", also=["buffer.job"]
+            )
 
     def file(self, run: Path, step: int) -> ExperienceFile:
+        """The file of one step, for the run whose folder is `run`."""
         return ExperienceFile(Path(self.folder or run / "experience") / f"step-{step:06}.parquet")
 
 
 @dataclass(frozen=True)
 class ExperienceFile:
+    """One step's experience as a Parquet file, with a row for each response. `DiskBuffer.file` makes it."""
+
     path: Path
 
     def write(self, experience: Batch, responses: Sequence[str], facts: dict[str, Any]) -> None:
+        """Writes the file atomically.
+
+        `responses` are the decoded texts, for people who read the file. `facts` is JSON for the file's metadata, and
+        must include `step`.
+        """
         import pyarrow as arrow
         from pyarrow import parquet
 
-        rows, ids = experience.rows, arrow.list_(arrow.int32())
+        rows = experience.rows
         columns = {
             "step": arrow.array([facts["step"]] * len(rows), arrow.int64()),
             "prompt": arrow.array([row.record.prompt for row in rows], arrow.string()),
             "response": arrow.array(responses, arrow.string()),
-            "prompt_ids": arrow.array([row.prompt for row in rows], ids),
-            "response_ids": arrow.array([row.response for row in rows], ids),
-            "stopped": arrow.array([row.stopped for row in rows], arrow.bool_()),
         }
+        serialised = [row.to_dict() for row in rows]
+        for name, column_type in _row_columns().items():
+            columns[name] = arrow.array([row[name] for row in serialised], column_type)
         offsets = torch.tensor([0, *experience.lengths]).cumsum(0).tolist()
-        columns |= {
-            name: arrow.ListArray.from_arrays(offsets, each.numpy()) for name, each in experience.per_token.items()
-        }
-        columns |= {name: arrow.array(each.numpy()) for name, each in experience.per_row.items()}
-        own = {
-            "format_version": FORMAT_VERSION,
+        for name, values in experience.per_token.items():
+            columns[name] = arrow.ListArray.from_arrays(offsets, values.numpy())
+        for name, values in experience.per_row.items():
+            columns[name] = arrow.array(values.numpy())
+        own_facts = {
+            "format_version": FORMAT_VERSION if any(row.ignored for row in rows) else VERSION_WITHOUT_SPANS,
             "temperature": experience.temperature,
             "per_token": list(experience.per_token),
             "per_row": list(experience.per_row),
         }
+        table = arrow.table(columns, metadata={METADATA_KEY: json.dumps(own_facts | facts)})
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = self.path.with_name(f".{self.path.stem}.{os.getpid()}")
-        try:
-            table = arrow.table(columns, metadata={FACTS: json.dumps(own | facts)})
+        with atomic_file(self.path) as unfinished:
             parquet.write_table(table, unfinished, write_page_checksum=True)
-            storage.sync(unfinished)
-            unfinished.replace(self.path)
-        finally:
-            unfinished.unlink(missing_ok=True)
 
     def read(self) -> tuple[Batch, dict[str, Any]]:
+        """The experience and the file's metadata. The batch has no random key, and each record only its prompt."""
         from pyarrow import ArrowException, parquet
 
         try:
             table = parquet.read_table(self.path, partitioning=None, page_checksum_verification=True)
-            facts = json.loads((table.schema.metadata or {})[FACTS])
-            if facts["format_version"] > FORMAT_VERSION:
-                raise UserError(
-                    f"{self.path} has format version {facts['format_version']}. Upgrade alignlib to read it."
-                )
-            rows = [
-                Row(row["prompt_ids"], row["response_ids"], row["stopped"], Record(row["prompt"]))
-                for row in table.select(["prompt", "prompt_ids", "response_ids", "stopped"]).to_pylist()
-            ]
+            facts = json.loads((table.schema.metadata or {})[METADATA_KEY])
+            check_version(self.path, facts["format_version"], FORMAT_VERSION)
+            present = [name for name in _row_columns() if name in table.column_names]  # older files have fewer
+            rows = [Row.from_dict(row, Record(row["prompt"])) for row in table.select(["prompt", *present]).to_pylist()]
             per_token = {
-                name: torch.tensor(table[name].combine_chunks().flatten().to_numpy(False))
+                name: torch.tensor(table[name].combine_chunks().flatten().to_numpy(zero_copy_only=False))
                 for name in facts["per_token"]
             }
             per_row = {name: torch.tensor(table[name].to_numpy()) for name in facts["per_row"]}
@@ -99,3 +107,17 @@ class ExperienceFile:
                 "Remove it, and run the rollout job again."
             ) from error
         return Batch(rows, (), facts["temperature"], per_token, per_row), facts
+
+
+def _row_columns() -> dict[str, Any]:
+    """The Arrow type of each value of `Row.to_dict`. Arrow could not infer them from empty lists."""
+    import pyarrow as arrow
+
+    integers = arrow.list_(arrow.int32())
+    return {
+        "prompt_ids": integers,
+        "response_ids": integers,
+        "stopped": arrow.bool_(),
+        "ignored_spans": arrow.list_(integers),
+        "keeps_end": arrow.bool_(),
+    }

@@ -14,6 +14,8 @@ from alignlib.core.streams import stream
 @register("buffer", "on-policy")
 @dataclass
 class OnPolicyBuffer:
+    """The default `Buffer`: some epochs over the step's rollout, whole or in shuffled mini-batches."""
+
     family: ClassVar = "on-policy"
 
     epochs: Count = 1  # shuffled passes over a rollout
@@ -29,7 +31,7 @@ class OnPolicyBuffer:
             if size >= len(rollout):
                 yield rollout
                 continue
-            # The responses to a prompt stay side by side, where they share a pass over it.
+            # The responses to a prompt stay side by side, so that they can share a forward pass over it.
             shuffled = stream(*rollout.key, "mini-batches", epoch).permutation(len(rollout.runs))
             order = [index for run in shuffled for index in rollout.runs[run]]
             for start in range(0, len(order), size):

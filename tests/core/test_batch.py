@@ -1,0 +1,76 @@
+"""Rows and batches: their ids, their serialised form, extending a row and grouping a batch."""
+
+import json
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+from alignlib import UserError
+from alignlib.core.batch import Batch, Record, Row
+
+TURNS = Row([1, 5], [6, 7, 8, 9, 2], stopped=True, ignored=[(1, 3)], keeps_end=True)
+
+
+def test_row_ids_keep_the_values_that_stored_files_hold():
+    # From `name_of` and `_hash` of the first release, which named stored responses and reference log-probabilities.
+    assert f"{TURNS.prompt_id:016x}" == "13581361308dfc86"
+    assert TURNS.id == 12835689634750681850
+    assert replace(TURNS, ignored=()).id == 9198963806188825140
+
+
+def test_a_rows_id_depends_on_its_tokens_and_spans_alone():
+    assert replace(TURNS, ignored=[[1, 3]], stopped=False, keeps_end=False, record=Record("a")).id == TURNS.id
+    assert replace(TURNS, prompt=[1], response=[5, *TURNS.response]).id != TURNS.id
+
+
+@pytest.mark.parametrize("row", [TURNS, Row([1])])
+def test_a_row_comes_back_from_json_unchanged(row):
+    record = Record("a")
+    assert Row.from_dict(json.loads(json.dumps(row.to_dict())), record) == replace(row, record=record)
+
+
+def test_the_serialiser_has_a_value_for_every_field_but_the_record():
+    assert len(TURNS.to_dict()) == len(fields(Row)) - 1
+
+
+def test_an_extended_row_trains_its_replies_and_only_reads_the_rest():
+    first = Row([1], [3, 4], stopped=True, record=Record("a"), keeps_end=True)
+    read = first.extended([5, 6], trained=False)
+    assert (read.targets, read.stopped, read.keeps_end) == ([3, 4], False, False)
+    last = read.extended([7], trained=True).extended([8], trained=False).extended([2], trained=True, stopped=True)
+    assert (last.response, last.targets, last.stopped) == ([3, 4, 5, 6, 7, 8, 2], [3, 4, 7, 2], True)
+    assert (last.prompt, last.record) == ([1], Record("a"))
+    assert (first.response, first.targets) == ([3, 4], [3, 4])
+
+
+def batch_of(*prompts):
+    return Batch([Row([prompt], [10 + at]) for at, prompt in enumerate(prompts)])
+
+
+def test_a_grouped_batch_has_sides_and_averages_over_its_groups():
+    pairs = batch_of(1, 1, 2, 2).with_rows(scores=torch.arange(4.0)).grouped(2)
+    assert (pairs.group_size, pairs.group, pairs.grouped(1).group_size) == (2, 2, 1)
+    assert [row.response for row in pairs.side(1).rows] == [[11], [13]]
+    assert pairs.side(1)["scores"].tolist() == [1, 3]
+    assert pairs.part([2, 3], torch.device("cpu")).row_mean(torch.tensor([6.0])) == 3
+
+
+def test_group_ids_and_the_group_size_are_independent():
+    copies = batch_of(1, 2).repeated(2, first=5)
+    assert (copies["group"].tolist(), copies.group_size) == ([5, 5, 6, 6], 1)
+    assert copies.grouped(2)["group"].tolist() == [5, 5, 6, 6]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "size", "message"),
+    [
+        ((1, 1, 1), 2, "3 rows do not divide into groups of 2"),
+        ((1, 2, 1, 2), 2, "rows 0 and 1 .* prompts differ"),
+        ((1, 1, 1, 2, 2, 3), 3, "rows 3 and 5 .* prompts differ"),
+        ((1, 1), 0, "at least one row"),
+    ],
+)
+def test_rows_that_do_not_form_groups_are_refused(prompts, size, message):
+    with pytest.raises(UserError, match=message):
+        batch_of(*prompts).grouped(size)
