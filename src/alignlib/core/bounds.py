@@ -1,15 +1,19 @@
-"""Number types for settings. Their bounds are checked with the config."""
+"""Number types for the fields of settings and components. pydantic checks their bounds when the config is built.
+
+Annotate a dataclass field with one, as in `beta: Positive = 0.1`, and a wrong value is refused with its key.
+"""
 
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-# A number may come as text, from quotes or an environment variable. But true is no way to write 1.
+# pydantic accepts a number as text, which quotes and environment variables need. It would also take true for 1, so
+# a boolean is turned into text that it refuses.
 _NotBool = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
 
 Count = Annotated[int, Field(ge=1), _NotBool]
 Several = Annotated[int, Field(ge=2), _NotBool]
-Period = Count | Literal["epoch"]  # in steps
+Period = Count | Literal["epoch"]  # a number of steps, or once in each epoch
 Natural = Annotated[int, Field(ge=0), _NotBool]
 Real = Annotated[float, _NotBool]
 Positive = Annotated[float, Field(gt=0), _NotBool]
@@ -19,4 +23,4 @@ PositiveFraction = Annotated[float, Field(gt=0, le=1), _NotBool]
 BelowHalf = Annotated[float, Field(ge=0, lt=0.5), _NotBool]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NotBool]
 
-GIB = 2**30
+GIB = 2**30  # bytes

@@ -1,4 +1,7 @@
-"""Functions and components that exist only in the calling process, as in a notebook, and their way to its workers."""
+"""Reward functions and components that exist only in the calling process, as in a notebook.
+
+A worker cannot import them, so the launcher pickles them with `send` and the worker loads them with `receive`.
+"""
 
 import hashlib
 import inspect
@@ -19,15 +22,23 @@ functions: dict[str, Callable[..., Any]] = {}
 
 
 def remember(function: Callable[..., Any]) -> str:
-    """Returns its target. Two closures of one function get different ones."""
+    """Keeps a function under a name of its own, and returns the `reward.target` that refers to it.
+
+    Two closures of one function get different names.
+    """
     stem = re.sub(r"\W", "", getattr(function, "__name__", type(function).__name__))
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-    return f"{SOURCE}:{next(name for name in names if functions.setdefault(name, function) is function)}"
+    name = next(name for name in names if functions.get(name, function) is function)
+    functions[name] = function
+    return f"{SOURCE}:{name}"
 
 
 def fingerprint(function: Any) -> str:
-    """Of its own code. What it captures or calls cannot be compared."""
-    given = [getattr(function, name, None) for name in ("args", "keywords")]
+    """A hash of a function's code and default arguments, by which a resume notices that it has changed.
+
+    It does not cover what the function captures or calls.
+    """
+    given = [getattr(function, name, None) for name in ("args", "keywords")]  # those of a functools.partial
     function = getattr(function, "func", function)
     routine = function if inspect.isroutine(function) else type(function).__call__
     parts = [given, *(getattr(routine, name, None) for name in ("__code__", "__defaults__", "__kwdefaults__"))]
@@ -35,7 +46,7 @@ def fingerprint(function: Any) -> str:
 
 
 def _described(value: Any) -> Any:
-    """Alike in every process, so with no addresses, line numbers or order of a set."""
+    """A description of a value that is the same in every process: no addresses, line numbers or set order."""
     if inspect.iscode(value):
         return [value.co_code, value.co_names, _described(value.co_consts)]
     if isinstance(value, dict | frozenset):
@@ -46,7 +57,7 @@ def _described(value: Any) -> Any:
 
 
 def send(tree: Tree, file: Path) -> None:
-    """Writes those that the settings name, if there are any."""
+    """Pickles the in-memory functions and components that the config `tree` names. With none, no file is written."""
     named = [word for value in flatten(tree).values() for word in (value if isinstance(value, list) else [value])]
     own = {name: each for name, each in functions.items() if f"{SOURCE}:{name}" in named}
     components = [
@@ -69,7 +80,10 @@ def send(tree: Tree, file: Path) -> None:
 
 
 def receive(file: Path) -> None:
-    """From this worker's own launcher, through its private temporary folder."""
+    """Registers what `send` wrote, if it wrote anything.
+
+    Unpickling is safe here, because the file comes from this worker's launcher through a private temporary folder.
+    """
     if file.exists():
         paths, packed = pickle.loads(file.read_bytes())
         sys.path += paths

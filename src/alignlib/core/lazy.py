@@ -1,7 +1,7 @@
-"""torch, imported on first use.
+"""A stand-in for `torch` that imports it on first use.
 
-A registered class is also its own schema, so checking a config imports every trainer, loss, buffer and reward.
-Those modules take torch from here, which lets a typo be reported before the slow import.
+A registered class is also the schema of its settings, so checking a config imports every trainer, loss, buffer and
+reward. Those modules take torch from here, so that a typo is reported before the slow import.
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""Components by kind and name, and the loading of users' code."""
+"""The registry of components by kind and name, and the loading of plugins."""
 
 import dataclasses
 import functools
@@ -23,7 +23,12 @@ _components: dict[str, dict[str, type]] = {kind: {} for kind in KINDS}
 
 
 def register(kind: str, name: str) -> Callable[[Component], Component]:
-    """Makes a dataclass available under a name. Its fields become config keys."""
+    """A class decorator that makes a dataclass available to configs. Its fields become config keys.
+
+    Args:
+        kind: One of "trainer", "loss", "buffer", "reward", "metric", "optimizer" and "schedule".
+        name: What a config chooses it by, as in `loss=NAME`. No other class of that kind may have it.
+    """
     if kind not in _components:
         raise UserError(f"{kind!r} is not a kind of component. {suggest(kind, _components)}")
 
@@ -31,7 +36,7 @@ def register(kind: str, name: str) -> Callable[[Component], Component]:
         if not dataclasses.is_dataclass(component):
             raise UserError(f"The {kind} {name!r} must be a dataclass: put @dataclass beneath @register.")
         earlier = _components[kind].get(name, component)
-        # The same class may come again, as when a notebook cell is run twice.
+        # The same class may be registered again, as when a notebook cell is run twice.
         if (earlier.__module__, earlier.__qualname__) != (component.__module__, component.__qualname__):
             raise UserError(f"The {kind} name {name!r} is taken by {earlier.__qualname__}. Choose another.")
         _components[kind][name] = component
@@ -41,13 +46,14 @@ def register(kind: str, name: str) -> Callable[[Component], Component]:
 
 
 def registered(kind: str) -> dict[str, type]:
-    """Every component of a kind, plugins included."""
+    """Every component of a kind by name, including those of installed plugins and of `ALIGNLIB_PLUGINS`."""
     _load_plugins(os.environ.get("ALIGNLIB_PLUGINS", ""))
     return _components[kind]
 
 
 @functools.cache
 def _load_plugins(listed: str) -> None:
+    """Imports the `alignlib.plugins` entry points, then the files and modules in `listed`."""
     installed = [entry.module for entry in importlib.metadata.entry_points(group="alignlib.plugins")]
     for source in installed + listed.replace(",", os.pathsep).split(os.pathsep):
         if source.strip():
@@ -55,8 +61,10 @@ def _load_plugins(listed: str) -> None:
 
 
 def load_listed(sources: object) -> None:
-    """The files and modules of the `plugins` key."""
-    for source in sources if isinstance(sources, list) else [sources] * bool(sources):
+    """Imports the files and modules that the `plugins` key lists. Its value may also be a single one, or null."""
+    if not sources:
+        return
+    for source in sources if isinstance(sources, list) else [sources]:
         import_source(str(source), "plugins")
 
 
@@ -73,13 +81,13 @@ def import_source(source: str, key: str) -> ModuleType:
 
 
 def is_from_file(component: type) -> bool:
-    """Whether it came from a file by its path, as a worker's will."""
+    """Whether a class comes from a plugin file that was imported by its path, so that a worker can import it too."""
     return bool(re.search("_[0-9a-f]{8}$", component.__module__))
 
 
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
-    # The name is unique to the path, so a file called random.py hides nothing.
+    # The module's name ends in a hash of the path, so a plugin called random.py cannot shadow the real module.
     name = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader

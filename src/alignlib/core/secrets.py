@@ -9,20 +9,23 @@ from pathlib import Path
 from alignlib.core.trees import Tree, flatten
 
 _NAME = re.compile(r"(^|_)(token|(api)?key|secret|password)$", re.I)
-_VALUE = re.compile(r"[^\s/<\[]\S{11,}")  # neither a path nor a model's special token
+_VALUE = re.compile(r"[^\s/<\[]\S{11,}")  # at least 12 characters, and neither a path nor a special token
+# Hugging Face and OpenAI keys, and URLs with a key in the query or a password before the host.
 _KNOWN_SHAPES = re.compile(
     r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,})|://.*[?&](api_?key|key|(access_)?token)=[^&]|://[^/\s]+:[^/\s]+@", re.I
 )
 
-declared: set[str] = set()  # variables that the settings say hold one
+declared: set[str] = set()  # environment variables that the settings name as holding a secret
 
 
 def _in_environment() -> list[str]:
+    """The values of the environment variables that seem to hold secrets."""
     named = (value for name, value in os.environ.items() if _NAME.search(name) or name in declared)
     return list(filter(_VALUE.fullmatch, named))
 
 
 def leaks(tree: Tree) -> Iterator[str]:
+    """Yields an error message for each setting whose value looks like a secret, or holds one from the environment."""
     secrets = _in_environment()
     for key, value in flatten(tree).items():
         named = _NAME.search(key.rpartition(".")[2]) and re.fullmatch(r"(?=.*\d)[\w+=-]{16,}", str(value))
@@ -34,13 +37,14 @@ def leaks(tree: Tree) -> Iterator[str]:
 
 
 def redacted(text: str) -> str:
+    """The text with each secret of the environment replaced by asterisks."""
     for secret in _in_environment():
         text = text.replace(secret, "*" * len(secret))
     return text
 
 
 def redact_file(path: Path) -> None:
-    """In place, since other ranks may still be adding to it."""
+    """Replaces the secrets in a file by asterisks. It works in place, since other ranks may still be appending."""
     if (secrets := _in_environment()) and path.stat().st_size:
         with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
             for secret in map(os.fsencode, secrets):

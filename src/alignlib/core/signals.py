@@ -1,4 +1,4 @@
-"""Signals: requests to stop, time limits, and dying with the launcher."""
+"""Signal handling: requests to stop, time limits, and ending a worker when its launcher ends."""
 
 import ctypes
 import os
@@ -12,12 +12,15 @@ from typing import Any
 from alignlib.core.errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-PR_SET_PDEATHSIG = 1
+PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
 @contextmanager
 def handling(signals: Sequence[int], handler: Callable[[int, Any], None]) -> Iterator[bool]:
-    """Yields whether it could: Python delivers signals to the main thread alone."""
+    """Installs `handler` for `signals` during the block, and then restores the previous handlers.
+
+    It yields False and installs nothing outside the main thread, as Python delivers signals to that thread alone.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield False
         return
@@ -30,7 +33,11 @@ def handling(signals: Sequence[int], handler: Callable[[int, Any], None]) -> Ite
 
 
 class StopRequest:
-    """A signal handler that stops at once, or while `patient` only notes the request. A second Ctrl-C never waits."""
+    """The handler of `STOP_SIGNALS`, installed by each launcher and worker. It raises `Interrupted`.
+
+    While `patient` is set, it only records the number in `signal`, so that the loop can finish its step and save a
+    checkpoint. A second Ctrl-C raises even then.
+    """
 
     def __init__(self, patient: bool = False) -> None:
         self.patient = patient
@@ -43,16 +50,18 @@ class StopRequest:
 
 
 class TimeIsUp(BaseException):
-    """Not an Exception, which a user's retry loop would swallow."""
+    """Raised inside a `time_limit` block. It is not an `Exception`, which a user's retry loop would swallow."""
 
 
 @contextmanager
 def time_limit(seconds: float | None) -> Iterator[None]:
+    """Raises `TimeIsUp` in the block after `seconds`. With None, or outside the main thread, there is no limit."""
+
     def expire(*_: Any) -> None:
         raise TimeIsUp
 
-    def nag(thread: int) -> None:
-        # Again and again, since the first may only lead into clean-up that waits for the same thing.
+    def signal_until_done(thread: int) -> None:
+        # The signal repeats each second, as the first may only start clean-up code that blocks on the same thing.
         pause = seconds
         while not done.wait(pause):
             signal.pthread_kill(thread, signal.SIGVTALRM)
@@ -61,7 +70,7 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     done = threading.Event()
     # SIGALRM is left to the code being timed: answer checkers often set alarms of their own.
     with handling([signal.SIGVTALRM], expire) as handled:
-        timer = threading.Thread(target=nag, args=[threading.get_ident()], daemon=True)
+        timer = threading.Thread(target=signal_until_done, args=[threading.get_ident()], daemon=True)
         if seconds and handled:
             timer.start()
         try:
@@ -74,7 +83,10 @@ def time_limit(seconds: float | None) -> Iterator[None]:
 
 @contextmanager
 def not_inherited(descriptor: int) -> Iterator[None]:
-    """Keeps a lock from the processes that a reward function forks, which may outlive us."""
+    """Closes a file descriptor in any process that is forked during the block.
+
+    A reward function's child processes may outlive the run, and would otherwise keep holding its file locks.
+    """
     _private_descriptors.add(descriptor)
     try:
         yield
@@ -83,6 +95,7 @@ def not_inherited(descriptor: int) -> Iterator[None]:
 
 
 def _after_fork() -> None:
+    """Runs in a forked child: it resets our stop handlers, and points each private descriptor at /dev/null."""
     for number in STOP_SIGNALS:  # a pool must be able to terminate its workers
         if isinstance(signal.getsignal(number), StopRequest):
             signal.signal(number, signal.SIG_DFL)
@@ -96,6 +109,6 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def die_with_parent() -> None:
-    """Has the kernel kill this process when its launcher ends, however that happens. Only Linux can."""
+    """Asks the kernel to kill this process when its parent ends, however that happens. It works on Linux only."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Nested settings as plain values."""
+"""Helpers for config trees: settings as nested dicts of plain values."""
 
 import re
 from collections.abc import Mapping
@@ -8,21 +8,24 @@ Tree = dict[str, Any]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The values by dotted key."""
+    """A tree's values by dotted key. An empty dict stays a value."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) and value else {f"{prefix}{key}": value}
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 
 def merged(tree: Mapping[str, Any], other: Mapping[str, Any]) -> Tree:
-    """`other` wins."""
+    """A recursive merge of two trees. Where both have a value, that of `other` wins."""
     both = [key for key in other if isinstance(tree.get(key), Mapping) and isinstance(other[key], Mapping)]
     return {**tree, **other} | {key: merged(tree[key], other[key]) for key in both}
 
 
 def escaped(value: Any) -> Any:
-    """Text that looks like an interpolation must still be text when the config is read again."""
+    """A value with each `${` in its texts escaped, so that OmegaConf does not read it as an interpolation."""
     if isinstance(value, Mapping):
         return {key: escaped(inner) for key, inner in value.items()}
     if isinstance(value, list):
