@@ -48,7 +48,7 @@ def test_workers_change_nothing(algorithm, read, tmp_path, monkeypatch):
     rows = [{"prompt": str(at), "completion": "x" * (at % 5), "label": at % 3 > 0} for at in range(101)]
     one, three = (read(rows, algorithm, f"data.workers={n}", f"data.cache_dir={tmp_path / n}") for n in "13")
     assert tokens(one) == tokens(three)
-    assert one.data.tables[0].account == three.data.tables[0].account
+    assert one.data.tables[0].stats == three.data.tables[0].stats
 
 
 def test_jobs_that_start_together_tokenise_once(read, tmp_path, monkeypatch):

@@ -265,7 +265,7 @@ def test_a_stream_takes_every_row_once_a_pass_and_resumes_exactly(stop, read, tm
         broken.take(step, 3)
     resumed.load_state_dict(json.loads(json.dumps(broken.state_dict())))
     assert [prompts(resumed.take(step, 3)) for step in range(stop + 1, 17)] == taken[stop:]
-    assert resumed.cursors[0].account.read == 24
+    assert resumed.cursors[0].stats.read == 24
     assert not (tmp_path / "c").exists()
     numbered(path, 2)
     with pytest.raises(UserError, match="has changed where the run stopped"):

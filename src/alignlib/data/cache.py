@@ -1,4 +1,4 @@
-"""Tokenised sources on disk, mapped into memory. docs/data.md describes the format."""
+"""The token cache: tokenised sources on disk, mapped into memory. docs/data.md describes the format."""
 
 import collections
 import hashlib
@@ -11,17 +11,15 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy
 
-from alignlib.core import storage
 from alignlib.core.batch import Record, Row
 from alignlib.core.errors import UserError
 from alignlib.core.signals import die_with_parent
-from alignlib.core.storage import one_at_a_time
+from alignlib.core.storage import atomic_folder, check_version, one_at_a_time
 from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example
 from alignlib.data.files import Rows
@@ -33,25 +31,36 @@ from alignlib.data.stats import DataStats
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-BUILDER_VERSION = 3  # raise it when the same rows and settings come to give other tokens
-CHUNK = 1000  # rows
+BUILDER_VERSION = 3  # raise it whenever the same rows and settings would give different tokens
+CHUNK = 1000  # the rows that are tokenised in one task
 MOST_WORKERS = 16
+# An entry of index.bin: the size of the example's line, its longest row in tokens, and `Example.key`.
 INDEX = numpy.dtype([("bytes", "<u4"), ("length", "<u4"), ("key", "<u8")])
 
-Chunk = Sequence[tuple[str, Any]]
-Packed = tuple[bytes, bytes, bytes, DataStats]  # a chunk's lines, its part of the index, and a hash of its content
+Chunk = Sequence[tuple[str, Any]]  # consecutive raw rows, each after its origin
+Packed = tuple[bytes, bytes, bytes, DataStats]  # a chunk's lines, index entries, content hash and stats
 
 
 class Table:
+    """The examples of one source, read from the token cache by index. `load_table` makes it.
+
+    Attributes:
+        stats: What happened to the source's rows when they were tokenised.
+        fingerprint: A hash of the examples' content, by which a resume recognises its data.
+        entries: An `INDEX` entry for each example.
+    """
+
     def __init__(self, folder: Path, columns: Columns, as_written: bool) -> None:
+        """`columns` and `as_written` are those that the rows were read with. Records need them for their references."""
         self._columns, self._as_written = columns, as_written
         facts = json.loads((folder / "table.json").read_bytes())
-        self.account, self.fingerprint = DataStats(**facts["account"]), facts["fingerprint"]
+        check_version(folder, facts["format_version"], FORMAT_VERSION)
+        self.stats, self.fingerprint = DataStats.from_dict(facts["account"]), facts["fingerprint"]
         self.entries = numpy.fromfile(folder / "index.bin", INDEX)
         self._ends = self.entries["bytes"].cumsum(dtype=numpy.int64)
         with (folder / "examples.jsonl").open("rb") as file:
             self._lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if (len(self), len(self._lines)) != (self.account.examples, self._ends[-1]):
+        if (len(self), len(self._lines)) != (self.stats.examples, self._ends[-1]):
             raise ValueError("its files disagree")
 
     def __len__(self) -> int:
@@ -62,7 +71,8 @@ class Table:
         origin, (rows, values, prompt, columns, messages, tools) = json.loads(
             self._lines[end - int(entry["bytes"]) : end]
         )
-        record = Record(prompt, columns, origin, messages, tools, References(columns, self._columns, self._as_written))
+        references = References(columns, self._columns, self._as_written)
+        record = Record(prompt, columns, origin, messages, tools, references)
         return Example(
             [Row(ids, response, stopped, record, ignored) for ids, response, stopped, ignored in rows],
             int(entry["key"]),
@@ -71,7 +81,10 @@ class Table:
 
 
 def content_of(example: Example) -> str:
-    """All of an example but its place, so that a file may move."""
+    """An example as JSON, without its origin, so that its hash stays the same when the file moves.
+
+    Checkpoints and reference files store hashes of this text, so it must not change for rows that exist already.
+    """
     record = example.rows[0].record
     rows = [[row.prompt, row.response, row.stopped, row.ignored] for row in example.rows]
     parts = [rows, example.values, record.prompt, record.columns, record.messages, record.tools]
@@ -79,71 +92,84 @@ def content_of(example: Example) -> str:
 
 
 def cache_folder(settings: DataSettings) -> Path:
+    """The root of alignlib's cache: `data.cache_dir`, or `$ALIGNLIB_CACHE`, or the user's cache folder."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "alignlib"
     return Path(settings.cache_dir or os.environ.get("ALIGNLIB_CACHE") or usual).expanduser()
 
 
 def load_table(reader: Reader, builder: ExampleBuilder) -> Table:
+    """Opens a source's table, after tokenising it if the cache lacks it. Of several jobs, only one does that work."""
     folder = cache_folder(builder.settings) / f"tokens-v{FORMAT_VERSION}" / _name(reader, builder)
     if table := _open(folder, builder):
         return table
     with one_at_a_time(folder, "data.cache_dir"):
-        if table := _open(folder, builder):
+        if table := _open(folder, builder):  # another job made it while we waited
             return table
-        unfinished = folder.with_name(f".{folder.name}")
-        for left_over in (folder, unfinished):
+        # We hold the lock, so these can only be a damaged table and the half-written one of a killed job.
+        for left_over in (folder, folder.with_name(f".{folder.name}")):
             shutil.rmtree(left_over, ignore_errors=True)
         try:
-            _write(unfinished, reader, builder)
-            storage.publish(unfinished, folder)
+            with atomic_folder(folder) as unfinished:
+                _write(unfinished, reader, builder)
         except OSError as error:
             raise UserError(f"{folder.parent} cannot be written to ({error.strerror}). Set data.cache_dir.") from error
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
     return Table(folder, builder.columns, builder.settings.reads_as_written)
 
 
 def _open(folder: Path, builder: ExampleBuilder) -> Table | None:
     try:
         return Table(folder, builder.columns, builder.settings.reads_as_written)
-    except (OSError, ValueError, LookupError, TypeError):  # absent or damaged, and made again either way
+    except (OSError, ValueError, LookupError, TypeError):  # a missing table and a damaged one are both rebuilt
         return None
 
 
 def _name(reader: Reader, builder: ExampleBuilder) -> str:
+    """A table's folder name: a hash of everything that its tokens depend on.
+
+    It hashes the `repr` of each part. Changing one, or their order, orphans every table that users have.
+    """
     settings, template = builder.settings, builder.template
     parts = [
-        *(BUILDER_VERSION, reader.content(), reader.source.limit, builder.columns, builder.kind, builder.limits),
-        *(template.encoder.fingerprint, template.source, template.encoder_decoder, settings.reads_as_written),
-        *(
-            settings.formatted,
-            settings.too_long,
-            settings.skip_malformed,
-            builder.stage and (builder.stage, settings.shares),
-        ),
+        BUILDER_VERSION,
+        reader.content(),
+        reader.source.limit,
+        builder.columns,
+        builder.kind,
+        builder.limits,
+        template.encoder.fingerprint,
+        template.source,
+        template.encoder_decoder,
+        settings.reads_as_written,
+        settings.formatted,
+        settings.too_long,
+        settings.skip_malformed,
+        (builder.stage, settings.shares) if builder.stage else None,
     ]
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def _write(folder: Path, reader: Reader, builder: ExampleBuilder) -> None:
-    folder.mkdir()
-    account, digest = DataStats(), hashlib.sha256()
+    """Tokenises a source into the three files of a table."""
+    stats, digest = DataStats(), hashlib.sha256()
     with (folder / "examples.jsonl").open("wb") as lines, (folder / "index.bin").open("wb") as index:
         for text, entries, content, part in _in_parallel(builder, chunks(reader.rows(), CHUNK)):
             lines.write(text)
             index.write(entries)
             digest.update(content)
-            account.add(part)
-            if account.read % (100 * CHUNK) == 0:
-                logger.info(f"Tokenised {account.read:,} rows of {reader.name}")
-    if not account.examples:
-        raise UserError(f"{reader.key} has no usable row: {account.losses()}.")
-    facts = {"format_version": FORMAT_VERSION, "fingerprint": digest.hexdigest(), "account": asdict(account)}
+            stats.add(part)
+            if stats.read % (100 * CHUNK) == 0:
+                logger.info(f"Tokenised {stats.read:,} rows of {reader.name}")
+    if not stats.examples:
+        raise UserError(f"{reader.key} has no usable row: {stats.why_unused()}.")
+    facts = {"format_version": FORMAT_VERSION, "fingerprint": digest.hexdigest(), "account": stats.to_dict()}
     (folder / "table.json").write_text(json.dumps(facts, indent=1))
 
 
 def chunks(rows: Rows, size: int) -> Iterator[Chunk]:
-    """A short tail joins the chunk before it, so that no row is left without a neighbour."""
+    """Splits rows into chunks of `size`.
+
+    A short last chunk joins the one before it, since KTO pairs each row with a neighbour from its own chunk.
+    """
     chunk = list(itertools.islice(rows, size))
     while chunk:
         following = list(itertools.islice(rows, size))
@@ -154,24 +180,29 @@ def chunks(rows: Rows, size: int) -> Iterator[Chunk]:
 
 
 def _pack(builder: ExampleBuilder, chunk: Chunk) -> Packed:
-    examples, account = builder(chunk)
+    """Tokenises one chunk, and serialises it for the table's files."""
+    examples, stats = builder(chunk)
     contents = [content_of(example) for example in examples]
     lines = [
         f"[{json.dumps(each.rows[0].record.origin)},{text}]\n" for each, text in zip(examples, contents, strict=True)
     ]
-    counted = slice(1 if builder.kind == "labelled replies" else None)  # not the mismatched row
+    counted = slice(1 if builder.kind == "labelled replies" else None)  # KTO's mismatched row is left out
     index = [
         (len(line), max(map(len, each.rows[counted])), each.key) for line, each in zip(lines, examples, strict=True)
     ]
     digest = hashlib.sha256("".join(contents).encode()).digest()
-    return "".join(lines).encode(), numpy.array(index, INDEX).tobytes(), digest, account
+    return "".join(lines).encode(), numpy.array(index, INDEX).tobytes(), digest, stats
 
 
 def _in_parallel(builder: ExampleBuilder, work: Iterator[Chunk]) -> Iterator[Packed]:
-    """In order, with only a few chunks in memory. The first needs no pool, and shows most mistakes."""
+    """Packs the chunks in worker processes and yields them in order, with only a few in memory at a time.
+
+    This process packs the first chunk itself. A small source then needs no workers, and most mistakes show at once.
+    """
     workers = builder.settings.workers or min(len(os.sched_getaffinity(0)), MOST_WORKERS)
-    yield from (_pack(builder, chunk) for chunk in itertools.islice(work, 1 if workers > 1 else None))
-    # Forked, since a new interpreter would take seconds to import transformers. None starts before the first task.
+    in_this_process = itertools.islice(work, 1) if workers > 1 else work
+    yield from (_pack(builder, chunk) for chunk in in_this_process)
+    # Workers are forked, as a new interpreter would take seconds to import transformers. They start on the first task.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (builder,)) as pool:
         waiting: collections.deque[Future[Packed]] = collections.deque()
         for chunk in work:
@@ -181,7 +212,7 @@ def _in_parallel(builder: ExampleBuilder, work: Iterator[Chunk]) -> Iterator[Pac
         yield from (future.result() for future in waiting)
 
 
-_worker_builder: list[ExampleBuilder] = []
+_worker_builder: list[ExampleBuilder] = []  # in a worker, the one builder that it inherited
 
 
 def _start_worker(builder: ExampleBuilder) -> None:

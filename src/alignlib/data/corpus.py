@@ -15,18 +15,21 @@ from alignlib.data.stored import StoredRows
 
 
 class Corpus:
+    """An endless supply of blocks of pretraining text, made by a run that sets `pretrain.path`."""
+
     def __init__(self, settings: PretrainSettings, builder: ExampleBuilder, length: float, seed: int) -> None:
+        """`builder` is the run's own, whose template is reused. `length` is the number of tokens in a block."""
         assert settings.path
         columns = Columns(text=settings.column)
         source = Source(settings.path, settings.subset, settings.split, columns=columns, limit=settings.limit)
         reader = Reader(source, "pretrain.path", as_document=True)
         table = load_table(reader, replace(builder, kind="text", limits=Limits(length), columns=columns, stage=None))
-        table.account.report(f"Pretraining text, {reader.name}")
+        table.stats.report(f"Pretraining text, {reader.name}")
         self.rows = StoredRows([table], [numpy.arange(len(table))], None, seed, builder.settings.shuffle)
         self.batch_size, self.drawn = settings.batch_size, 0
 
     def next(self, rows: int) -> Batch:
-        """The blocks for an update of so many rows."""
+        """The next blocks: `pretrain.batch_size` of them, or by default as many as the update has `rows`."""
         start, self.drawn = self.drawn, self.drawn + (self.batch_size or rows)
         return as_batch([self.rows.take(place + 1, 1)[0] for place in range(start, self.drawn)])
 

@@ -1,4 +1,4 @@
-"""From text to token ids, in pieces that do not merge, and with users' text kept apart from control tokens."""
+"""From text to token ids, with control over where tokens may merge and which texts become special tokens."""
 
 import hashlib
 import json
@@ -9,39 +9,48 @@ from typing import Any
 
 from alignlib.data.files import Malformed
 
-# Stands where no token may span. It is no character, so no text that we accept holds it.
+# A marker that forces a token boundary. It is a lone surrogate, which no accepted text contains.
 CUT = "\ud800"
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Encoder:
+    """A wrapper around a tokenizer that encodes the pieces of a row separately. Each `Template` makes one.
+
+    It adds no special tokens unless asked, and can keep a user's text from being read as one.
+    """
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self._reserved = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.reserve(tokenizer.all_special_tokens)
-        wrapped = tokenizer.encode("a")  # which also clears any truncation that the tokenizer was saved with
+        wrapped = tokenizer.encode("a")  # this call also clears any truncation saved with the tokenizer
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         bare = self._ids("a")
         start = next(at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare)
-        # What the tokenizer puts around a text of its own accord, such as BOS.
+        # The tokens that the tokenizer adds before and after every text, such as BOS.
         self.opening: list[int] = wrapped[:start]
         self.closing: list[int] = wrapped[start + len(bare) :]
-        # SentencePiece puts a space before every text. Behind a line feed, which is then taken off, it cannot.
+        # SentencePiece adds a space before every text. To avoid it, we encode after a line feed and drop these ids.
         self._guard = self._ids("\n") if tokenizer.convert_ids_to_tokens(bare)[0] != "a" else []
 
     def reserve(self, tokens: Iterable[str]) -> None:
-        """Counts these among the special tokens."""
+        """Adds `tokens` to those that count as special, which the pattern `special` matches."""
         self._reserved.update(tokens)
         self.special = re.compile("|".join(map(re.escape, sorted(self._reserved, key=len, reverse=True))) or "(?!)")
 
     @cached_property
     def fingerprint(self) -> str:
+        """A hash of the tokenizer's vocabulary, rules and special tokens. It is part of cache names."""
         rules = self._backend.to_str() if self._backend else json.dumps(self.tokenizer.get_vocab(), sort_keys=True)
         roles = json.dumps(self.tokenizer.special_tokens_map, sort_keys=True, default=str)
         return hashlib.sha256((rules + roles).encode()).hexdigest()
 
     def quoted(self, value: Any, specials_are_meant: bool = False) -> Any:
-        """The value with a cut inside each special token that its texts spell, so that those stay text."""
+        """Escapes the special tokens that a text spells, by putting a `CUT` into each, so that they stay plain text.
+
+        `value` may be a text, or lists and dicts of texts. With `specials_are_meant`, texts are only checked.
+        """
         if isinstance(value, dict):
             return {
                 self.quoted(key, specials_are_meant): self.quoted(inner, specials_are_meant)
@@ -52,20 +61,24 @@ class Encoder:
         if not isinstance(value, str):
             return value
         if SURROGATE.search(value):
-            raise Malformed("its text holds half of a surrogate pair, which is no character. Remove it.")
+            raise Malformed("its text holds half of a surrogate pair, which is not a character. Remove it.")
         return value if specials_are_meant else self.special.sub(lambda match: match[0][0] + CUT + match[0][1:], value)
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
-        """With `continues`, the text follows other tokens and gets no space of its own."""
+        """The ids of a text, with a token boundary at each `CUT` and no BOS or EOS added.
+
+        With `continues`, the text follows other tokens, so SentencePiece must not add its leading space.
+        """
         first, *rest = text.split(CUT)
         ids = self._continuation(first) if continues else self._ids(first)
         return ids + [token for piece in rest for token in self._continuation(piece)]
 
     def opened(self, ids: list[int]) -> list[int]:
-        """With the tokenizer's opening, once."""
+        """The ids with the tokenizer's `opening` in front, unless they start with it already."""
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
 
     def decode(self, ids: list[int]) -> str:
+        """The text of some ids, without special tokens."""
         return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _continuation(self, text: str) -> list[int]:
@@ -74,6 +87,6 @@ class Encoder:
         return self._ids(text)
 
     def _ids(self, text: str) -> list[int]:
-        if self._backend:  # several times as fast as the wrapper on a short text
+        if self._backend:  # several times as fast as transformers' wrapper on a short text
             return self._backend.encode(text, add_special_tokens=False).ids
         return self.tokenizer.encode(text, add_special_tokens=False)

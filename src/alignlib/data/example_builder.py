@@ -1,4 +1,4 @@
-"""From raw rows to what one kind of algorithm learns from."""
+"""From raw rows to the tokenised examples that one kind of algorithm learns from."""
 
 import itertools
 import math
@@ -21,62 +21,70 @@ SPELLS_SPECIALS = "that spell a special token, which is read as plain text (data
 
 
 class _Dropped(Exception):
-    """A sound row that cannot be learnt from."""
+    """Raised for a well-formed row that has nothing to learn from. Its text is the reason that is reported."""
 
 
 class _Elsewhere(Exception):
-    """A row of another stage's share."""
+    """Raised for a row that belongs to another stage under `data.shares`."""
 
 
 @dataclass(frozen=True)
 class ExampleBuilder:
-    kind: Kind
+    """Turns raw rows into examples: it reads each row's schema, applies the template and enforces the length limits.
+
+    A run makes one when it is planned. The loader copies it for each source, with that source's `columns`.
+    """
+
+    kind: Kind  # what the algorithm takes from a row
     template: Template
     limits: Limits
     settings: DataSettings
     columns: Columns = field(default_factory=Columns)
-    stage: Stage | None = None  # whose share of the rows is taken
+    stage: Stage | None = None  # under `data.shares`, the stage whose rows are taken; None takes all
 
     def __call__(self, rows: Sequence[tuple[str, Any]]) -> tuple[list[Example], DataStats]:
-        """The examples of some consecutive rows."""
-        examples, account = [], DataStats(read=len(rows))
-        layouts: dict[str, None] = {}
+        """The examples of some consecutive `(origin, raw row)` pairs, and the counts of what was kept and dropped."""
+        examples, stats = [], DataStats(read=len(rows))
+        schemas: dict[str, None] = {}
         columns: dict[str, None] = {}
         for origin, row in rows:
             try:
-                made, notes, layout = self._convert(origin, row)
+                made, notes, schema = self._convert(origin, row)
             except _Elsewhere:
-                account.elsewhere += 1
+                stats.elsewhere += 1
             except _Dropped as reason:
-                count(account.dropped, str(reason), origin)
+                count(stats.dropped, str(reason), origin)
             except Malformed as error:
                 if not self.settings.skip_malformed:
                     raise UserError(f"{origin}: {error} (data.skip_malformed=true drops such rows.)") from error
-                count(account.dropped, "as malformed", f"{origin}: {error}")
+                count(stats.dropped, "as malformed", f"{origin}: {error}")
             else:
                 examples += made
-                account.kept += 1
-                layouts[layout] = None
+                stats.kept += 1
+                schemas[schema] = None
                 columns |= dict.fromkeys(made[0].rows[0].record.columns)
                 for note in notes:
-                    count(account.noted, note, origin)
+                    count(stats.noted, note, origin)
         if self.kind == "text":
             examples = as_blocks(examples, int(self.limits.row), self.template)
-        account.examples, account.layouts, account.columns = len(examples), list(layouts), list(columns)
-        account.tokens = sum(example.tokens for example in examples)
-        account.targets = sum(len(row.trained) for each in examples for row in each.rows) * (self.kind != "whole pairs")
-        return with_mismatches(examples, self.limits) if self.kind == "labelled replies" else examples, account
+        stats.examples, stats.schemas, stats.columns = len(examples), list(schemas), list(columns)
+        stats.tokens = sum(example.tokens for example in examples)
+        if self.kind != "whole pairs":  # a reward model has no targets
+            stats.targets = sum(len(row.trained) for example in examples for row in example.rows)
+        if self.kind == "labelled replies":
+            examples = with_mismatches(examples, self.limits)
+        return examples, stats
 
     def _convert(self, origin: str, row: Any) -> tuple[list[Example], list[str], str]:
-        """A row's examples, what the user should know of it, and its layout."""
+        """One row's examples, the warnings about it, and the name of its schema."""
         notes: list[str] = []
         if isinstance(row, Passage):
-            record, layout, texts = Record(row.text, origin=origin), "plain text", [row.text]
+            record, schema, texts = Record(row.text, origin=origin), "plain text", [row.text]
             made = [self._document(record, row.opens, row.closes)]
         else:
             item = Item(origin, row, self.columns, self.settings.reads_as_written)
-            record, layout = item.record, item.layout
-            made, notes = self._examples(item), self._doubts(item)
+            record, schema = item.record, item.schema
+            made, notes = self._examples(item), self._warnings(item)
             replies = [] if self.kind == "prompts" else [message for reply in item.replies for message in reply]
             texts = [self.template.unended(message["content"]) for message in (*record.conversation, *replies)]
         if self.kind != "text":
@@ -84,28 +92,34 @@ class ExampleBuilder:
             notes += cut
         if not self.settings.formatted and any(map(self.template.encoder.special.search, texts)):
             notes.append(SPELLS_SPECIALS)
-        unknown = self.template.tokenizer.unk_token_id
-        if unknown not in (None, self.template.tokenizer.eos_token_id, self.template.tokenizer.bos_token_id) and any(
-            unknown in row.prompt or unknown in row.response for example in made for row in example.rows
-        ):
+        if self._has_unknown_tokens(made):
             notes.append("with characters that the tokenizer lacks, and reads as unknown")
-        return made, notes, layout
+        return made, notes, schema
 
-    def _doubts(self, item: Item) -> list[str]:
-        doubts, prompt = item.doubts, item.record.prompt
+    def _has_unknown_tokens(self, examples: list[Example]) -> bool:
+        tokenizer = self.template.tokenizer
+        unknown = tokenizer.unk_token_id
+        if unknown in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):  # GPT-2 has one token for all three
+            return False
+        return any(unknown in row.prompt or unknown in row.response for example in examples for row in example.rows)
+
+    def _warnings(self, item: Item) -> list[str]:
+        """Signs that a row is not read as its author meant. Each completes the sentence "Kept 3 rows ..."."""
+        warnings, prompt = item.warnings, item.record.prompt
         if self.template.name == "plain" and self.settings.template == "auto" and len(item.record.messages) == 1:
-            doubts.append("with nothing between prompt and reply, as the template is plain (see data.template)")
+            warnings.append("with nothing between prompt and reply, as the template is plain (see data.template)")
         if self.kind == "replies" and str(item.value("label")).strip().lower() in ("0", "no"):
-            doubts.append("whose label is 0 or no (data.columns.label=label drops them)")
+            warnings.append("whose label is 0 or no (data.columns.label=label drops them)")
         if (
             self.kind != "prompts"
             and len(prompt) > 8
             and any(reply and reply[0]["content"].startswith(prompt) for reply in item.replies)
         ):
-            doubts.append("whose reply repeats the prompt")
-        return doubts
+            warnings.append("whose reply repeats the prompt")
+        return warnings
 
     def _key(self, record: Record) -> int:
+        """The hash of the prompt's text. It also decides the row's share, and another stage's raises `_Elsewhere`."""
         key = hash_of(record.prompt)
         if self.stage and (shares := self.settings.shares):
             place = key / 2**64 * sum(shares)
@@ -115,6 +129,7 @@ class ExampleBuilder:
         return key
 
     def _examples(self, item: Item) -> list[Example]:
+        """What this kind of algorithm takes from one row, before the length limits apply."""
         record, template = item.record, self.template
         if self.kind == "text" and item.is_text:
             if not record.prompt.strip():
@@ -122,7 +137,7 @@ class ExampleBuilder:
             return [self._document(replace(record, columns={}), opens=True, closes=True)]
         key = self._key(record)
         if self.kind != "prompts":
-            self._check_layout(item)
+            self._check_schema(item)
         if all(is_blank(turn) for turn in record.conversation if turn["role"] != "system"):
             raise _Dropped("with an empty prompt")
         if self.kind == "prompts":
@@ -131,13 +146,13 @@ class ExampleBuilder:
             if item.is_labelled_bad:
                 raise _Dropped("labelled bad")
             # A chat may end with the user's turn, and still have replies to learn.
-            rows = template.rows(record, self._filled(item.replies[0]) if item.replies[0] else [], every_turn=True)
+            rows = template.rows(record, self._non_empty(item.replies[0]) if item.replies[0] else [], every_turn=True)
             if not rows:
                 raise _Dropped("with no reply")
             if self.kind == "text":
                 rows = [Row(rows[-1].prompt + rows[-1].response, record=record)]
             return [Example([row], key) for row in rows]
-        replies = [self._filled(reply) for reply in item.replies]
+        replies = [self._non_empty(reply) for reply in item.replies]
         if self.kind == "whole pairs":
             return [Example(self._whole_pair(record, replies), key, {"margin": _or_nan(item.margin)})]
         rows = [self._one_row(record, reply) for reply in replies]
@@ -147,7 +162,8 @@ class ExampleBuilder:
         labels = [True, False] if len(rows) == 2 else [item.label]
         return [Example([row], key, {"label": label}) for row, label in zip(rows, labels, strict=True)]
 
-    def _check_layout(self, item: Item) -> None:
+    def _check_schema(self, item: Item) -> None:
+        """Refuses a row that lacks the replies or the label that this kind of algorithm needs."""
         if item.is_text:
             raise Malformed(
                 "this is plain text, with no reply. Use algorithm=lm, or name the columns of the prompt and the "
@@ -163,13 +179,15 @@ class ExampleBuilder:
         if self.kind == "labelled replies" and len(item.replies) < 2 and "label" not in item.names:
             raise item.missing("labels", "label")
 
-    def _filled(self, reply: Reply) -> Reply:
+    def _non_empty(self, reply: Reply) -> Reply:
+        """Returns the reply, or drops its row if the assistant says nothing."""
         said = [turn | {"content": self.template.unended(turn["content"])} for turn in reply]
         if all(is_blank(turn) for turn in said if turn["role"] == "assistant"):
             raise _Dropped("with an empty reply")
         return reply
 
     def _one_row(self, record: Record, reply: Reply) -> Row:
+        """A reply as a single row, as each side of a pair must be."""
         rows = self.template.rows(record, reply)
         if not rows:
             raise _Dropped("with no reply")
@@ -178,23 +196,28 @@ class ExampleBuilder:
         return rows[0]
 
     def _whole_pair(self, record: Record, replies: list[Reply]) -> list[Row]:
-        """The prompt is whatever tokens the two texts open with."""
+        """A pair for a reward model. Each side is tokenised whole, and their common start serves as the prompt."""
         sides = [self.template.whole(record, reply) for reply in replies]
         if sides[0] == sides[1]:
             raise _Dropped("with identical sides")
         shared = min(shared_start(sides), min(map(len, sides)) - 1)
-        if self.limits.prompt < shared:  # a limit on prompts is not one on the words that open both replies
+        if self.limits.prompt < shared:  # words that open both replies must not count against the prompt's limit
             shared = min(shared, len(self.template.prompt(record)))
         return [Row(side[:shared], side[shared:], stopped=True, record=record) for side in sides]
 
     def _document(self, record: Record, opens: bool, closes: bool) -> Example:
+        """Plain text as one row, for `as_blocks` to cut. `opens` and `closes` say whether it gets BOS and EOS."""
         key, template, encoder = self._key(record), self.template, self.template.encoder
         text = record.prompt.removesuffix(template.tokenizer.eos_token) if closes else record.prompt
         ids = encoder.encode(encoder.quoted(text, self.settings.formatted), continues=not opens)
-        ids = (encoder.opened(ids) if opens else ids) + [template.tokenizer.eos_token_id] * closes
+        if opens:
+            ids = encoder.opened(ids)
+        if closes:
+            ids = [*ids, template.tokenizer.eos_token_id]
         return Example([Row(ids, record=record)], key)
 
     def _fitted(self, examples: list[Example]) -> tuple[list[Example], list[str]]:
+        """Drops or cuts a row that is too long, as `data.too_long` says. Returns its examples and any warning."""
         if any(not row.prompt for example in examples for row in example.rows):
             raise _Dropped("with an empty prompt")
         reason = self.limits.exceeded([row for example in examples for row in example.rows])
@@ -203,9 +226,8 @@ class ExampleBuilder:
         if self.settings.too_long == "drop":
             raise _Dropped(reason)
         examples = [replace(example, rows=self.limits.cut(example.rows, self.template)) for example in examples]
-        _check_sides_differ(
-            [row for example in examples for row in example.rows] * (self.kind != "replies"), " once cut"
-        )
+        if self.kind != "replies":  # there, two rows are two turns of a chat and not a pair
+            _check_sides_differ([row for example in examples for row in example.rows], " once cut")
         return examples, [f"{reason} by cutting them"]
 
 

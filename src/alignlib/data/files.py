@@ -1,7 +1,7 @@
-"""Text formats, read value for value.
+"""Readers of the text formats: JSON, JSON Lines, CSV, TSV and plain text. `READERS` maps each suffix to one.
 
-Arrow and pandas guess types, which turns a prompt such as 2024-01-01 or 007 into something else, and they cannot
-say on which line a file went wrong.
+We parse them ourselves because Arrow and pandas guess types, which turns a prompt such as 2024-01-01 or 007 into
+something else, and because they cannot say on which line a file went wrong.
 """
 
 import csv
@@ -17,34 +17,39 @@ from typing import IO, Any, NamedTuple
 
 from alignlib.core.errors import UserError
 
-# Where a row stands, and the row. In place of one that cannot be read, but can be passed over, comes the reason.
+# Pairs of an origin and a raw row. A row that cannot be parsed, but can be skipped, is a `Malformed` with the reason.
 Rows = Iterator[tuple[str, Any]]
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 20  # lines; a title may stand above the header
 LARGEST_ROW = 4_000_000  # characters, or about a million tokens
 TOO_LARGE = f"a row may have {LARGEST_ROW:,} characters, and this one has more. Split it, or remove it."
-PASSAGE = 4096  # characters
+PASSAGE = 4096  # the characters of a document that are read at a time
 
 
 class Malformed(Exception):
-    """What is wrong with a row, and the fix. Whoever knows the row's place adds it."""
+    """A row that cannot be read. The message says why and how to fix it, and the catcher adds the file and line."""
 
 
 class Passage(NamedTuple):
-    """A part of a text file that is read as one document."""
+    """A piece of a text file that is one long document, as language modelling reads it."""
 
     text: str
-    opens: bool
-    closes: bool
+    opens: bool  # it is the document's first
+    closes: bool  # it is the document's last
 
 
 def suffix_of(path: Path) -> str:
+    """The suffix that names a file's format, in lower case and without `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_text_file(path: Path, columns: Collection[str], as_document: bool) -> Rows:
-    """`columns` are the names, in lower case, by which a table's header is recognised."""
+    """Yields the rows of a text file, which may be gzipped.
+
+    `columns` are the lower-case names by which a table's header is recognised. With `as_document`, a `.txt` file gives
+    the passages of one document instead of a row for each line.
+    """
     opener: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
     reader = _passages if as_document and suffix_of(path) == ".txt" else READERS[suffix_of(path)]
     try:
@@ -60,6 +65,7 @@ def read_text_file(path: Path, columns: Collection[str], as_document: bool) -> R
 
 
 def _bounded_lines(file: IO[str]) -> Iterator[str]:
+    """A file's lines. One that is too large is refused before all of it is in memory."""
     for number, line in enumerate(iter(partial(file.readline, LARGEST_ROW + 1), ""), 1):
         if len(line) > LARGEST_ROW:
             raise Malformed(f"line {number}: {TOO_LARGE}")
@@ -72,7 +78,7 @@ def _not_json(error: Exception) -> str:
 
 
 def _json(file: IO[str], _: Collection[str]) -> Rows:
-    """One array or one object per line: people save both under either suffix."""
+    """Reads one array of objects, or one object per line. People save both under either suffix."""
     while (first := file.read(1)).isspace():
         pass
     if first == "[":
@@ -89,7 +95,7 @@ def _json(file: IO[str], _: Collection[str]) -> Rows:
 
 
 def _json_array(file: IO[str]) -> Rows:
-    """Row by row, since json.load would hold the whole file."""
+    """Reads an array row by row, after its opening bracket. `json.load` would hold the whole file in memory."""
     decoder, text, at = json.JSONDecoder(), "", 0
     for number in itertools.count(1):
         if len(text) - at <= LARGEST_ROW:
@@ -116,13 +122,14 @@ _BETWEEN_ROWS = re.compile(r"\s*,?\s*")
 
 
 def _lines(file: IO[str], _: Collection[str]) -> Rows:
+    """Reads each line that is not blank as a row with one column, `text`."""
     for number, line in enumerate(_bounded_lines(file), 1):
         if line.strip():
             yield f"line {number}", {"text": line.removesuffix("\n")}
 
 
 def _passages(file: IO[str], _: Collection[str]) -> Rows:
-    """Cut before a space between two words, where tokenizers cut anyway."""
+    """Reads a document in pieces. Each ends before a space between two words, where tokenizers split anyway."""
     text, line = file.read(PASSAGE), 1
     opens = True
     while text:
@@ -134,13 +141,14 @@ def _passages(file: IO[str], _: Collection[str]) -> Rows:
 
 
 def _table(file: IO[str], columns: Collection[str]) -> Rows:
+    """Reads CSV or TSV. Every cell stays text."""
     lines = _bounded_lines(file)
     opening = list(itertools.islice(lines, HEADER_WITHIN))
     if not opening:
         return
     csv.field_size_limit(LARGEST_ROW)
     above, separator = _find_header(opening, columns)
-    spaced = f"{separator} " in opening[above]  # then such a space is layout, and not the start of a prompt
+    spaced = f"{separator} " in opening[above]  # then a space after a separator is not part of the cell
     reader = csv.reader(
         itertools.chain(opening[above:], lines), delimiter=separator, skipinitialspace=spaced, strict=True
     )
@@ -163,7 +171,7 @@ def _table(file: IO[str], columns: Collection[str]) -> Rows:
 
 
 def _find_header(lines: list[str], columns: Collection[str]) -> tuple[int, str]:
-    """The index of the first line that names a known column, and the separator under which it does."""
+    """The index of the first line that names a known column, and the separator that splits it so."""
     for index, line in enumerate(lines):
         for separator in sorted(SEPARATORS, key=line.count, reverse=True):
             if any(name.strip().lower() in columns for name in next(csv.reader([line], delimiter=separator), [])):

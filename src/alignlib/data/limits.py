@@ -10,36 +10,48 @@ from alignlib.data.template import Template
 
 @dataclass(frozen=True)
 class Limits:
+    """The most tokens in a whole `row`, and in its `prompt`. A run derives them from its settings and its models.
+
+    Cache names hash this class's `repr`, so a new or renamed field would orphan users' caches.
+    """
+
     row: float = math.inf
     prompt: float = math.inf
 
     def exceeded(self, rows: Sequence[Row]) -> str | None:
+        """Why the rows are too long, as words that complete "Dropped 3 rows ...", or None if they fit."""
         if any(len(row.prompt) > self.prompt for row in rows):
             return f"with a prompt of more than {self.prompt} tokens (data.max_prompt_length, data.max_length)"
         return f"of more than {self.row} tokens (data.max_length)" if max(map(len, rows)) > self.row else None
 
     def cut(self, rows: Sequence[Row], template: Template) -> list[Row]:
-        """Rows of one prompt keep one prompt. It gives way to the replies until it has half of the room."""
+        """Cuts rows that share a prompt to the limits, so that they still share it.
+
+        The prompt is cut first, but keeps at least half of the row's limit. The responses are cut to what remains.
+        """
         prompt = rows[0].prompt
-        room = (
-            self.row if math.isinf(self.row) else max(self.row - max(len(row.response) for row in rows), self.row // 2)
-        )
+        longest_response = max(len(row.response) for row in rows)
+        room = self.row if math.isinf(self.row) else max(self.row - longest_response, self.row // 2)
         if len(prompt) > (size := min(self.prompt, room)):
             prompt = _cut_prompt(prompt, int(size), template)
         return [self.cut_response(replace(row, prompt=prompt)) for row in rows]
 
     def cut_response(self, row: Row) -> Row:
-        """It gets no stop token, since it has not ended."""
+        """Cuts a response's end to fit the row's limit. It then has no stop token, since it has not ended."""
         if len(row) <= self.row:
             return row
         end = int(self.row) - len(row.prompt)
+        # A cut inside an ignored span moves back to its start, so that the row ends in a target.
         end = next((start for start, stop in row.ignored if start < end <= stop), end)
         ignored = [span for span in row.ignored if span[1] < end]
         return replace(row, response=row.response[:end], stopped=False, ignored=ignored)
 
 
 def _cut_prompt(ids: list[int], size: int, template: Template) -> list[int]:
-    """A causal model needs the end, which asks for the reply. An encoder's task is named at the start."""
+    """Cuts a prompt to `size` tokens.
+
+    A causal model keeps BOS and the end, which asks for the reply. An encoder keeps the start, which names the task.
+    """
     if template.encoder_decoder:
         closing = template.encoder.closing[: size - 1]
         return ids[: size - len(closing)] + closing

@@ -1,4 +1,4 @@
-"""A run's data: its training rows, its held-out ones, and the account of both."""
+"""Loading a run's data: its training rows and its held-out rows, with a report on both."""
 
 import hashlib
 import itertools
@@ -26,42 +26,50 @@ from alignlib.data.views import Views
 
 logger = logging.getLogger(__name__)
 
-HeldOut = list[tuple[Example, Columns]]
+HeldOut = list[tuple[Example, Columns]]  # each example with the column names of its source
 
 
 @dataclass
 class Data:
+    """The training and held-out examples of a run. `load_data` makes it, and every rank has all of it."""
+
     train: StoredRows | StreamedRows
-    views: Views  # of the held-out rows
-    tables: list[Table]  # all that both come from, but for streams
-    columns: set[str]
+    views: Views  # the held-out rows
+    tables: list[Table]  # the cached tables of training and held-out rows; a stream has none
+    columns: set[str]  # the names of all columns that any row has
     seed: int
 
     @property
     def held_out(self) -> list[Example]:
+        """The held-out examples, in the form that the algorithm trains on."""
         return self.views.of_kind(self.views.builder.kind)
 
     def steps_per_epoch(self, batch_size: int) -> int:
+        """The number of steps that take every training example once. The last may be short."""
         assert self.train.size, "a stream has no epochs"
         return math.ceil(self.train.size / batch_size)
 
     def batch(self, step: int, batch_size: int) -> Batch:
+        """The batch of a training step, counting from 1. Its random key is `(seed, "train", step)`."""
         return as_batch(self.train.take(step, batch_size), key=(self.seed, "train", step))
 
     def held_out_batch(self) -> Batch:
-        """Its key has no step in it, so evaluations differ by the model and not by luck."""
+        """All held-out examples. The random key has no step in it, so evaluations differ by the model, not by luck."""
         return as_batch(self.held_out, key=(self.seed, "eval"))
 
     @property
     def held_out_fingerprint(self) -> str:
+        """A hash of the held-out examples' content."""
         return hashlib.sha256("".join(map(content_of, self.held_out)).encode()).hexdigest()
 
     def report_streams(self) -> None:
+        """Logs the stats of all that each streamed source has given so far."""
         for cursor in self.train.cursors if isinstance(self.train, StreamedRows) else ():
-            cursor.account.report(f"So far from {cursor.reader.name}")
+            cursor.stats.report(f"So far from {cursor.reader.name}")
 
 
 def train_readers(settings: DataSettings, kind: Kind) -> list[Reader]:
+    """A reader for each training source."""
     return [
         Reader(
             source, f"data.sources.{at}.path" if settings.sources else "data.path", kind == "text", settings.streaming
@@ -70,15 +78,22 @@ def train_readers(settings: DataSettings, kind: Kind) -> list[Reader]:
     ]
 
 
-def first_layout(reader: Reader, settings: DataSettings) -> str:
+def first_schema(reader: Reader, settings: DataSettings) -> str:
+    """The schema of a source's first well-formed row, from which `data.template=auto` picks a template."""
     for origin, row in itertools.islice(reader.rows(), CHUNK):
-        with suppress(Malformed):  # it is reported when the rows are read in earnest
-            return Item(origin, row, reader.columns, settings.reads_as_written).layout
+        with suppress(Malformed):  # reported later, when the source is tokenised
+            return Item(origin, row, reader.columns, settings.reads_as_written).schema
     return "plain text"
 
 
+first_layout = first_schema
+
+
 def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all_by_default: bool = False) -> Data:
-    """With `all_by_default`, every row is held out too unless the settings name some."""
+    """Tokenises the sources or opens their streams, sets the held-out rows aside, and logs what was read.
+
+    `all_by_default` is for jobs that only evaluate: unless the settings name held-out rows, every row counts as one.
+    """
     settings = builder.settings
     held_tables, held_out = _read_held_out(readers, builder)
     builders = [replace(builder, columns=reader.columns) for reader in readers]
@@ -87,7 +102,7 @@ def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all
     if settings.streaming:
         cursors = [Cursor(*pair, (seed, "order", at)) for at, pair in enumerate(zip(readers, builders, strict=True))]
         train, tables = StreamedRows(cursors, weights or [1.0], seed), []
-        accounts = [cursor.account for cursor in cursors]
+        all_stats = [cursor.stats for cursor in cursors]
         keys = numpy.array([example.key for cursor in cursors for example in cursor.window], numpy.uint64)
     else:
         tables = list(map(load_table, readers, builders))
@@ -95,12 +110,12 @@ def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all
         if settings.eval_fraction:
             kept, held_out = _hold_out(tables, readers, settings, seed)
         train = StoredRows(tables, kept, weights or None, seed, settings.shuffle)
-        accounts = [table.account for table in tables]
+        all_stats = [table.stats for table in tables]
         keys = numpy.concatenate([table.entries["key"][indices] for table, indices in zip(tables, kept, strict=True)])
-    for reader, account in zip(readers, accounts, strict=True):
-        account.report(f"The start of {reader.name}" if settings.streaming else reader.name)
+    for reader, stats in zip(readers, all_stats, strict=True):
+        stats.report(f"The start of {reader.name}" if settings.streaming else reader.name)
     for name, table in held_tables:
-        table.account.report(f"Held out, {name}")
+        table.stats.report(f"Held out, {name}")
     if builder.kind == "labelled replies" and keys.min() == keys.max():
         raise UserError("KTO compares each prompt with another's response, so the data needs at least two prompts.")
     if not all_by_default:
@@ -110,11 +125,12 @@ def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all
             (table[at], each.columns) for table, each in zip(tables, readers, strict=False) for at in range(len(table))
         ][: settings.eval_limit]
     tables = [*tables, *(table for _, table in held_tables)]
-    columns = {name for account in (*accounts, *(table.account for table in tables)) for name in account.columns}
+    columns = {name for stats in (*all_stats, *(table.stats for table in tables)) for name in stats.columns}
     return Data(train, Views(builder, held_out), tables, columns, seed)
 
 
 def _read_held_out(train: Sequence[Reader], builder: ExampleBuilder) -> tuple[list[tuple[str, Table]], HeldOut]:
+    """The named tables of `data.eval_path` or `data.eval_split`, and their examples up to `data.eval_limit`."""
     settings = builder.settings
     key = "data.eval_path" if settings.eval_path else "data.eval_split"
     readers = [Reader(source, key, builder.kind == "text") for source in settings.held_out_sources]
@@ -124,7 +140,7 @@ def _read_held_out(train: Sequence[Reader], builder: ExampleBuilder) -> tuple[li
                 f"data.eval_split: {other.name} has no other split. Use data.eval_path or data.eval_fraction."
             )
     tables = [(each.name, load_table(each, replace(builder, columns=each.columns, stage=None))) for each in readers]
-    # Taken in turn from each source, so that a limit leaves some of all.
+    # The sources take turns, so that `data.eval_limit` leaves rows of each.
     places = sorted((at, number) for number, (_, table) in enumerate(tables) for at in range(len(table)))
     return tables, [(tables[number][1][at], readers[number].columns) for at, number in places[: settings.eval_limit]]
 
@@ -132,7 +148,10 @@ def _read_held_out(train: Sequence[Reader], builder: ExampleBuilder) -> tuple[li
 def _hold_out(
     tables: list[Table], readers: Sequence[Reader], settings: DataSettings, seed: int
 ) -> tuple[list[numpy.ndarray], HeldOut]:
-    """Splits by distinct prompt, so that a repeated one never stands on both sides."""
+    """Applies `data.eval_fraction`. Returns each table's remaining indices, and the held-out examples.
+
+    It splits by distinct prompt, so that a repeated prompt is never both trained on and held out.
+    """
     fraction = settings.eval_fraction
     distinct = numpy.unique(numpy.concatenate([table.entries["key"] for table in tables]))
     keys = stream(seed, "hold-out").permutation(distinct)[: max(1, round(fraction * len(distinct)))]
@@ -148,9 +167,11 @@ def _hold_out(
 
 
 def _report_totals(size: int | None, keys: numpy.ndarray, held_out: list[Example]) -> None:
+    """Logs both sizes, and warns if any of the training examples' `keys` is held out too."""
     shared = numpy.isin(keys, numpy.array([example.key for example in held_out], numpy.uint64)).sum()
-    apart = ", none shared" * bool(held_out and not shared)
-    logger.info(f"Data: {f'{size:,} examples' if size else 'a stream'} to train on, {len(held_out):,} held out{apart}")
+    training = f"{size:,} examples" if size else "a stream"
+    apart = ", none shared" if held_out and not shared else ""
+    logger.info(f"Data: {training} to train on, {len(held_out):,} held out{apart}")
     if shared:
         logger.warning(
             f"{shared:,} training examples share their prompt with held-out ones, which flatters the evaluation."

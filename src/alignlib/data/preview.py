@@ -1,6 +1,7 @@
-"""Lines of text that show a run's data."""
+"""The text that `alignlib inspect` prints about a run's data."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy
@@ -11,38 +12,47 @@ from alignlib.data.loading import Data
 from alignlib.data.settings import Kind
 from alignlib.data.template import Template
 
-BINS, BAR = 10, 40
-OPEN, CLOSE = "[[", "]]"
+BINS, BAR = 10, 40  # the histogram's number of bars, and the characters in its longest
+OPEN, CLOSE = "[[", "]]"  # around trained tokens
+WITHOUT_TARGETS = {"prompts": "Responses will be sampled.", "whole pairs": "The score is read at the last token."}
 
 
 def preview(data: Data, template: Template, kind: Kind, count: int) -> Iterator[str]:
+    """Yields the lines of a histogram of lengths, then the first `count` examples as the model will see them."""
     yield from histogram(data.train.lengths())
-    marks = {"prompts": "Responses will be sampled.", "whole pairs": "The score is read at the last token."}
-    yield f"\nTemplate: {template.name}. {marks.get(kind, f'Trained tokens stand {OPEN}like this{CLOSE}.')}"
-    for example in data.train.take(1, count) if count > 0 else ():
+    has_targets = kind not in WITHOUT_TARGETS
+    legend = f"Trained tokens are marked {OPEN}like this{CLOSE}." if has_targets else WITHOUT_TARGETS[kind]
+    yield f"\nTemplate: {template.name}. {legend}"
+    if count <= 0:
+        return
+    for example in data.train.take(1, count):
         for name, row in zip(_names(example, kind), example.rows, strict=False):
-            trained = f", {len(row.trained)} trained" * (kind not in marks)
+            trained = f", {len(row.trained)} trained" if has_targets else ""
             yield f"\n--- {row.record.origin}{name}: {len(row)} tokens{trained}"
-            yield _text(row, template, marked=kind not in marks)
+            yield _text(row, template, marked=has_targets)
 
 
 def histogram(lengths: numpy.ndarray) -> Iterator[str]:
+    """Yields the lines of a histogram of `lengths`, which has a token count for each example."""
     median, most, longest = numpy.percentile(lengths, [50, 95, 100], method="higher").astype(int)
     yield f"\nTokens per row: median {median:,}, 95% within {most:,}, longest {longest:,}"
-    width = -(-longest // BINS)
+    width = math.ceil(longest / BINS)
     counts = numpy.bincount((lengths.astype(int) - 1) // width)
     for number, rows in enumerate(counts):
-        bar = "#" * -(-rows * BAR // counts.max())
+        bar = "#" * math.ceil(rows * BAR / counts.max())
         yield f"{number * width + 1:>7,} to {(number + 1) * width:<7,}{rows:>10,}  {bar}".rstrip()
 
 
 def _names(example: Example, kind: Kind) -> list[str]:
+    """The label that follows the origin of each row that is shown. KTO's mismatched row has none, and is left out."""
     if kind == "labelled replies":
         return [", good" if example.values["label"] else ", bad"]
     return [", chosen", ", rejected"] if len(example.rows) == 2 else [""]
 
 
 def _text(row: Row, template: Template, marked: bool) -> str:
+    """A row decoded with its special tokens. With `marked`, brackets enclose its targets."""
+
     def decode(ids: list[int]) -> str:
         return template.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
@@ -50,7 +60,7 @@ def _text(row: Row, template: Template, marked: bool) -> str:
     tokens, shown = row.prompt + row.response, []
     for trained, run in itertools.groupby(range(len(tokens)), targets.__contains__):
         places = list(run)
-        # After the tokens before it, or SentencePiece would hide a space at its start.
+        # Decoded after a few earlier tokens, because SentencePiece drops the space that starts a text.
         context, ids = tokens[: places[0]][-4:], [tokens[place] for place in places]
         before, both = decode(context), decode(context + ids)
         text = both[len(before) :] if both.startswith(before) else decode(ids)

@@ -1,4 +1,4 @@
-"""Recognising a row's layout from its fields, and reading it as a prompt with its replies."""
+"""Row schemas: recognising from its fields what kind of row this is, and reading its prompt and its replies."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,10 @@ from alignlib.data.files import Malformed
 from alignlib.data.messages import ASSISTANT, is_transcript, read_messages, read_transcript, said
 from alignlib.data.settings import Columns
 
-Reply = list[Message]
+Reply = list[Message]  # usually one turn of the assistant, but tool calls and their results may precede it
 
-USUAL_NAMES = {  # the first that a row has is taken
+# For each role that a column can play, the names that it usually has. The first that a row has is taken.
+USUAL_NAMES = {
     "prompt": ("prompt", "instruction", "question", "input"),
     "context": ("context", "input"),
     "system": ("system", "system_prompt"),
@@ -34,16 +35,20 @@ LABELS = {
 
 
 def header_names(columns: Columns) -> set[str]:
-    """The names that tell a table's header from a title above it."""
+    """The lower-case column names by which a table's header is told from a title above it."""
     mapped = {name.lower() for name in asdict(columns).values() if name}
     return mapped | {name for role in ("prompt", "messages", "chosen", "text") for name in USUAL_NAMES[role]}
 
 
 class Item:
-    """One raw row. Only the parts that an algorithm reads are checked."""
+    """One raw row, read according to its schema. `ExampleBuilder` makes one for each row.
+
+    A *role* is what a column is used for, such as "prompt" or "chosen", and `names` maps each role that the row has to
+    its column. Parts are parsed on demand, so a row is `Malformed` only if a part that the algorithm reads is.
+    """
 
     def __init__(self, origin: str, row: Any, columns: Columns, as_written: bool) -> None:
-        """With `as_written`, a prompt that looks like a transcript stays one text."""
+        """`columns` are the user's names. With `as_written`, a prompt that looks like a transcript stays one text."""
         if isinstance(row, Malformed):
             raise row
         if not isinstance(row, Mapping):
@@ -53,52 +58,58 @@ class Item:
         self.names = self._find_names()
         for role, name in vars(columns).items():
             if name:
-                self.value(role)  # even one that this algorithm does not read must exist
+                self.value(role)  # raises if a named column is missing, even one that is never read
 
     def _find_names(self) -> dict[str, str]:
-        """The column of each role that the row has."""
+        """The column of each role that the row has: the one that the user named, or else one with a usual name."""
         mapped, present = self.mapped, self._values
-        # A table that joins several layouts has nulls in the columns of the others.
+        # In a table that joins several schemas, a row has nulls in the columns of the others.
         filled = {name for name, value in present.items() if value is not None}
-        names = {
-            role: name
-            for role, usual in USUAL_NAMES.items()
-            for among in (present if role in ("prompt", "completion", "rejected") else filled, filled)
-            for name in reversed(usual)
-            if name in among
-        }
+        names = {}
+        for role, usual in USUAL_NAMES.items():
+            found = [name for name in usual if name in filled]
+            if not found and role in ("prompt", "completion", "rejected"):  # a null here is an empty text
+                found = [name for name in usual if name in present]
+            if found:
+                names[role] = found[0]
         if "instruction" in filled and names.get("completion") in ("response", "output"):
-            names["prompt"] = "instruction"  # a `prompt` beside it is the same, already in some template
+            names["prompt"] = "instruction"  # a `prompt` beside it is the same text, already templated
         prompt = (mapped.prompt or names.get("prompt", "")).lower()
         self._unread_context = None
         if names.get("context") == prompt or prompt not in ("instruction", "question", "input"):
             context = names.pop("context", None)
             self._unread_context = context if prompt == "prompt" and not (mapped.prompt or mapped.context) else None
-        # What the user has named wins over another layout that the row also has.
-        hidden: tuple[str, ...] = ("messages",) if mapped.prompt else ()
-        hidden += ("messages", "chosen", "rejected") if mapped.completion else ()
-        whole_pair = isinstance(chosen := present.get("chosen"), list) and len(chosen) > 1
-        hidden += ("chosen", "rejected") if mapped.messages and whole_pair else ()
-        hidden += ("prompt", "messages", "chosen", "rejected") if mapped.text else ()
+        # A column that the user has named wins over any other schema that the row also fits.
+        hidden: set[str] = set()
+        if mapped.prompt:
+            hidden |= {"messages"}
+        if mapped.completion:
+            hidden |= {"messages", "chosen", "rejected"}
+        if mapped.messages and isinstance(chosen := present.get("chosen"), list) and len(chosen) > 1:
+            hidden |= {"chosen", "rejected"}  # they are whole chats, not replies to the named one
+        if mapped.text:
+            hidden |= {"prompt", "messages", "chosen", "rejected"}
         names = {role: name for role, name in names.items() if role not in hidden}
         return names | {role: name for role, name in vars(mapped).items() if name}
 
     @property
-    def doubts(self) -> list[str]:
-        """What the row may have meant otherwise."""
-        doubts = []
+    def warnings(self) -> list[str]:
+        """Signs that the row is not read as its author meant. Each completes the sentence "Kept 3 rows ..."."""
+        warnings = []
         context = self._values.get(self._unread_context or "")
         if isinstance(context, str) and context.strip() and context not in self.record.prompt:
-            doubts.append(f"whose {self._unread_context} is not read (data.columns.context adds it to the prompt)")
-        return doubts
+            warnings.append(f"whose {self._unread_context} is not read (data.columns.context adds it to the prompt)")
+        return warnings
 
     def missing(self, what: str, role: str) -> Malformed:
+        """The error for a row that has no column for `role`. `what` names its content, such as "replies"."""
         return Malformed(
             f"there is no column of {what}, such as {USUAL_NAMES[role][0]}, only {', '.join(map(str, self.row))}. "
-            f"Mend the row, or name the column with data.columns.{role}."
+            f"Fix the row, or name the column with data.columns.{role}."
         )
 
     def value(self, role: str) -> Any:
+        """The raw value of a role, or None if the row has no such column. Dots in a name lead into nested values."""
         if (name := self.names.get(role)) is None:
             return None
         if name.lower() in self._values:
@@ -108,12 +119,15 @@ class Item:
             inner = {str(at): each for at, each in enumerate(value)} if isinstance(value, list) else value
             if not isinstance(inner, Mapping) or step not in (inner := _by_name(inner)):
                 found = f"only {', '.join(inner)}" if isinstance(inner, Mapping) and inner else f"only {inner!r:.40}"
-                raise Malformed(f"there is no column {name}, {found}. Mend the row, or data.columns.{role}.")
+                raise Malformed(f"there is no column {name}, {found}. Fix the row, or data.columns.{role}.")
             value = inner[step]
         return value
 
     def text(self, role: str) -> str:
-        """A list of texts is a prompt's sentences, or several right answers, of which the first is trained."""
+        """The value of a role as text.
+
+        A list of texts is joined with spaces. As a completion it is several right answers, and gives the first.
+        """
         value = self.value(role)
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
             return "".join(value[:1]) if role == "completion" else " ".join(value)
@@ -121,20 +135,23 @@ class Item:
             return str(value)
         if not isinstance(value, str | None):
             raise Malformed(
-                f"{self.names[role]} must be text, not {value!r:.60}. Mend the row, or set data.columns.{role}."
+                f"{self.names[role]} must be text, not {value!r:.60}. Fix the row, or set data.columns.{role}."
             )
         return value or ""
 
     @property
     def is_pair(self) -> bool:
+        """Whether the row has a chosen reply, and so is meant as a preference pair."""
         return "chosen" in self.names
 
     @property
     def is_text(self) -> bool:
+        """Whether the row is plain text, with no division into a prompt and a reply."""
         return "text" in self.names and not self.names.keys() & {"prompt", "messages", "chosen"}
 
     @cached_property
-    def layout(self) -> str:
+    def schema(self) -> str:
+        """The schema's name: "plain text", "transcripts", "chats", "instructions" or "prompts"."""
         if self.is_text:
             return "plain text"
         if self._is_transcript_pair or self._prompt_is_transcript:
@@ -157,28 +174,29 @@ class Item:
 
     @cached_property
     def record(self) -> Record:
+        """The row's prompt, with its system text and its tools, and its reference answers."""
         turns = self._split[0]
-        if self.layout == "transcripts":
+        if self.schema == "transcripts":
             text = messages.as_text([said("system", ""), *turns])
         else:
             text = messages.as_text(turns)
         if (system := self.text("system")) and not any(turn["role"] == "system" for turn in turns):
             turns = [said("system", system), *turns]
         tools = messages.read_tools(self.value("tools"), self.names.get("tools", ""))
-        is_text = self.layout in ("prompts", "plain text") and len(turns) == 1
+        is_text = self.schema in ("prompts", "plain text") and len(turns) == 1
         references = References(self.row, self.mapped, self.as_written)
         return Record(text, self.row, self.origin, () if is_text else turns, tools, references)
 
     @cached_property
     def replies(self) -> list[Reply]:
-        """The chosen and the rejected one, the only one, or none."""
+        """The chosen and the rejected reply of a pair, or else the row's only reply, or none."""
         if self._split[1] is not None:
             return self._split[1]
         return [self._reply(role) for role in self._sides or ["completion"] if role in self.names]
 
     @property
     def references(self) -> list[str]:
-        """The right answers."""
+        """The texts of the replies that the row gives as right. Other code reads them as `Record.references`."""
         listed = self.value("completion")
         if not self.is_pair and isinstance(listed, list) and all(isinstance(each, str) for each in listed):
             return [each for each in listed if each.strip()]
@@ -187,6 +205,7 @@ class Item:
 
     @property
     def _sides(self) -> list[str]:
+        """The roles of a pair that the row has, chosen first."""
         return [role for role in ("chosen", "rejected") if self.is_pair and role in self.names]
 
     def _reply(self, role: str) -> Reply:
@@ -197,7 +216,7 @@ class Item:
 
     @cached_property
     def _split(self) -> tuple[list[Message], list[Reply] | None]:
-        """The prompt's turns, and the replies if they stand in the same column."""
+        """The prompt's turns, and the replies if they share its column. None means that they have their own."""
         if self._is_transcript_pair:
             sides = [self.text(role) for role in self._sides]
             # A reply may itself spell the marker, so the prompt ends at the last one that both sides share.
@@ -217,12 +236,14 @@ class Item:
             elsewhere = self.is_pair or self.mapped.completion or (not reply and "completion" in self.names)
             return prompt, None if elsewhere else [reply]
         if len(self._sides) == 2 and "prompt" not in self.names and not self._holds_messages("chosen"):
-            sides = [self.text(role) for role in self._sides]  # whole texts, whose prompt is the words they share
+            # Two whole texts, whose prompt is the words that both start with.
+            sides = [self.text(role) for role in self._sides]
             if (end := sides[0].rfind(" ", 0, shared_start(sides))) > 0:
                 return [said("user", sides[0][:end])], [[said("assistant", side[end:])] for side in sides]
         return self._prompt_turns(), None
 
     def _prompt_turns(self) -> list[Message]:
+        """The turns of a prompt that has a column of its own."""
         if self.is_text:
             return [said("user", self.text("text"))]
         if "prompt" not in self.names:
@@ -238,9 +259,9 @@ class Item:
         return [*self._history(), turn]
 
     def _history(self) -> list[Message]:
-        """Alpaca's earlier turns."""
+        """The earlier turns that an Alpaca row lists under `history`."""
         history = (
-            messages.from_json(self._values.get("history") or [], "history") if self.layout == "instructions" else []
+            messages.from_json(self._values.get("history") or [], "history") if self.schema == "instructions" else []
         )
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise Malformed(f"history must list pairs of an instruction and its answer, not {history!r:.60}.")
@@ -249,17 +270,22 @@ class Item:
 
     @property
     def label(self) -> bool:
+        """Whether the reply is labelled good, for KTO."""
         if (label := LABELS.get(str(self.value("label")).strip().lower())) is None:
             raise Malformed(f"{self.names['label']} must be true or false, or 1 or 0, not {self.value('label')!r:.40}.")
         return label
 
     @property
     def is_labelled_bad(self) -> bool:
-        """A number or a `no` under `label` may be a class, so it says this only where the user has named the column."""
+        """Whether the row's label says that its reply should not be imitated.
+
+        A `label` of 0 or "no" may be a class in a classification set, so it counts only if the user named the column.
+        """
         return not self.label if self.mapped.label else str(self.value("label")).strip().lower() in ("false", "bad")
 
     @property
     def margin(self) -> float | None:
+        """How much better the chosen reply is, if the row says."""
         value = self.value("margin")
         try:
             if value in (None, "") or math.isfinite(float(value)):
@@ -299,17 +325,21 @@ class References(Sequence[str]):
 
 
 def _by_name(row: Mapping[Any, Any]) -> dict[str, Any]:
+    """A row's values by lower-case column name, without surrounding spaces."""
     return {str(name).strip().lower(): value for name, value in row.items()}
 
 
 def shared_start(sides: Sequence[Sequence[Any]]) -> int:
-    """The length of what they all open with."""
+    """The length of the common prefix of one or two sequences."""
     differences = (at for at, column in enumerate(zip(*sides, strict=False)) if column[0] != column[-1])
     return next(differences, min(map(len, sides)))
 
 
 def _split_chats(chats: list[list[Message]]) -> tuple[list[Message], list[Reply]]:
-    """The prompt ends before the last assistant's turn up to which the chats agree."""
+    """Splits whole chats into their shared prompt and their replies.
+
+    The replies start at the last turn of the assistant before which the chats still agree.
+    """
     alike = min(shared_start(chats), min(map(len, chats)) - 1)
     starts = [at for at in range(1, alike + 1) if all(chat[at]["role"] == "assistant" for chat in chats)]
     if not starts:

@@ -1,4 +1,4 @@
-"""The `data` section."""
+"""The `data` and `pretrain` sections of the config."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -6,20 +6,25 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from alignlib.core.bounds import BelowOne, Count, NonNegative, Positive
-from alignlib.core.errors import UserError, suggest
+from alignlib.core.errors import Problem, suggest
 
 DEMO = "builtin:demo"
 TEMPLATE_NAMES = ("auto", "chat", "plain", "alpaca", "hh", "chatml")
 TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2")
 
-Stage = Literal["sft", "reward", "rl"]
-# What an algorithm takes from a row. A reward model reads its pairs whole, and has no targets.
+Stage = Literal["sft", "reward", "rl"]  # in the order of `data.shares`
+# What an algorithm takes from a row. "whole pairs" are for a reward model, which reads each side whole and has no
+# targets. Cache names hash these strings.
 Kind = Literal["prompts", "replies", "text", "pairs", "whole pairs", "labelled replies"]
 
 
 @dataclass
 class Columns:
-    """Names other than the usual ones. A dot leads into a nested value: `answers.text.0`."""
+    """The `data.columns` section: the column for each role, where it does not have one of the usual names.
+
+    A dot leads into a nested value, as in `answers.text.0`. Cache names hash this class's `repr`, so a new or renamed
+    field would orphan users' caches.
+    """
 
     prompt: str | None = None
     context: str | None = None
@@ -36,6 +41,8 @@ class Columns:
 
 @dataclass
 class Source:
+    """One source of rows: an entry of `data.sources`, or what `data.path` or `data.eval_path` names."""
+
     path: str  # a file, a folder or a hub name
     subset: str | None = None
     split: str | None = "train"
@@ -44,13 +51,14 @@ class Source:
     limit: Count | None = None  # by default `data.limit`
 
 
+# Short forms: a source may be just its path, and the shares may be the text "2,4,4".
 _MayBePath = BeforeValidator(lambda value: {"path": value} if isinstance(value, str) else value)
 _MayBeText = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
 
 
 @dataclass
 class PretrainSettings:
-    """A corpus of plain text, of which each update also takes a batch."""
+    """The `pretrain` section: a corpus of plain text, from which every update also takes a batch."""
 
     path: str | None = None
     subset: str | None = None
@@ -59,21 +67,24 @@ class PretrainSettings:
     limit: Count | None = None
     coef: NonNegative = 1.0  # the weight of its loss
     batch_size: Count | None = None  # blocks per update; by default as many as the update has rows
-    max_length: Count | None = None  # of a block; by default `data.max_length`
+    max_length: Count | None = None  # the tokens in a block; by default `data.max_length`
 
     def __post_init__(self) -> None:
-        if not self.path and any(value != getattr(PretrainSettings, key) for key, value in vars(self).items()):
-            raise UserError("The pretrain keys act only with a corpus. Set pretrain.path.")
+        changed = [f"pretrain.{key}" for key, value in vars(self).items() if value != getattr(PretrainSettings, key)]
+        if changed and not self.path:
+            raise Problem("pretrain.path", "The pretrain keys act only with a corpus. Set pretrain.path.", also=changed)
 
 
 @dataclass
 class DataSettings:
+    """The `data` section: where the rows come from, and how they become tokens. docs/data.md explains each key."""
+
     path: str = DEMO  # a file, a folder or a hub name
     subset: str | None = None  # the configuration of a hub data set
     split: str = "train"
     sources: list[Annotated[Source, _MayBePath]] = field(default_factory=list)  # several, in place of `path`
     shares: Annotated[tuple[NonNegative, NonNegative, NonNegative] | None, _MayBeText] = None  # SFT, reward, RL
-    share: Stage | None = None  # by default the algorithm's
+    share: Stage | None = None  # which of `shares` to train on; by default the algorithm's
     eval_path: str | None = None
     eval_split: str | None = None  # a split of `eval_path`, or of `path` without one
     eval_fraction: BelowOne = 0.0  # the share of the prompts to hold out instead
@@ -81,8 +92,8 @@ class DataSettings:
     columns: Columns = field(default_factory=Columns)
     template: str = "auto"  # a name, a Jinja file, or Jinja itself
     end_of_turn: str | None = None  # a token that ends replies in place of EOS; added to the vocabulary if it is new
-    formatted: bool = False  # the text already has its markup, and special tokens in it are meant
-    max_length: Count | None = None  # of prompt and response together; by default the models' context
+    formatted: bool = False  # the text is already in its template, and its special tokens are real
+    max_length: Count | None = None  # tokens of prompt and response; by default the models' context
     max_prompt_length: Count | None = None
     too_long: Literal["drop", "cut"] = "drop"
     skip_malformed: bool = False
@@ -97,47 +108,65 @@ class DataSettings:
         if self.template.lower() in TEMPLATE_NAMES:
             self.template = self.template.lower()
         elif "{" not in self.template and not self.template.endswith(TEMPLATE_SUFFIXES):
-            raise UserError(
+            raise Problem(
+                "data.template",
                 f"data.template={self.template} is neither a template's name nor a .jinja file. "
-                + suggest(self.template, TEMPLATE_NAMES)
+                + suggest(self.template, TEMPLATE_NAMES),
+            )
+        if self.end_of_turn is not None and not self.end_of_turn.strip():
+            raise Problem("data.end_of_turn", "data.end_of_turn must not be blank.")
+        if self.eval_fraction and (self.eval_path or self.eval_split):
+            raise Problem(
+                "data.eval_fraction",
+                "data.eval_fraction and data.eval_path or data.eval_split both name held-out rows. Keep one.",
+                also=["data.eval_path", "data.eval_split"],
+            )
+        self._check_sources()
+        self._check_streaming()
+
+    def _check_sources(self) -> None:
+        if self.sources and (self.path, self.subset, self.split) != (DEMO, None, "train"):
+            raise Problem(
+                "data.sources",
+                "data.sources takes the place of data.path, data.subset and data.split. Move them into the list.",
+                also=["data.path", "data.subset", "data.split"],
             )
         weighted = [source.weight is not None for source in self.sources]
-        for wrong, message in (
-            (
-                self.eval_fraction and (self.eval_path or self.eval_split),
-                "data.eval_fraction and data.eval_path or data.eval_split both name held-out rows. Keep one.",
-            ),
-            (
-                self.sources and (self.path, self.subset, self.split) != (DEMO, None, "train"),
-                "data.sources takes the place of data.path, data.subset and data.split. Move them into the list.",
-            ),
-            (any(weighted) and not all(weighted), "Give every entry of data.sources a weight, or none."),
-            (
-                self.streaming and len(weighted) > 1 and not any(weighted),
+        if any(weighted) and not all(weighted):
+            raise Problem("data.sources", "Give every entry of data.sources a weight, or none.")
+        if self.share and not self.shares:
+            raise Problem(
+                "data.share", "data.share picks one of data.shares. Set data.shares=[2,4,4].", also=["data.shares"]
+            )
+        if self.shares and not any(self.shares):
+            raise Problem("data.shares", "data.shares must not all be 0.")
+
+    def _check_streaming(self) -> None:
+        if not self.streaming and self.window != DataSettings.window:
+            raise Problem(
+                "data.window", "data.window acts only with data.streaming=true. Set it.", also=["data.streaming"]
+            )
+        if self.streaming and len(self.sources) > 1 and all(source.weight is None for source in self.sources):
+            raise Problem(
+                "data.sources",
                 "The sizes of streams are unknown, so give every entry of data.sources a weight.",
-            ),
-            (self.share and not self.shares, "data.share picks one of data.shares. Set data.shares=[2,4,4]."),
-            (self.shares and not any(self.shares), "data.shares must not all be 0."),
-            (
-                self.streaming and self.eval_fraction,
+                also=["data.streaming"],
+            )
+        if self.streaming and self.eval_fraction:
+            raise Problem(
+                "data.eval_fraction",
                 "A stream has no known size to take data.eval_fraction of. Set data.eval_path instead.",
-            ),
-            (
-                not self.streaming and self.window != DataSettings.window,
-                "data.window acts only with data.streaming=true. Set it.",
-            ),
-            (self.end_of_turn is not None and not self.end_of_turn.strip(), "data.end_of_turn must not be blank."),
-        ):
-            if wrong:
-                raise UserError(message)
+                also=["data.streaming"],
+            )
 
     @property
     def reads_as_written(self) -> bool:
-        """Whether a prompt that looks like a transcript stays one text."""
+        """Whether a prompt that looks like a transcript stays one text, instead of being split into turns."""
         return self.template == "plain" or self.formatted
 
     @property
     def train_sources(self) -> list[Source]:
+        """The sources to train on, with the section's `columns` and `limit` filled in where they have none."""
         return [
             Source(
                 each.path, each.subset, each.split, each.weight, each.columns or self.columns, each.limit or self.limit
@@ -147,6 +176,7 @@ class DataSettings:
 
     @property
     def held_out_sources(self) -> list[Source]:
+        """The sources that `eval_path` or `eval_split` names. The demo data brings its own held-out split."""
         if self.eval_path:
             return [Source(self.eval_path, self.subset, self.eval_split, columns=self.columns)]
         is_demo = self.path == DEMO and not self.sources and not self.eval_fraction

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from alignlib.core.errors import UserError, first_line, suggest
+from alignlib.core.errors import Problem, UserError, first_line, suggest
 from alignlib.data.files import LARGEST_ROW, READERS, TOO_LARGE, Rows, read_text_file, suffix_of
 from alignlib.data.schemas import header_names
 from alignlib.data.settings import DEMO, Columns, Source
@@ -22,58 +22,63 @@ SPLIT_NAMES = {"train", "test", "valid", "validation", "dev", "eval"}
 
 
 def check_exists(path: str, key: str) -> None:
-    """Refuses what is neither on disk nor a possible hub name."""
+    """Refuses a `path`, given under `key`, that is neither on disk nor shaped like a hub name."""
     local = Path(path)
     hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and suffix_of(local) not in SUFFIXES
     if path != DEMO and not local.exists() and not hub_name:
         neighbours = [str(other) for other in local.parent.glob("*") if suffix_of(other) in SUFFIXES]
-        raise UserError(
-            f"{key}: there is no file or folder {path}. {suggest(path, neighbours[:20]) if neighbours else ''}"
-        )
+        hint = suggest(path, neighbours[:20]) if neighbours else ""
+        raise Problem(key, f"{key}: there is no file or folder {path}. {hint}")
 
 
 @dataclass
 class Reader:
+    """Reads the raw rows of one source, wherever it is. `data.loading` makes one for each source."""
+
     source: Source
-    key: str  # the setting that named it
-    as_document: bool = False  # a text file is one text, and not a row per line
+    key: str  # the setting that named it, for error messages
+    as_document: bool = False  # read a `.txt` file as one document, not as a row per line
     streaming: bool = False
 
     @property
     def columns(self) -> Columns:
+        """The column names that the user gave for this source."""
         return self.source.columns or Columns()
 
     @cached_property
     def files(self) -> list[Path]:
-        """A hub name has none."""
+        """The local files of the chosen subset and split, in reading order. A hub data set has none."""
         path = Path(__file__).with_name("demo") if self.source.path == DEMO else Path(self.source.path)
         if path.is_file() and suffix_of(path) not in SUFFIXES:
             raise UserError(f"{self.key}: {path} is of no known kind. Save it as one of {', '.join(SUFFIXES)}.")
-        if ((path / "dataset_info.json").exists() and any(path.glob("*.arrow"))) or (
-            path / "dataset_dict.json"
-        ).exists():
+        is_saved_dataset = (path / "dataset_info.json").exists() and any(path.glob("*.arrow"))
+        if is_saved_dataset or (path / "dataset_dict.json").exists():
             raise UserError(f"{self.key}: {path} was written by save_to_disk. Write it with to_parquet instead.")
         if self.source.subset and (path / self.source.subset).is_dir():
             path /= self.source.subset
         elif path.exists() and (self.source.subset or (path.is_file() and self.source.split not in (None, "train"))):
             logger.warning(f"{path} has no part that data.subset or data.split could name, and is read whole.")
-        return _files_of_split(path, self.source.split, self.key) if path.is_dir() else [path] * path.exists()
+        if path.is_dir():
+            return _files_of_split(path, self.source.split, self.key)
+        return [path] if path.exists() else []
 
     @property
     def name(self) -> str:
+        """The source's name in messages: its path, and its split where that matters."""
         whole = not self.source.split or Path(self.source.path).is_file()
         return self.source.path if whole else f"{self.source.path} ({self.source.split})"
 
     def rows(self) -> Rows:
-        rows = (
-            itertools.chain.from_iterable(map(self._read, self.files))
-            if self.files
-            else _numbered(self.name, self._hub)
-        )
+        """The `(origin, raw row)` pairs from the start of the source, up to its limit."""
+        rows: Rows
+        if self.files:
+            rows = itertools.chain.from_iterable(map(self._read, self.files))
+        else:
+            rows = _numbered(self.name, self._hub)
         return itertools.islice(rows, self.source.limit)
 
     def content(self) -> list[str]:
-        """Changes whenever the rows or their places do."""
+        """Strings that identify the source in the token cache. They change whenever its rows or their origins do."""
         if not self.files:
             return [self.name, self._hub._fingerprint]
         return [f"{file}:{self._sha256(file)}" for file in self.files]
@@ -92,6 +97,7 @@ class Reader:
 
     @cached_property
     def _hub(self) -> Any:
+        """The chosen split of a hub data set, loaded by `datasets`."""
         import datasets
 
         name, key = self.source.path, self.key
@@ -111,7 +117,7 @@ class Reader:
 
 
 def _files_of_split(folder: Path, split: str | None, key: str) -> list[Path]:
-    """A folder's data files; where their names tell splits apart, those of one split alone."""
+    """The data files in a folder. If words in their paths name splits, only the files of `split`."""
     words = {
         file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
         for file in sorted(folder.rglob("*"))
@@ -120,7 +126,7 @@ def _files_of_split(folder: Path, split: str | None, key: str) -> list[Path]:
     if not words:
         raise UserError(f"{key}: {folder} holds no file of a known kind ({', '.join(SUFFIXES)}).")
     splits = SPLIT_NAMES & set().union(*words.values())
-    if split in (None, "train") and len(splits) <= (split is None):
+    if (split is None and len(splits) <= 1) or (split == "train" and not splits):
         return list(words)
     wanted = set(re.split(r"[^a-z]+", (split or "").lower()))
     if chosen := [file for file in words if split and wanted <= words[file]]:
@@ -144,6 +150,7 @@ def _parquet_rows(path: Path) -> Rows:
 
 
 def _numbered(name: str, rows: Iterable[Any]) -> Rows:
+    """Gives each row from Arrow its origin, and refuses one that is too large."""
     for number, row in enumerate(rows, 1):
         if _characters(row) > LARGEST_ROW:
             raise UserError(f"{name}, row {number}: {TOO_LARGE}")
@@ -151,13 +158,14 @@ def _numbered(name: str, rows: Iterable[Any]) -> Rows:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every nested object the keys of all the others."""
+    """Removes the nulls in nested objects. Arrow gives each object the keys of all the others, filled with null."""
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _characters(value: Any) -> int:
+    """The size of a value: the characters of its texts, plus one for each other scalar."""
     if isinstance(value, dict | list):
         return sum(map(_characters, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str) else 1

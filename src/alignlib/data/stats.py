@@ -1,46 +1,64 @@
-"""What became of a source's rows."""
+"""Counts of what happened to a source's rows, which every run reports at its start."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
-Tally = dict[str, list]  # by reason: how many rows, and where the first stands
+Tally = dict[str, list]  # for each reason: the number of rows, and the origin of the first
 
 
 @dataclass
 class DataStats:
+    """How many rows were read, kept and dropped, and why. `ExampleBuilder` makes one for each chunk of rows."""
+
     read: int = 0
     kept: int = 0
-    elsewhere: int = 0  # in another stage's share
-    examples: int = 0
+    elsewhere: int = 0  # rows that belong to another stage under `data.shares`
+    examples: int = 0  # a row can give several, and plain text is regrouped into blocks
     tokens: int = 0
     targets: int = 0
     dropped: Tally = field(default_factory=dict)
-    noted: Tally = field(default_factory=dict)  # kept, with something that the user should know
-    layouts: list[str] = field(default_factory=list)
-    columns: list[str] = field(default_factory=list)
+    noted: Tally = field(default_factory=dict)  # rows that were kept, but deserve a warning
+    schemas: list[str] = field(default_factory=list)  # those of the kept rows, in order of appearance
+    columns: list[str] = field(default_factory=list)  # likewise
+
+    def to_dict(self) -> dict[str, Any]:
+        """The form in which token caches and checkpoints store it, where `schemas` is called "layouts"."""
+        return {"layouts" if name == "schemas" else name: value for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "DataStats":
+        """The inverse of `to_dict`."""
+        return cls(**{"schemas" if name == "layouts" else name: value for name, value in stored.items()})
 
     def add(self, other: "DataStats") -> None:
+        """Adds the counts of the rows that follow."""
         for name, theirs in vars(other).items():
             mine = getattr(self, name)
             if isinstance(mine, dict):
                 for reason, (rows, first) in theirs.items():
                     count(mine, reason, first, rows)
+            elif isinstance(mine, list):
+                setattr(self, name, list(dict.fromkeys(mine + theirs)))
             else:
-                setattr(self, name, list(dict.fromkeys(mine + theirs)) if isinstance(mine, list) else mine + theirs)
+                setattr(self, name, mine + theirs)
 
-    def losses(self) -> str:
+    def why_unused(self) -> str:
+        """Says where the rows went, for the error about a source that has no usable one."""
         parts = [f"{rows:,} {reason}, the first at {first}" for reason, (rows, first) in self.dropped.items()]
-        parts += [f"{self.elsewhere:,} in the other data.shares"] * bool(self.elsewhere)
+        if self.elsewhere:
+            parts.append(f"{self.elsewhere:,} in the other data.shares")
         return "; ".join(parts) or "it has no rows"
 
     def report(self, name: str) -> None:
-        others = f", left {self.elsewhere:,} to other stages" * bool(self.elsewhere)
-        made = f" as {self.examples:,} examples" * (self.examples != self.kept)
-        trained = f", {self.targets:,} of them trained" * bool(self.targets)
+        """Logs a summary for the source called `name`, and a warning for each reason in `dropped` and `noted`."""
+        others = f", left {self.elsewhere:,} to other stages" if self.elsewhere else ""
+        made = f" as {self.examples:,} examples" if self.examples != self.kept else ""
+        trained = f", {self.targets:,} of them trained" if self.targets else ""
         logger.info(
-            f"{name}: read {self.read:,} rows of {' and '.join(self.layouts)}{others}, kept {self.kept:,}{made}, "
+            f"{name}: read {self.read:,} rows of {' and '.join(self.schemas)}{others}, kept {self.kept:,}{made}, "
             f"with {self.tokens:,} tokens{trained}"
         )
         for verb, tally in (("Dropped", self.dropped), ("Kept", self.noted)):
@@ -49,4 +67,5 @@ class DataStats:
 
 
 def count(tally: Tally, reason: str, first: str, rows: int = 1) -> None:
+    """Adds `rows` to a reason's count. `first` is kept as its example if the reason is new."""
     tally.setdefault(reason, [0, first])[0] += rows

@@ -1,4 +1,4 @@
-"""Training rows in tables. Which of them a step takes is a function of the seed and the step."""
+"""The order of cached training examples. Which ones a step takes depends only on the seed and the step."""
 
 import hashlib
 import math
@@ -14,8 +14,14 @@ from alignlib.data.examples import Example
 
 @dataclass
 class StoredRows:
+    """Training examples from the token cache, shuffled and mixed by weight. `load_data` makes it.
+
+    It has no state to save, since any step's examples can be computed directly. `size` is the length of an epoch.
+    `StreamedRows` offers the same methods for streams.
+    """
+
     tables: Sequence[Table]
-    kept: Sequence[numpy.ndarray]  # of each table, the examples that are not held out
+    kept: Sequence[numpy.ndarray]  # for each table, the indices of the examples that are not held out
     weights: Sequence[float] | None  # each table's share of an epoch; by default its size
     seed: int
     shuffle: bool
@@ -25,28 +31,30 @@ class StoredRows:
         sizes = [len(each) for each in self.kept]
         self.size = sum(sizes)
         shares = numpy.cumsum(self.weights or sizes)
-        # Even the lightest source is drawn from in every epoch.
+        # A quota is the number of examples that a table gives to each epoch. Even the lightest source gives one.
         self._quotas = numpy.diff(numpy.rint([0, *(shares / shares[-1] * self.size)])).astype(int).clip(min=1)
         self.size = int(self._quotas.sum())
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the examples and the weights, by which a resume recognises its data."""
         digest = hashlib.sha256(ascii([[table.fingerprint for table in self.tables], self.weights]).encode())
         for indices in self.kept:
             digest.update(indices.astype("<i8").tobytes())
         return digest.hexdigest()
 
     def examples(self) -> Iterator[Example]:
-        """In the order of the sources."""
+        """Every training example once, in the order of the sources."""
         return (table[int(at)] for table, kept in zip(self.tables, self.kept, strict=True) for at in kept)
 
     def lengths(self) -> numpy.ndarray:
+        """The number of tokens in each example's longest row: `[examples]`."""
         return numpy.concatenate(
             [table.entries["length"][kept] for table, kept in zip(self.tables, self.kept, strict=True)]
         )
 
     def take(self, step: int, batch_size: int) -> list[Example]:
-        """Steps count from 1. An epoch's last step takes the rows that remain."""
+        """The examples of a step, counting from 1. An epoch's last step takes those that remain."""
         epoch, position = divmod(step - 1, math.ceil(self.size / batch_size))
         if not self._epoch or self._epoch[0] != epoch:
             self._epoch = epoch, *self._order(epoch)
@@ -54,23 +62,27 @@ class StoredRows:
         return [self.tables[table][index] for table, index in zip(tables, indices, strict=True)]
 
     def spare(self, count: int, key: Key) -> list[Example]:
+        """`count` examples drawn with replacement from the random stream of `key`. Training's order is unaffected."""
         draws = stream(*key)
         tables = draws.choice(len(self.tables), count, p=self._quotas / self.size)
         return [self.tables[table][int(draws.choice(self.kept[table]))] for table in tables]
 
     def _order(self, epoch: int) -> tuple[numpy.ndarray, numpy.ndarray]:
-        """The table and the index of each example of an epoch."""
+        """For each position in an epoch, the number of its table and its index in that table."""
         quotas = self._quotas
         indices = [self._drawn(table, epoch * quota, quota) for table, quota in enumerate(quotas)]
         tables = numpy.repeat(numpy.arange(len(quotas), dtype=numpy.int16), quotas)
         if len(quotas) == 1 or not (self.shuffle or self.weights):
             return tables, numpy.concatenate(indices)
-        # Spread evenly, so that every step has about the asked mix.
+        # Each table's examples are spread evenly over the epoch, so that every step has about the requested mix.
         order = numpy.concatenate([(numpy.arange(quota) + 0.5) / quota for quota in quotas]).argsort(kind="stable")
         return tables[order], numpy.concatenate(indices)[order]
 
     def _drawn(self, table: int, start: int, count: int) -> numpy.ndarray:
-        """A stretch of a table's endless passes, so that a row comes again only after all the others."""
+        """`count` indices from position `start` of an endless sequence of passes over a table.
+
+        An example thus comes again only after all the others of its table.
+        """
         kept = self.kept[table]
         passes = range(start // len(kept), (start + count - 1) // len(kept) + 1)
         orders = [
