@@ -1,10 +1,12 @@
 """The cache of tokenised sources."""
 
+import json
 import multiprocessing
 
 import pytest
 from support import tiny
 
+from alignlib import UserError
 from alignlib.data import cache
 
 ROWS = [{"prompt": "ab", "completion": "c"}, {"prompt": "a long one", "completion": "d"}]
@@ -31,7 +33,7 @@ def test_other_content_tokenizer_template_or_limits_give_other_tokens(read, mode
     assert len(set(map(repr, seen))) == 6
 
 
-def test_a_second_run_reads_the_cache_and_mends_a_damaged_one(read, tmp_path):
+def test_a_second_run_reads_the_cache_and_rebuilds_a_damaged_one(read, tmp_path):
     arguments = ["sft", f"data.cache_dir={tmp_path / 'cache'}"]
     expected = tokens(read(ROWS, *arguments))
     (file,) = tmp_path.glob("cache/*/*/examples.jsonl")
@@ -42,8 +44,31 @@ def test_a_second_run_reads_the_cache_and_mends_a_damaged_one(read, tmp_path):
     assert tokens(read(ROWS, *arguments)) == expected
 
 
+def test_a_failed_or_killed_job_leaves_no_half_written_table(read, tmp_path):
+    arguments = ["sft", f"data.cache_dir={tmp_path / 'cache'}"]
+    with pytest.raises(UserError, match="line 3"):
+        read([*ROWS, {"prompt": 5}], *arguments)
+    assert not list(tmp_path.glob("cache/*/*/"))
+    read(ROWS, *arguments)
+    (table,) = tmp_path.glob("cache/*/*/")
+    table.rename(table.with_name(f".{table.name}"))  # as a job that is killed leaves it
+    read(ROWS, *arguments)
+    assert list(tmp_path.glob("cache/*/*/")) == [table]
+
+
+def test_a_table_keeps_its_stored_keys_and_a_newer_format_is_refused(read, tmp_path):
+    arguments = ["sft", f"data.cache_dir={tmp_path / 'cache'}"]
+    read(ROWS, *arguments)
+    (file,) = tmp_path.glob("cache/*/*/table.json")
+    facts = json.loads(file.read_text())
+    assert (facts["format_version"], facts["account"]["layouts"]) == (1, ["prompts"])
+    file.write_text(json.dumps(facts | {"format_version": 2}))
+    with pytest.raises(UserError, match="has format version 2"):
+        read(ROWS, *arguments)
+
+
 @pytest.mark.parametrize("algorithm", ["sft", "lm", "kto"])
-def test_workers_change_nothing(algorithm, read, tmp_path, monkeypatch):
+def test_the_number_of_workers_changes_neither_tokens_nor_stats(algorithm, read, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "CHUNK", 10)
     rows = [{"prompt": str(at), "completion": "x" * (at % 5), "label": at % 3 > 0} for at in range(101)]
     one, three = (read(rows, algorithm, f"data.workers={n}", f"data.cache_dir={tmp_path / n}") for n in "13")
