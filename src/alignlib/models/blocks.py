@@ -1,66 +1,72 @@
-"""Options that wrap each of a model's repeated blocks."""
+"""Options that act on a model's repeated transformer blocks. `forwards.Stage` says in what order they nest."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Problem
+from alignlib.models.forwards import Forward, Stage, wrap_forward
+
+
+def blocks_of(model: Any) -> list[Any]:
+    """A model's blocks, in order. The list is empty for an architecture that does not declare them."""
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def checkpoint_blocks(model: Any, key: str) -> None:
-    """transformers' own switch acts only in training mode, which would bring dropout with it."""
-    for block in _blocks(model, key):
-        block.forward = partial(_checkpointed, block.forward)
+    """Turns on gradient checkpointing for each block. `key` is the setting that asked for it.
+
+    transformers' own switch acts only in training mode, which would also turn on dropout.
+    """
+    for block in _required_blocks(model, key):
+        wrap_forward(block, Stage.CHECKPOINT, lambda forward: partial(_checkpointed, forward))
 
 
 def compile_blocks(model: Any, key: str) -> None:
-    """Blocks share their code, so one compilation serves them all. Attention over ragged rows stays outside it."""
-    for block in _blocks(model, key):
-        block.forward = torch.compile(block.forward, dynamic=True)
+    """Compiles each block, except for its attention over ragged rows. `key` is the setting that asked for it.
 
-
-def fuse_activations(model: Any) -> None:
-    """transformers spells these out in eight operations, and keeps four results for the backward pass."""
-    for module in model.modules():
-        if isinstance(module, NewGELUActivation | FastGELUActivation):
-            module.forward = partial(torch.nn.functional.gelu, approximate="tanh")
+    Blocks share their code, so one compilation serves them all.
+    """
+    for block in _required_blocks(model, key):
+        wrap_forward(block, Stage.COMPILE, partial(torch.compile, dynamic=True))
 
 
 def trim_last_block(model: Any) -> None:
-    """Nothing attends to its output, so its feed-forward runs only at the positions that the layout says are read."""
-    block, read = blocks_of(model)[-1], None
+    """Makes the last block's feed-forward layer run only at the positions whose final states are read.
 
-    def note(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    No attention follows that layer, so its output elsewhere is never used. The attention pattern names the positions.
+    """
+    block = blocks_of(model)[-1]
+    if not hasattr(block, "mlp"):  # OPT's feed-forward is not one module
+        return
+    read: Tensor | None = None
+
+    def note_positions(forward: Forward, *arguments: Any, **options: Any) -> Any:
         nonlocal read
-        read = getattr(options.get("layout"), "read", None)
+        read = getattr(options.get("attention_pattern"), "read", None)
         return forward(*arguments, **options)
 
-    def where_read(forward: Callable[..., Any], hidden: torch.Tensor) -> torch.Tensor:
+    def run_at_positions(forward: Forward, hidden: Tensor) -> Tensor:
         if read is None:
             return forward(hidden)
         return torch.zeros_like(hidden).index_copy_(1, read, forward(hidden.index_select(1, read)))
 
-    if hasattr(block, "mlp"):
-        block.forward, block.mlp.forward = partial(note, block.forward), partial(where_read, block.mlp.forward)
+    wrap_forward(block, Stage.TRIM, lambda forward: partial(note_positions, forward))
+    wrap_forward(block.mlp, Stage.TRIM, lambda forward: partial(run_at_positions, forward))
 
 
-def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _checkpointed(forward: Forward, *arguments: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
-    # The reentrant kind loses LoRA's gradient when a block's input is frozen.
+    # Reentrant checkpointing would lose LoRA's gradient when a block's input is frozen.
     return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
 
 
-def blocks_of(model: Any) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
-def _blocks(model: Any, key: str) -> list[Any]:
+def _required_blocks(model: Any, key: str) -> list[Any]:
     if not (blocks := blocks_of(model)):
-        raise UserError(f"{key}: {model.config.model_type} models do not declare their blocks. Set it to false.")
+        raise Problem(key, f"{key}: {model.config.model_type} models do not declare their blocks. Set it to false.")
     return blocks

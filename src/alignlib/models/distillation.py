@@ -7,34 +7,39 @@ from torch import Tensor
 
 from alignlib.losses.base import Logits, LogitsLoss
 from alignlib.models.head import Head
-from alignlib.models.kernels.accumulation import handed_over
 
 
 class View(NamedTuple):
-    """All that a model's logits follow from."""
+    """A model's logits at a micro-batch's targets, before they are computed. `NetworkOutputs.view` makes it."""
 
     hidden: Tensor  # [targets, hidden]
     head: Head
 
 
 def compare(student: View, teacher: View, targets: Tensor, loss: LogitsLoss) -> dict[str, Tensor]:
-    """The loss's terms for each target. The term `loss` comes summed, and alone has a gradient."""
-    terms: dict[str, Tensor] = {}
+    """Applies `loss` to the two models' logits at `targets`, [targets], and returns its terms by name.
+
+    The term `loss` is summed to a scalar, and has a gradient for the student. The others are [targets], with none.
+    """
+    terms: dict[str, Tensor] = {}  # filled by the forward pass, since autograd can return only tensors
     head = student.head
-    total = _Chunked.apply(
+    total = _ChunkedLoss.apply(
         student.hidden, head.weight, head.bias, head, teacher, targets, loss, terms, torch.is_grad_enabled()
     )
     return terms | {"loss": total}
 
 
-class _Chunked(torch.autograd.Function):
-    """The gradient of a sum is known but for one factor, so it is found in the forward pass, and no head runs twice."""
+class _ChunkedLoss(torch.autograd.Function):
+    """The sum of a loss over chunks, with its gradient found during the forward pass, so that no head runs twice.
+
+    That is possible because the result is a scalar: the backward pass only has to multiply by the upstream gradient.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        weight: Tensor,  # the head's own weight and bias, passed apart so that autograd tracks them
         bias: Tensor | None,
         head: Head,
         teacher: View,
@@ -43,25 +48,25 @@ class _Chunked(torch.autograd.Function):
         terms: dict[str, Tensor],
         learning: bool,
     ) -> Tensor:
-        gradients = head.gradients(hidden, ctx.needs_input_grad) if learning else None
+        gradients = head.projection.start_backward(hidden, ctx.needs_input_grad) if learning else None
         for chunk in head.chunks(len(hidden)):
             logits = head.logits(hidden[chunk]).requires_grad_(learning)
             with torch.set_grad_enabled(learning):
-                part = loss(Logits(logits, teacher.head.logits(teacher.hidden[chunk]), targets[chunk], chunk))
+                chunk_terms = loss(Logits(logits, teacher.head.logits(teacher.hidden[chunk]), targets[chunk], chunk))
                 if gradients:
-                    (grad,) = torch.autograd.grad(part["loss"].sum(), logits)
+                    (grad,) = torch.autograd.grad(chunk_terms["loss"].sum(), logits)
             if gradients:
                 gradients.add(chunk, grad.mul_(head.transform.slope(logits.detach())))
-            # Into tensors made once: a small one kept from each chunk would fragment the heap between the large ones.
-            for name, values in part.items():
+            # Each term is allocated once. A small tensor kept from each chunk would fragment the heap.
+            for name, values in chunk_terms.items():
                 if name not in terms:
                     terms[name] = values.new_empty(len(hidden))
                 terms[name][chunk] = values.detach()
-        ctx.gradients, ctx.weight = gradients and gradients.result(), weight
+        ctx.projection = head.projection
+        ctx.gradients = gradients.result() if gradients else None
         return terms["loss"].sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, bias), ctx.gradients = ctx.gradients, None
-        weight = None if weight is None else handed_over(ctx.weight, weight, upstream)
-        return hidden.mul_(upstream), weight, None if bias is None else bias.mul_(upstream), *[None] * 6
+        gradients, ctx.gradients = ctx.gradients, None
+        return *ctx.projection.scaled(gradients, upstream), None, None, None, None, None, None

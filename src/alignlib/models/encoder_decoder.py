@@ -1,4 +1,4 @@
-"""Encoder-decoder models, such as T5. They run padded, and the encoder reads each prompt once."""
+"""The network for encoder-decoder models, such as T5."""
 
 from collections.abc import Sequence
 
@@ -9,17 +9,23 @@ from alignlib.models.network import Network, Tokens
 
 
 class EncoderDecoderNetwork(Network):
+    """A `Network` whose encoder reads the prompt and whose decoder writes the response. Its rows run padded."""
+
     @property
     def start_id(self) -> int:
+        """The token that opens the decoder's input."""
         return self.model.config.decoder_start_token_id
 
     def encode(self, prompts: Tokens) -> dict[str, Tensor]:
-        """What the decoder attends to, for each of the prompts."""
-        distinct = {prompt: at for at, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        """Runs the encoder, once for each distinct prompt, and returns the decoder's keywords for what it attends to.
+
+        The states are [prompts, longest prompt, hidden], and their mask is [prompts, longest prompt].
+        """
+        distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         inputs = self.padded(list(distinct))
         states = self.model.get_encoder()(**inputs).last_hidden_state
-        owners = self.tensor([distinct[tuple(prompt)] for prompt in prompts])
-        return {"encoder_hidden_states": states[owners], "encoder_attention_mask": inputs["attention_mask"][owners]}
+        indices = self.tensor([distinct[tuple(prompt)] for prompt in prompts])
+        return {"encoder_hidden_states": states[indices], "encoder_attention_mask": inputs["attention_mask"][indices]}
 
     def decoder_prompt(self, prompt: Sequence[int]) -> Sequence[int]:
         return [self.start_id]
@@ -29,15 +35,15 @@ class EncoderDecoderNetwork(Network):
         # The start token is attended to even where its id is the padding's, since the mask comes from lengths.
         inputs = self.padded([[self.start_id, *row.response[:-1]] for row in rows])
         states = self.model.get_decoder()(**inputs, **encoded, use_cache=False).last_hidden_state
-        places = [(index, at) for index, row in enumerate(rows) for at in range(len(row.response))]
-        return states[tuple(self.tensor(places).T)]
+        wanted = [(index, position) for index, row in enumerate(rows) for position in range(len(row.response))]
+        return states[tuple(self.tensor(wanted).T)]
 
     @property
     def _head_input_scale(self) -> float:
-        """T5's head has no bias, so scaling its input is scaling its product."""
+        """T5 scales its head's input. The head has no bias, so we can scale its output instead."""
         config = self.model.config
         return config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
 
-    def _own_forward(self, token: int) -> Tensor:
+    def _own_logits(self, token: int) -> Tensor:
         inputs = {"input_ids": self.tensor([[token]]), "decoder_input_ids": self.tensor([[self.start_id]])}
         return self.model(**inputs, use_cache=False).logits

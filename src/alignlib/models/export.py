@@ -19,12 +19,17 @@ logger = logging.getLogger(__name__)
 
 
 class Export:
-    """The starting model, loaded afresh on the CPU with the trained weights put in, so the layout leaves no trace."""
+    """A trained role, ready to be saved. The end of a run makes one, and so does `alignlib export`.
+
+    It loads the starting model afresh, on the CPU and in fp32, and puts the trained weights in. So the saved files are
+    the same under every layout, and hold no trace of quantisation or dropout.
+    """
 
     def __init__(self, spec: ModelSpec, trained: Iterable[tuple[str, torch.Tensor]]) -> None:
-        own = spec.trained
-        assert own
-        plain = replace(own, quantization="none", dropout=0.0, lora=replace(own.lora, dropout=0.0))
+        """`trained` gives each trained weight whole, with its name in the network."""
+        settings = spec.trained
+        assert settings
+        plain = replace(settings, quantization="none", dropout=0.0, lora=replace(settings.lora, dropout=0.0))
         source = ModelSource(spec.source.key, plain)
         source.adopt(spec.source.tokenizer_changes)
         self.spec = replace(spec, source=source, keeps_start=False)
@@ -33,18 +38,20 @@ class Export:
             self.network.get_parameter(name).data = weight
 
     def save_adapter(self, folder: Path) -> None:
+        """Saves the LoRA adapter, with the tokenizer that it was trained with."""
         if self.spec.task == "reward":
             logger.warning("In plain peft, score with the adapter a row at a time, with config.pad_token_id=None.")
         self.network.adapter.save_pretrained(folder, save_embedding_layers=False)
         self.spec.source.tokenizer.save_pretrained(folder)
 
     def save_value_head(self, folder: Path) -> None:
+        """Saves the policy's value head in a new folder."""
         assert self.network.value_head
         folder.mkdir()
         save_file(self.network.value_head.state_dict(), folder / "value_head.safetensors")
 
     def save_model(self, folder: Path) -> None:
-        """Merges any adapter, which cannot be saved afterwards."""
+        """Saves the whole model and its tokenizer. This merges any adapter, so call `save_adapter` first."""
         model = self.network.model
         if self.network.adapter:
             _untie_adapted_embeddings(model)
@@ -61,8 +68,9 @@ class Export:
 
 
 def _untie_adapted_embeddings(model: Any) -> None:
-    """An adapter on one of two tied layers has made them differ, and loading would tie them again."""
+    """Unties the embedding and the head if either is adapted. They then differ, and loading would tie them again."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    # peft's wrappers have submodules, and plain layers have none.
     if head is not None and any(next(layer.children(), None) for layer in (embedding, head)):
         model.config.tie_word_embeddings = False
         plain_head = getattr(head, "original_module", head)
@@ -70,7 +78,10 @@ def _untie_adapted_embeddings(model: Any) -> None:
 
 
 def _saveable(config: Any) -> Any:
-    """transformers loads contradictory generation settings but refuses to save them, which would cost the run."""
+    """The generation config, or only its token ids if its settings contradict each other.
+
+    transformers loads such a config but refuses to save it, which would lose the trained model.
+    """
     try:
         config.validate(strict=True)
     except ValueError:

@@ -1,6 +1,6 @@
-"""Frozen first layers, which a policy shares with its reference in memory and in compute."""
+"""`frozen_layers`: a frozen bottom of the model, which the policy and its reference share in memory and in compute."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,79 +9,97 @@ from torch import nn
 
 from alignlib.core.batch import Batch
 from alignlib.models.blocks import blocks_of
+from alignlib.models.forwards import Forward, Stage, wrapped_forward
 
-MOST_REMEMBERED = 32  # micro-batches, which bounds the memory whatever the size of a batch
+MOST_REMEMBERED = 32  # micro-batches whose frozen outputs are kept, which bounds the memory for any size of batch
 
-Stacks = Sequence[Sequence[nn.Module]]  # the frozen blocks of any encoder, and of the decoder
+Stacks = Sequence[Sequence[nn.Module]]  # the frozen blocks of the encoder, if there is one, and then of the decoder
 
 
 def freeze_bottom(model: Any, count: int) -> Stacks:
-    """Freezes all that runs before block `count`, and so a head that is tied to the embeddings."""
-    whole = [model.get_encoder()] if model.config.is_encoder_decoder else []
-    decoder = model.get_decoder() if whole else model
-    stacks = [*map(blocks_of, whole), blocks_of(decoder)[:count]]
-    inputs = [  # OPT-350M widens its embeddings with a layer
-        module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Embedding) or name.endswith(".project_in")
-    ]
-    for module in (*whole, *stacks[-1], *inputs):
-        module.requires_grad_(False)
+    """Freezes the embeddings, any encoder and the decoder's first `count` blocks, and returns the frozen blocks.
+
+    A head that is tied to the embeddings is frozen with them.
+    """
+    if model.config.is_encoder_decoder:
+        model.get_encoder().requires_grad_(False)
+        stacks = [blocks_of(model.get_encoder()), blocks_of(model.get_decoder())[:count]]
+    else:
+        stacks = [blocks_of(model)[:count]]
+    for block in stacks[-1]:
+        block.requires_grad_(False)
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding) or name.endswith(".project_in"):  # OPT-350M widens its embeddings
+            module.requires_grad_(False)
     if (head := model.get_output_embeddings()) and not head.weight.requires_grad:
-        head.requires_grad_(False)
+        head.requires_grad_(False)  # its bias too
     return stacks
 
 
 class StartingTop(nn.Module):
-    """The trained layers as they started. In their places they make the model its own reference."""
+    """A frozen copy of a model's trained layers, as they were at the start. `load_network` makes it.
+
+    With these swapped in, the model is its own reference, and the frozen bottom exists only once.
+    """
 
     def __init__(self, model: nn.Module, twin: nn.Module, bottom: Stacks) -> None:
+        """`twin` is a second load of the model, of which only the layers that `model` trains are kept."""
         super().__init__()
-        self._places = list(_trained_modules(model, ""))
-        self.layers = nn.ModuleList(twin.get_submodule(path).requires_grad_(False) for path in self._places)
+        self._paths = list(_trained_modules(model))
+        self.layers = nn.ModuleList(twin.get_submodule(path).requires_grad_(False) for path in self._paths)
         self._stacks = bottom
         self._batch = Batch([])
-        self._outputs: dict[int, dict[int, Any]] = {}  # by micro-batch and stack
+        self._outputs: dict[int, dict[int, Any]] = {}  # of `_batch`, by micro-batch and then by stack
 
     @contextmanager
     def in_place(self, model: nn.Module) -> Iterator[None]:
-        with ExitStack() as stack:
-            for path, layer in zip(self._places, self.layers, strict=True):
-                stack.callback(model.set_submodule, path, model.get_submodule(path))
+        """Swaps the starting layers into `model` for the length of a block."""
+        with ExitStack() as restore:
+            for path, layer in zip(self._paths, self.layers, strict=True):
+                restore.callback(model.set_submodule, path, model.get_submodule(path))
                 model.set_submodule(path, layer)
             yield
 
     @contextmanager
     def remembering(self, batch: Batch, position: int) -> Iterator[None]:
-        """The frozen blocks run once for a micro-batch, until another batch comes.
+        """Wraps a forward pass over micro-batch number `position` of `batch`.
 
-        Only the whole batch and the position decide, so ranks that gather shards together all skip the same blocks.
+        The first such pass keeps the output of the frozen blocks, and later ones skip them, until another batch comes.
+        Only the whole batch and the position decide that, so ranks that gather shards together skip the same blocks.
         """
         if (batch.rows, batch.group) != (self._batch.rows, self._batch.group):
             self._batch, self._outputs = Batch(batch.rows, group=batch.group), {}
         if position >= MOST_REMEMBERED:
             yield
             return
-        known = self._outputs.setdefault(position, {})
-
-        def recall(number: int, last: bool, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-            if number in known:
-                return known[number]
-            output = forward(*arguments, **options)
-            return known.setdefault(number, output) if last else output
-
-        with ExitStack() as stack:
-            for number, blocks in enumerate(self._stacks):
+        outputs = self._outputs.setdefault(position, {})
+        with ExitStack() as wrappers:
+            for stack, blocks in enumerate(self._stacks):
                 for block in blocks:
-                    stack.callback(setattr, block, "forward", block.forward)
-                    block.forward = partial(recall, number, block is blocks[-1], block.forward)
+                    wrapper = partial(_recalling, outputs, stack, block is blocks[-1])
+                    wrappers.enter_context(wrapped_forward(block, Stage.REMEMBER, wrapper))
             yield
 
 
-def _trained_modules(module: nn.Module, prefix: str) -> Iterator[str]:
+def _recalling(outputs: dict[int, Any], stack: int, is_last: bool, forward: Forward) -> Forward:
+    """A frozen block's forward. Once the output of its stack is known, every block of the stack returns that."""
+
+    def recall(*arguments: Any, **options: Any) -> Any:
+        if stack in outputs:
+            return outputs[stack]
+        output = forward(*arguments, **options)
+        if is_last:
+            outputs[stack] = output
+        return output
+
+    return recall
+
+
+def _trained_modules(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """The paths of the largest submodules whose weights are all trained."""
     for name, child in module.named_children():
-        trained = {weight.requires_grad for weight in child.parameters()}
-        if trained == {True}:
+        trained = [weight.requires_grad for weight in child.parameters()]
+        if trained and all(trained):
             yield prefix + name
-        elif True in trained:
+        elif any(trained):
             yield from _trained_modules(child, f"{prefix}{name}.")

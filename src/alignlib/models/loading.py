@@ -1,4 +1,4 @@
-"""From a model's source to a network with the head that its role needs."""
+"""Loading a model's weights into a `Network`, with the head that its role needs."""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -10,28 +10,36 @@ import transformers
 from torch import nn
 
 from alignlib.core.errors import UserError
-from alignlib.models.blocks import checkpoint_blocks, fuse_activations, trim_last_block
+from alignlib.models.blocks import checkpoint_blocks, trim_last_block
 from alignlib.models.encoder_decoder import EncoderDecoderNetwork
 from alignlib.models.frozen_layers import StartingTop, freeze_bottom
+from alignlib.models.kernels.activations import fuse_activations
 from alignlib.models.kernels.attention import IMPLEMENTATION
 from alignlib.models.network import Network, Writable
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
 from alignlib.models.vocabulary import add_embeddings, check_embeddings_learn
 
-# A critic scores every token and a reward model in training the last one. Either may start with no score head.
-# A classifier must bring its own.
+# The head that a role needs. Checkpoints hold these names.
+#   lm              a language model
+#   lm-with-values  a language model with a new value head beside its own
+#   critic          a score for every token; the score head is new if the checkpoint has none
+#   reward          a reward model in training, with a score for the last token; its head too may be new
+#   classifier      a trained classifier or reward model, which must have its head
 Task = Literal["lm", "lm-with-values", "critic", "reward", "classifier"]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that decides which weights a network has, and which of them are trained."""
+    """All that decides which weights a role's network has, and which of them are trained.
+
+    The run's plan makes one for each role before any weights load, and an engine passes it to `load_network`.
+    """
 
     source: ModelSource
     task: Task
-    seed: int = 0  # of a fresh adapter or head
-    whole_weights_for: str | None = None  # the setting of an optimizer that cannot work on shards
+    seed: int = 0  # for the initial weights of a new adapter or head
+    whole_weights_for: str | None = None  # the setting that chose an optimizer which cannot work on shards, if any
     keeps_start: bool = False  # it holds a copy of the layers above its frozen ones, and so is its own reference
     frozen: bool = False  # a trained role in a job that only runs it
     # For a trained role in a job that only runs it: the trained weights as they now are, by name.
@@ -39,6 +47,7 @@ class ModelSpec:
 
     @property
     def generates(self) -> bool:
+        """Whether the network has a language-model head."""
         return self.task in ("lm", "lm-with-values")
 
     @property
@@ -47,33 +56,29 @@ class ModelSpec:
 
     @property
     def trained(self) -> TrainedModelSettings | None:
+        """The role's settings if the run trains it, though maybe not in this job. Otherwise None."""
         settings = self.source.settings
         return settings if isinstance(settings, TrainedModelSettings) else None
 
     @property
     def learns(self) -> bool:
-        return bool(self.trained and not (self.frozen or self.frozen_at))
+        """Whether this job updates the role's weights."""
+        return self.trained is not None and not (self.frozen or self.frozen_at)
 
 
 def load_network(
     spec: ModelSpec, dtype: torch.dtype, device: torch.device, writable: Writable = nullcontext
 ) -> Network:
-    """The network is on the CPU unless it is quantised, which happens on `device`, or an engine has sharded it."""
+    """Loads a role's network, to compute on `device`.
+
+    The engine moves it there. Its weights are on the CPU at first, unless they are quantised, which happens on the
+    device, or sharded as they load, in which case the engine passes `writable`.
+    """
     source, trained = spec.source, spec.trained
-    model, new = _load_model(spec, dtype, device)
-    with writable(new):
-        for weight in new:
-            nn.init.zeros_(weight)
-            if spec.task == "reward" and weight.dim() == 2:  # at zero, no gradient would reach the rest
-                drawn = torch.randn(weight.shape, generator=torch.Generator().manual_seed(spec.seed))
-                weight.data.copy_(drawn / weight.shape[1])
-    pad_id = source.tokenizer.pad_token_id or 0
+    model, new_weights = _load_model(spec, dtype, device)
+    _initialise_score_head(new_weights, spec, writable)
     add_embeddings(model, source.new_tokens, writable)
-    value_head = None
-    if spec.task == "lm-with-values":
-        value_head = nn.Linear(model.get_output_embeddings().in_features, 1, dtype=dtype)
-        for weight in value_head.parameters():
-            nn.init.zeros_(weight)
+    value_head = _new_value_head(model, dtype) if spec.task == "lm-with-values" else None
     adapter = None
     if source.settings.adapter or (trained and trained.uses_lora):
         from alignlib.models.lora import add_adapter  # peft is slow to import
@@ -85,36 +90,44 @@ def load_network(
     if trained and trained.frozen_layers:
         bottom = freeze_bottom(model, trained.frozen_layers)
         if spec.keeps_start:
-            twin = _load_model(spec, dtype, device)[0]  # shards cannot be copied
+            twin, _ = _load_model(spec, dtype, device)  # loaded again, since shards cannot be copied
             start = StartingTop(model, twin, bottom)
-    for each in filter(None, (model, start)):
-        fuse_activations(each)
+            fuse_activations(start)
+    fuse_activations(model)
     if spec.packs:
         trim_last_block(model)
         # GPT-2 looks for padding in every pass, which makes the host wait for the GPU. Packed rows have none.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     if trained and trained.gradient_checkpointing:
         checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
-    kind = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network
-    network = kind(model, pad_id, value_head, adapter, start, device)
+    network_class = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network
+    pad_id = source.tokenizer.pad_token_id or 0
+    network = network_class(model, source.architecture, pad_id, value_head, adapter, start, device)
     for name, whole in spec.frozen_at() if spec.frozen_at else ():
         with writable([parameter := network.get_parameter(name)]):
             parameter.data.copy_(whole)
     return network if spec.learns else network.requires_grad_(False)
 
 
+def stop_tokens(source: ModelSource, network: Network) -> list[int]:
+    """The ids that end a response: the tokenizer's EOS, the template's end of a reply, and the model's own EOS ids."""
+    declared = network.model.generation_config.eos_token_id
+    candidates = [source.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+    if source.tokenizer_changes.stop_token:
+        candidates.append(source.tokenizer.convert_tokens_to_ids(source.tokenizer_changes.stop_token))
+    return sorted({token for token in candidates if token is not None})
+
+
 def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[nn.Parameter]]:
-    """Also returns the weights of a score head that the checkpoint did not have."""
+    """Returns transformers' model, and the weights of its score head if the checkpoint did not have them."""
     source = spec.source
     # On a GPU, transformers would by default download kernels from the hub and run them, and fail when offline.
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True, "use_kernels": False}
     if spec.packs:
         options["attn_implementation"] = IMPLEMENTATION
     if source.settings.quantization != "none":
-        options |= {
-            "quantization_config": _quantization(source.settings.quantization, dtype),
-            "device_map": {"": device},
-        }
+        options["quantization_config"] = _quantization(source.settings.quantization, dtype)
+        options["device_map"] = {"": device}
     if spec.trained and spec.trained.drops_out:
         options |= dict.fromkeys(source.dropout_keys, spec.trained.dropout)
     if spec.generates:
@@ -123,23 +136,45 @@ def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tu
         options["num_labels"] = source.labels or 1
         model, report = source.load(transformers.AutoModelForSequenceClassification, "weights", **options)
     for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):  # that kernel repacks the weights, and has no gradient
+        # This CPU kernel of bitsandbytes repacks the weights, and has no gradient.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+    return model, _new_score_weights(model, set(report["missing_keys"]), spec)
 
-    missing = set(report["missing_keys"])
+
+def _new_score_weights(model: Any, missing: set[str], spec: ModelSpec) -> list[nn.Parameter]:
+    """The weights of a new score head. Any other weight that is `missing` from the checkpoint is refused."""
+    source = spec.source
     if getattr(model.config, "tie_word_embeddings", False):
-        missing -= set(model.all_tied_weights_keys)
+        missing = missing - set(model.all_tied_weights_keys)
     learns_to_score = spec.task in ("critic", "reward")
     if learns_to_score and not hasattr(model, "score"):
         raise UserError(f"{source.key}.path: {source.path} has no head that scores each token. Choose another model.")
-    may_be_new = learns_to_score or source.adapter_labels
-    new = {name for name in missing if name.startswith("score.") and may_be_new}
+    head_may_be_new = learns_to_score or source.adapter_labels  # an adapter may bring the head
+    new = {name for name in missing if name.startswith("score.") and head_may_be_new}
     if missing - new:
         raise UserError(
             f"{source.key}.path: {source.path} has no weights for {', '.join(sorted(missing - new)[:4])}, which would "
             f"be random. Choose a checkpoint that was saved as a {type(model).__name__}."
         )
-    return model, [model.get_parameter(name) for name in sorted(new)]
+    return [model.get_parameter(name) for name in sorted(new)]
+
+
+def _initialise_score_head(weights: list[nn.Parameter], spec: ModelSpec, writable: Writable) -> None:
+    """A critic's new head is zero. A reward model's is small and random, so that a gradient reaches the trunk."""
+    with writable(weights):
+        for weight in weights:
+            nn.init.zeros_(weight)
+            if spec.task == "reward" and weight.dim() == 2:
+                drawn = torch.randn(weight.shape, generator=torch.Generator().manual_seed(spec.seed))
+                weight.data.copy_(drawn / weight.shape[1])
+
+
+def _new_value_head(model: Any, dtype: torch.dtype) -> nn.Linear:
+    head = nn.Linear(model.get_output_embeddings().in_features, 1, dtype=dtype)
+    for weight in head.parameters():
+        nn.init.zeros_(weight)
+    return head
 
 
 def _quantization(kind: str, dtype: torch.dtype) -> Any:
@@ -149,12 +184,3 @@ def _quantization(kind: str, dtype: torch.dtype) -> Any:
         )
     # Outlier columns are picked per batch, which would make a row's result depend on its neighbours.
     return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
-
-
-def stop_tokens(source: ModelSource, network: Network) -> list[int]:
-    """The tokenizer's EOS, the template's end of a reply, and the model's own end-of-turn tokens."""
-    declared = network.model.generation_config.eos_token_id
-    candidates = [source.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-    if source.tokenizer_changes.stop_token:
-        candidates.append(source.tokenizer.convert_tokens_to_ids(source.tokenizer_changes.stop_token))
-    return sorted({token for token in candidates if token is not None})

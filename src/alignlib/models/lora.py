@@ -1,4 +1,4 @@
-"""LoRA through peft, which changes the model in place."""
+"""Adding a new or a saved LoRA adapter to a model, through peft."""
 
 from typing import Any
 
@@ -12,14 +12,13 @@ from alignlib.models.source import ModelSource
 
 
 def add_adapter(model: Any, source: ModelSource, generates: bool, seed: int, writable: Writable) -> Any:
-    """Returns peft's wrapper. Afterwards only the adapter's weights require a gradient."""
+    """Changes the model in place, and returns peft's wrapper. Afterwards only the adapter's weights are trained."""
     settings = source.settings
     key = f"{source.key}.adapter" if settings.adapter else f"{source.key}.lora"
     try:
         config = _saved_config(settings.adapter) if settings.adapter else _fresh_config(settings)
         config.lora_dropout = settings.lora.dropout if isinstance(settings, TrainedModelSettings) else 0.0
-        language = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-        config.task_type = language if generates else "SEQ_CLS"  # which trains a score head too
+        config.task_type = _task_type(model, generates)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # the same start on every rank and layout
             wrapper = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
@@ -34,6 +33,12 @@ def add_adapter(model: Any, source: ModelSource, generates: bool, seed: int, wri
     return wrapper
 
 
+def _task_type(model: Any, generates: bool) -> str:
+    if not generates:
+        return "SEQ_CLS"  # peft then trains the score head too
+    return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+
+
 def _fresh_config(settings: Any) -> Any:
     assert isinstance(settings, TrainedModelSettings)
     lora = settings.lora
@@ -41,7 +46,7 @@ def _fresh_config(settings: Any) -> Any:
     return peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or lora.rank,
-        # peft reads a string as a pattern for the whole name, where a user means one module.
+        # peft reads a string as a regex for the whole path, but by a plain name a user means one kind of module.
         target_modules=[targets] if isinstance(targets, str) and targets.isidentifier() else targets,
         modules_to_save=list(lora.modules_to_save) or None,
     )
@@ -57,7 +62,7 @@ def _saved_config(folder: str) -> Any:
 
 def _load_weights(wrapper: Any, folder: str, writable: Writable) -> None:
     trained = {name: weight for name, weight in wrapper.named_parameters() if weight.requires_grad}
-    # An adapter may bring the embeddings along.
+    # A saved adapter may include the embeddings.
     layers = filter(None, (wrapper.get_input_embeddings(), wrapper.get_output_embeddings()))
     embeddings = [weight for layer in layers for weight in layer.parameters()]
     with writable(list(dict.fromkeys([*trained.values(), *embeddings]))):
@@ -67,11 +72,13 @@ def _load_weights(wrapper: Any, folder: str, writable: Writable) -> None:
 
 
 def _check_names(model: Any, source: ModelSource) -> None:
-    """peft is content when one name of a list matches, so a misspelt one would go untrained."""
+    """Refuses a module name that matches nothing. peft accepts a list if any name in it matches."""
     assert isinstance(source.settings, TrainedModelSettings)
     modules = [f".{name}" for name, _ in model.named_modules()]
     for key in ("target_modules", "modules_to_save"):
         names = getattr(source.settings.lora, key)
-        for name in names if isinstance(names, list) else ():
+        if not isinstance(names, list):
+            continue
+        for name in names:
             if not any(module.endswith(f".{name}") for module in modules):
                 raise UserError(f"{source.key}.lora.{key}: {source.path} has no module called {name}.")

@@ -1,4 +1,4 @@
-"""Tokens that a run adds to a model's vocabulary."""
+"""Embeddings for the tokens that a run adds to a model's vocabulary."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -11,7 +11,10 @@ PAD = "<|pad|>"
 
 
 def add_embeddings(model: Any, new_tokens: range, writable: Writable) -> None:
-    """Each starts as the mean of the others, which needs no random numbers and is never a likely prediction."""
+    """Gives each new token a row in the embedding and in the head, and grows those layers if they are too small.
+
+    A new row starts as the mean of the old ones, which needs no random numbers and is never a likely prediction.
+    """
     if not new_tokens:
         return
     if new_tokens.stop > model.config.get_text_config().vocab_size:
@@ -23,6 +26,7 @@ def add_embeddings(model: Any, new_tokens: range, writable: Writable) -> None:
 
 
 def check_embeddings_learn(model: Any, source: ModelSource) -> None:
+    """Refuses an adapter that would leave the embeddings of new tokens untrained."""
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     if source.new_tokens and not all(any(weight.requires_grad for weight in each.parameters()) for each in layers):
         names = [
@@ -36,15 +40,19 @@ def check_embeddings_learn(model: Any, source: ModelSource) -> None:
 
 
 def separate_padding(model: Any, tokenizer: Any, stops: set[str | None]) -> None:
-    """transformers scores a row at its last token that is not padding, so padding must not be how a row ends."""
+    """Gives an exported reward model a padding token that is none of the `stops`, the tokens that may end a row.
+
+    transformers scores a row at its last token that is not padding, and we trained the score at the very last one.
+    """
     if tokenizer.pad_token is None or tokenizer.pad_token in stops:
         first = len(tokenizer)
         tokenizer.add_special_tokens({"pad_token": PAD})
         add_embeddings(model, range(first, len(tokenizer)), nullcontext)
     model.config.pad_token_id = tokenizer.pad_token_id
-    tokenizer.padding_side = "right"  # on the left it would move the positions of GPT-2 and its like
+    tokenizer.padding_side = "right"  # left padding would shift absolute positions, such as GPT-2's
 
 
 def _vocabulary_weights(model: Any) -> list[Any]:
+    """The weights that have a row for each token. A tied weight is listed once."""
     layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     return list(dict.fromkeys(weight for layer in layers for weight in layer.parameters()))

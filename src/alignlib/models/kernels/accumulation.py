@@ -1,7 +1,7 @@
-"""Adding to the gradient of the vocabulary's weights in place.
+"""Adding in place to the gradients of the embedding and the output head, on a CPU.
 
-Autograd would make a new matrix of that size for the head and another for the embedding in each micro-batch, and on
-a CPU fresh memory is slow.
+Autograd would allocate a [vocabulary, hidden] matrix for the head and another for the embedding in each micro-batch,
+and on a CPU fresh memory is slow.
 """
 
 from collections.abc import Iterator
@@ -12,31 +12,43 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_allowed: list[bool] = []
+from alignlib.models.forwards import Forward, Stage, wrap_forward
+
+_open_contexts = 0  # of `in_place`
 
 
 @contextmanager
 def in_place() -> Iterator[None]:
-    """Around a backward pass whose gradients no hook waits for."""
-    _allowed.append(True)
+    """Lets the backward passes inside it add straight to `weight.grad`.
+
+    Autograd then never sees those gradients, so this does not suit an engine whose hooks wait for them, as ZeRO's do.
+    """
+    global _open_contexts
+    _open_contexts += 1
     try:
         yield
     finally:
-        _allowed.pop()
+        _open_contexts -= 1
 
 
 def own_gradient(weight: Tensor | None) -> Tensor | None:
-    """The tensor to add to, where that is allowed."""
-    return weight.grad if _allowed and weight is not None and weight.is_leaf and weight.is_cpu else None
+    """`weight.grad`, if it exists and may now be added to in place. Otherwise None."""
+    if _open_contexts and weight is not None and weight.is_leaf and weight.is_cpu:
+        return weight.grad
+    return None
 
 
 def blank_gradient(weight: Any) -> Tensor:
+    """fp32 zeros in the weight's shape. It reuses the buffer that `hand_over` last left with the weight."""
     spare = vars(weight).pop("spare_gradient", None)
     return torch.zeros_like(weight, dtype=torch.float32) if spare is None else spare.zero_()
 
 
-def handed_over(weight: Any, gradient: Tensor, factor: Tensor) -> Tensor | None:
-    """What to give autograd for `factor` times a gradient from `blank_gradient`."""
+def hand_over(weight: Any, gradient: Tensor, factor: Tensor) -> Tensor | None:
+    """Delivers `factor * gradient`, where `gradient` came from `blank_gradient`.
+
+    Returns what to give autograd: that product, or None if it has been added in place.
+    """
     if (own := own_gradient(weight)) is None:
         return gradient.mul_(factor)
     own.add_(gradient, alpha=factor.item())
@@ -45,26 +57,34 @@ def handed_over(weight: Any, gradient: Tensor, factor: Tensor) -> Tensor | None:
 
 
 def accumulate_embeddings(model: nn.Module) -> None:
+    """Makes the model's plain embedding layers add to their gradients in place, inside `in_place`."""
     for layer in model.modules():
         if type(layer) is nn.Embedding and layer.max_norm is None:
-            layer.forward = partial(_look_up, layer)  # type: ignore[method-assign]
+            wrap_forward(layer, Stage.KERNEL, partial(_accumulating, layer))
 
 
-def _look_up(layer: nn.Embedding, input: Tensor) -> Tensor:
+def _accumulating(layer: nn.Embedding, plain: Forward) -> Forward:
+    return partial(_look_up, layer, plain)
+
+
+def _look_up(layer: nn.Embedding, plain: Forward, input: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
-        return nn.Embedding.forward(layer, input)
+        return plain(input)
     return _Lookup.apply(layer.weight, input, layer.padding_idx)
 
 
 class _Lookup(torch.autograd.Function):
+    """An embedding lookup whose backward pass touches only the rows that were looked up."""
+
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None) -> Tensor:
-        ctx.weight, ctx.ids, ctx.padding = weight, ids.flatten(), -1 if padding is None else padding
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding_id: int | None) -> Tensor:
+        ctx.weight, ctx.ids = weight, ids.flatten()
+        ctx.padding_id = -1 if padding_id is None else padding_id
         return nn.functional.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        own, trained = own_gradient(ctx.weight), ctx.ids != ctx.padding
+        own, trained = own_gradient(ctx.weight), ctx.ids != ctx.padding_id
         gradient = torch.zeros_like(ctx.weight) if own is None else own
         gradient.index_add_(0, ctx.ids[trained], upstream.flatten(0, -2)[trained])
         return gradient if own is None else None, None, None

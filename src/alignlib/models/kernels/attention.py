@@ -1,7 +1,7 @@
 """Attention over packed rows, plugged into transformers' own model classes through their attention interface.
 
-The forward call takes a `layout` keyword, which transformers hands down to each layer's attention function.
-Queries, keys and values arrive as [1, heads, tokens, size], and the result leaves as [1, tokens, heads, size].
+The model's forward call takes an `attention_pattern` keyword, which transformers hands down to each layer's attention
+function. Only the model types that `architectures.py` marks as packing are loaded with it.
 """
 
 from collections.abc import Sequence
@@ -13,40 +13,42 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-IMPLEMENTATION = "alignlib_packed"
+from alignlib.models.architectures import types_that
 
-# Using the interface does not make a model safe to pack: some mix tokens outside it, or keep their window in a mask
-# that we never build. Each architecture here is tested against its own forward pass; all others run padded.
-PACKABLE = frozenset(
-    {"gpt2", "opt", "gpt_neox", "llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text"}
-    | {"cohere", "granite", "olmo2", "phi", "phi3", "smollm3"}
-)
+IMPLEMENTATION = "alignlib_packed"  # the `attn_implementation` under which transformers knows our function
+
+PACKABLE = frozenset(types_that(lambda architecture: architecture.packs))
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One layer's kind of attention."""
+    """The arithmetic of one layer's attention, made for each call from the options that the layer passes."""
 
-    scaling: float | None
-    window: int | None
-    softcap: float | None
+    scaling: float | None  # of the scores; None is 1 / sqrt(size)
+    window: int | None  # a query sees this many keys, its own included; None is all before it
+    softcap: float | None  # scores become softcap * tanh(score / softcap)
     dropout: float = 0.0
 
     def visible(self, query_positions: Tensor, key_count: int) -> Tensor:
-        """[queries, keys]: which keys a query at each position sees."""
+        """[queries, keys]: whether a query at each of the positions, [queries], sees each key."""
         distance = query_positions[:, None] - torch.arange(key_count, device=query_positions.device)
         return (distance >= 0) & (distance < (self.window or key_count))
 
     def causal(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The queries are those of the last keys."""
+        """Causal attention within one row, whose queries are those of its last tokens. Shapes are as in `masked`."""
         start, length = key.shape[2] - query.shape[2], key.shape[2]
-        plain = not (start or self.softcap) and length <= (self.window or length)
-        mask = None if plain else self.visible(torch.arange(start, length, device=query.device), length)
+        needs_mask = start or self.softcap or length > (self.window or length)
+        mask = self.visible(torch.arange(start, length, device=query.device), length) if needs_mask else None
         return self.masked(query, key, value, mask)
 
     def masked(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """Attention under a boolean mask that broadcasts to [rows, heads, queries, keys]. None is the causal mask.
+
+        `query` and the result are [rows, heads, queries, size]. `key` and `value` are [rows, key heads, keys, size].
+        """
         groups = query.shape[1] // key.shape[1]
-        grouped = {"enable_gqa": True} if groups > 1 else {}  # compiled, the comparison itself is no plain bool
+        # Under torch.compile `groups > 1` is symbolic, and `enable_gqa` takes only a plain bool.
+        grouped = {"enable_gqa": True} if groups > 1 else {}
         if not self.softcap:
             return scaled_dot_product_attention(
                 query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scaling, **grouped
@@ -58,37 +60,45 @@ class Kernel:
         return weights @ value.repeat_interleave(groups, 1)
 
 
-class Layout(Protocol):
-    def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor: ...
+class AttentionPattern(Protocol):
+    """Says which tokens of a forward pass attend to which, and computes that attention for every layer.
+
+    The network makes one for packed rows, and the sampler for each pass that writes to its key-value cache. A pattern
+    may also have `read`, as `Packed` does, and `static = True` if its shapes repeat so that it may be compiled.
+    """
+
+    def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """[1, heads, tokens, size] to [1, tokens, heads, size]. `layer` is transformers' attention module."""
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Rows end to end. Each attends to itself alone, so the cost is the sum of their squares."""
+    """The pattern of rows laid end to end. Each attends only to itself, so the cost is the sum of squared lengths."""
 
-    lengths: Sequence[int]
-    # A row may leave out so many opening tokens, and attend to those of the last row that left out none.
+    lengths: Sequence[int]  # the tokens that each row has in the packed sequence
+    # How many opening tokens each row leaves out. It attends to those of its lender: the last row that left out none.
     borrowed: Sequence[int] = ()
-    read: Tensor | None = None  # the positions whose final states are used, each once; by default all
+    read: Tensor | None = None  # the distinct positions whose final states are used; None is all
 
     def attend(self, layer: torch.nn.Module, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rows = zip(*(states.split(list(self.lengths), dim=2) for states in (query, key, value)), strict=True)
         results = []
-        for (queries, *own), borrowed in zip(rows, self.borrowed or [0] * len(self.lengths), strict=True):
+        for (queries, keys, values), borrowed in zip(rows, self.borrowed or [0] * len(self.lengths), strict=True):
             if not borrowed:
-                lender = seen = own
+                lender_keys, lender_values = keys, values
             else:
-                seen = [torch.cat([lent[:, :, :borrowed], mine], dim=2) for lent, mine in zip(lender, own, strict=True)]
+                keys = torch.cat([lender_keys[:, :, :borrowed], keys], dim=2)
+                values = torch.cat([lender_values[:, :, :borrowed], values], dim=2)
             if queries.shape[2]:
-                results.append(kernel.causal(queries, *seen).transpose(1, 2))
+                results.append(kernel.causal(queries, keys, values).transpose(1, 2))
         return torch.cat(results, dim=1)
 
 
-def _attend(layout: Layout, *arguments: Any) -> Tensor:
-    return layout.attend(*arguments)
+def _attend(pattern: AttentionPattern, *arguments: Any) -> Tensor:
+    return pattern.attend(*arguments)
 
 
-_attend_uncompiled = torch.compiler.disable(_attend)  # loops that follow the rows would be compiled for each batch
+_attend_uncompiled = torch.compiler.disable(_attend)  # a loop over the rows would be compiled again for each batch
 
 
 def _attention(
@@ -98,15 +108,20 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout,
+    attention_pattern: Any = None,
+    layout: Any = None,  # the former name of `attention_pattern`
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    attend = _attend if getattr(layout, "static", False) else _attend_uncompiled
-    return attend(layout, module, Kernel(scaling, sliding_window, softcap, dropout), query, key, value), None
+    """The function that transformers calls in each layer. It returns no attention weights."""
+    if attention_pattern is None:
+        attention_pattern = layout
+    attend = _attend if getattr(attention_pattern, "static", False) else _attend_uncompiled
+    kernel = Kernel(scaling, sliding_window, softcap, dropout)
+    return attend(attention_pattern, module, kernel, query, key, value), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

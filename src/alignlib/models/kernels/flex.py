@@ -1,4 +1,4 @@
-"""Attention over packed rows as one kernel, for a GPU: FlexAttention, with a mask whose empty blocks it skips."""
+"""Attention over packed rows as one GPU kernel: FlexAttention, with a block mask whose empty blocks it skips."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from alignlib.models.kernels.attention import Kernel, Packed
 from alignlib.models.kernels.self_check import agrees
 
-BLOCK = 128
+BLOCK = 128  # tokens on each side of a block of the mask
 FEWEST_TOKENS = 128  # below this torch would compile another kernel, and the loop over rows is short
 MOST_COMPILATIONS = 64  # each role, window and gradient mode needs its own; torch gives up after 8
 
@@ -25,7 +25,8 @@ def _compiled() -> Callable[..., Any]:
 
 
 def block_mask(rows: Packed, window: int | None, device: torch.device) -> BlockMask:
-    """A token sees a span of its own row, and a span of the row that lends it a prompt."""
+    """The mask of packed rows, [tokens, tokens]. A token sees a span of its own row, and a span of its lender's."""
+    # For each token: the first key that it sees in its own row, and the start and end of those in its lender's.
     spans: list[tuple[int, int, int]] = []
     borrowed = rows.borrowed or [0] * len(rows.lengths)
     for start, length, count in zip(itertools.accumulate([0, *rows.lengths]), rows.lengths, borrowed, strict=False):
@@ -39,8 +40,9 @@ def block_mask(rows: Packed, window: int | None, device: torch.device) -> BlockM
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return ((own[query] <= key) & (key <= query)) | ((lent[query] <= key) & (key < lent_end[query]))
 
-    # By blocks, since torch's own way passes through a matrix of all pairs of tokens.
+    # We list the blocks ourselves, since `create_block_mask` would build a matrix of all pairs of tokens.
     touched = torch.zeros([math.ceil(len(spans) / BLOCK)] * 2, dtype=torch.int32)
+    # Each range is a block of queries, with the first and last block of keys that one of them sees.
     ranges = {(at // BLOCK, span[0] // BLOCK, at // BLOCK) for at, span in enumerate(spans)}
     ranges |= {(at // BLOCK, a // BLOCK, (b - 1) // BLOCK) for at, (_, a, b) in enumerate(spans) if a < b}
     for block, first, last in ranges:
@@ -54,7 +56,9 @@ def block_mask(rows: Packed, window: int | None, device: torch.device) -> BlockM
 
 @dataclass(frozen=True)
 class Flex(Packed):
-    masks: dict[int | None, BlockMask] = field(default_factory=dict)  # by window, for all layers
+    """The pattern of `Packed`, computed by FlexAttention. It falls back on the loop for dropout and for few tokens."""
+
+    masks: dict[int | None, BlockMask] = field(default_factory=dict)  # by window, shared by all layers
 
     def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if kernel.dropout or query.shape[2] < FEWEST_TOKENS:
@@ -75,7 +79,7 @@ class Flex(Packed):
 
 @dataclass
 class Survey:
-    """The layout of one token, which notes the kinds of attention in a model."""
+    """An attention pattern for a single token, which records the kinds of attention that a model's layers use."""
 
     kinds: set[tuple[Any, ...]] = field(default_factory=set)
 
@@ -84,6 +88,7 @@ class Survey:
         return Packed([1]).attend(layer, kernel, query, key, value)
 
     def flex_works(self, learns: bool) -> bool:
+        """Whether `Flex` passes its self-check for every recorded kind, with gradients too if the model `learns`."""
         return all(_works(*kind, learns) for kind in self.kinds)
 
 
@@ -91,7 +96,9 @@ class Survey:
 def _works(
     kernel: Kernel, heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device, learns: bool
 ) -> bool:
-    def results(kind: type[Packed]) -> list[Tensor]:
+    """Compares `Flex` with `Packed` on random rows, one of which borrows a prompt."""
+
+    def results(pattern: type[Packed]) -> list[Tensor]:
         found, generator = [], torch.Generator().manual_seed(0)
         for lengths in ([150, 40, 3], [70, 131, 200]):  # torch compiles again for the second length it meets
             query, key, value, upstream = (
@@ -99,7 +106,7 @@ def _works(
                 for count in (heads, key_heads, key_heads, heads)
             )
             inputs = [each.transpose(1, 2) for each in (query, key, value)]
-            result = kind(lengths, [0, 50, 0]).attend(None, kernel, *inputs)  # type: ignore[arg-type]
+            result = pattern(lengths, [0, 50, 0]).attend(None, kernel, *inputs)  # type: ignore[arg-type]
             found += [result, *(torch.autograd.grad(result, inputs, upstream) if learns else ())]
         return found
 

@@ -1,4 +1,7 @@
-"""Matrix products through oneDNN, which on AMD processors is up to three times as fast as torch's default in fp32."""
+"""Matrix products through oneDNN, which on AMD processors is up to three times as fast as torch's default in fp32.
+
+The choice between the two follows from the processor and the shapes, never from timing, so that a run repeats exactly.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,45 +13,58 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-SMALLEST = 2**16  # weights in a matrix; below this, building a kernel for each shape costs more than it saves
-MOST_PACKED = 2**30  # bytes
-FEW_ROWS = 64
-HEAD_SIZED = 2**24
+from alignlib.models.forwards import Forward, Stage, wrap_forward
 
-# The operators that torch.compile emits. The public `to_mkldnn` copies each input and output, and cannot pack.
+SMALLEST = 2**16  # elements in a matrix; below this, building a kernel for each shape costs more than it saves
+MOST_PACKED = 2**30  # bytes of packed copies of weights
+FEW_ROWS = 64  # up to this many rows, as in decoding, a product's time goes into reading the weight
+HEAD_SIZED = 2**24  # elements in a weight as large as an output head
+
+# These private operators are the ones that torch.compile emits.
+# The public `to_mkldnn` copies each input and output, and cannot pack.
 _ONEDNN = torch.ops.mkldnn
 _AVAILABLE = hasattr(_ONEDNN, "_linear_pointwise") and hasattr(_ONEDNN, "_reorder_linear_weight")
-# Without AVX-512 it has a fast kernel only for operands that are packed or lie row by row.
+# Without AVX-512, oneDNN has a fast kernel only for operands that are packed or contiguous.
 _ANY_STRIDES = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_packed: list[dict[Any, Tensor]] = []  # by the weight's address and shape, while packing is on
+_packed: list[dict[Any, Tensor]] = []  # for each open `packing`, the packed weights by their address and shape
 
 
-def _suits(weight: Tensor) -> bool:
-    on_cpu = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST
-    return on_cpu and _AVAILABLE and bool(torch.backends.mkldnn.enabled)
+def _suits(matrix: Tensor) -> bool:
+    """Whether oneDNN is available, and worth using for a product with this matrix."""
+    worthwhile = matrix.is_cpu and matrix.dtype == torch.float32 and matrix.numel() >= SMALLEST
+    return worthwhile and _AVAILABLE and bool(torch.backends.mkldnn.enabled)
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """inputs @ weight.T + bias, with no gradient."""
+    """`inputs @ weight.T + bias`: [..., in], [out, in] and [out] to [..., out]. It has no gradient."""
     if not (_suits(weight) or _suits(inputs)) or not inputs.numel():
         return linear(inputs, weight, bias)
     rows = inputs.numel() // inputs.shape[-1]
     if rows <= FEW_ROWS and weight.numel() >= HEAD_SIZED and inputs.dim() == 2 and bias is None and not _ANY_STRIDES:
-        return _ONEDNN._linear_pointwise(weight, inputs, None, "none", [], "").T.contiguous()  # streams the weight
+        # With the operands swapped, the large weight is streamed through once and never rearranged.
+        return _ONEDNN._linear_pointwise(weight, inputs, None, "none", [], "").T.contiguous()
     if _packed and rows <= FEW_ROWS:
-        known, key = _packed[-1], (weight.data_ptr(), weight.shape, weight.stride())
-        if key not in known:
-            fits = 4 * sum(each.numel() for each in (*known.values(), weight)) <= MOST_PACKED
-            known[key] = _ONEDNN._reorder_linear_weight(weight, rows) if fits else weight
-        weight = known[key]
+        weight = _packed_copy(weight, rows)
     elif rows > FEW_ROWS and not (_ANY_STRIDES or (inputs.is_contiguous() and weight.is_contiguous())):
         return linear(inputs, weight, bias)
     return _ONEDNN._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
+def _packed_copy(weight: Tensor, rows: int) -> Tensor:
+    """The weight in oneDNN's own memory order, or as it is once the copies have used up `MOST_PACKED`."""
+    known, key = _packed[-1], (weight.data_ptr(), weight.shape, weight.stride())
+    if key not in known:
+        fits = 4 * sum(each.numel() for each in (*known.values(), weight)) <= MOST_PACKED
+        known[key] = _ONEDNN._reorder_linear_weight(weight, rows) if fits else weight
+    return known[key]
+
+
 @contextmanager
 def packing() -> Iterator[None]:
-    """While no weight changes, each is rearranged for the kernel once. On a few rows that is half of a product."""
+    """Keeps each weight packed in oneDNN's own memory order, for a block in which no weight changes.
+
+    Otherwise every product packs its weight again, which on a few rows takes half of the time.
+    """
     _packed.append({})
     try:
         yield
@@ -57,19 +73,27 @@ def packing() -> Iterator[None]:
 
 
 def use_fast_matmul(model: nn.Module) -> None:
+    """Sends the model's plain linear layers through oneDNN, where their weights suit it."""
     for layer in model.modules():
         if type(layer) in (nn.Linear, Conv1D):
-            layer.forward = partial(_forward, layer, layer.forward)  # type: ignore[method-assign]
+            wrap_forward(layer, Stage.KERNEL, partial(_through_onednn, layer))
 
 
-def _forward(layer: Any, plain: Any, inputs: Tensor) -> Tensor:
+def _through_onednn(layer: nn.Module, plain: Forward) -> Forward:
+    return partial(_forward, layer, plain)
+
+
+def _forward(layer: Any, plain: Forward, inputs: Tensor) -> Tensor:
     if not _suits(layer.weight):
         return plain(inputs)
     return _Linear.apply(inputs, layer.weight, layer.bias, isinstance(layer, Conv1D))
 
 
 class _Linear(torch.autograd.Function):
-    """Saves the weight itself and no view of it, so that ZeRO-3 can take it back until the backward pass."""
+    """A linear layer whose products all go through `product`. GPT-2's `Conv1D` holds its weight `transposed`.
+
+    It saves the weight itself and no view of it, so that ZeRO-3 can release it until the backward pass.
+    """
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
@@ -84,8 +108,8 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             gradients[0] = product(upstream, weight if ctx.transposed else weight.T)
         if ctx.needs_input_grad[1]:
-            sides = flat.T, inputs.flatten(0, -2).T
-            gradients[1] = product(*(sides[::-1] if ctx.transposed else sides))
+            flat_inputs = inputs.flatten(0, -2)
+            gradients[1] = product(flat_inputs.T, flat.T) if ctx.transposed else product(flat.T, flat_inputs.T)
         if ctx.needs_input_grad[2]:
             gradients[2] = flat.sum(0)
         return tuple(gradients)

@@ -1,4 +1,4 @@
-"""A fast path that may never have met this hardware proves itself against the plain one before it is used."""
+"""Checking a fast path against the plain one before it is used, since it may never have run on this hardware."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -14,12 +14,13 @@ Results = Callable[[], Sequence[Tensor]]
 
 
 def agrees(name: str, fast: Results, plain: Results) -> bool:
-    """Warns if not."""
+    """Whether `fast` runs and gives the tensors that `plain` does, up to rounding. If not, it logs a warning."""
     expected = plain()
     try:
-        for mine, theirs in zip(fast(), expected, strict=True):
-            error = ((mine.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=1e-12)).item()
-            if not error <= (1e-3 if theirs.dtype == torch.float32 else 5e-2):
+        for actual, wanted in zip(fast(), expected, strict=True):
+            error = ((actual.float() - wanted.float()).norm() / wanted.float().norm().clamp(min=1e-12)).item()
+            tolerance = 1e-3 if wanted.dtype == torch.float32 else 5e-2
+            if not error <= tolerance:  # a NaN fails too
                 raise ArithmeticError(f"it differs from the plain path by {error:.1%}")
     except Exception as error:
         logger.warning(f"{name} failed its check, so a slower path runs: {first_line(error)}")
