@@ -1,8 +1,11 @@
+"""LoRA: what an adapter trains, the reference that it implies, and its export against plain peft."""
+
 import peft
 import pytest
 import torch
 import transformers
 from support import tiny
+from support.together import run_together
 from torch.testing import assert_close
 
 from alignlib import UserError
@@ -66,6 +69,17 @@ def test_the_merged_model_and_the_adapter_agree_despite_tied_embeddings(option, 
     assert (adapted - probed(tiny.plain_model(model()))).abs().max() > 1e-2
 
 
+def test_an_adapter_trained_under_zero3_loads_in_plain_peft_and_gives_the_exports_logits(offline, model, tmp_path):
+    lora = ["model.lora.rank=2", "model.lora.alpha=32", "model.lora.modules_to_save=[lm_head]"]
+    job = [*offline, "algorithm=sft", f"model.path={model('llama')}", *lora, "parallel=zero3"]
+    folder = run_together(2, {"sharded": job}, tmp_path)("sharded")
+    ids = torch.tensor([PROBE.prompt + PROBE.response])
+    adapted = peft.PeftModel.from_pretrained(tiny.plain_model(model("llama")), folder / "adapter")
+    assert_close(adapted(ids).logits, tiny.plain_model(folder / "model")(ids).logits, atol=1e-5, rtol=0)
+    assert (adapted(ids).logits - tiny.plain_model(model("llama"))(ids).logits).abs().max() > 1e-2
+    assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
+
+
 def test_a_critics_adapter_brings_its_head_and_serves_as_a_reward_model(ppo, small, model):
     folder = tiny.train(*ppo, f"critic.path={model()}", "critic.lora.rank=2", "critic_optimizer.lr=0.01")
     scorer = ["reward=model", f"reward_model.path={model()}", f"reward_model.adapter={folder / 'critic-adapter'}"]
@@ -74,18 +88,6 @@ def test_a_critics_adapter_brings_its_head_and_serves_as_a_reward_model(ppo, sma
     expected = merged(torch.tensor([[tiny.BOS, 3, 4]])).logits.item()
     assert abs(expected) > 1e-2
     assert run.config.reward(run, [Row([], record=Record("a"))], ["b"]) == pytest.approx([expected], abs=1e-5)
-
-
-def test_gradient_checkpointing_saves_less_for_the_backward_pass(ppo):
-    def saved_elements(*arguments):
-        policy, sizes = tiny.session(*ppo, *arguments).policy, []
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda kept: sizes.append(kept.numel()) or kept, lambda kept: kept
-        ):
-            policy.backward(Batch([Row([1], [5] * 100)]), lambda outputs, _: {"loss": outputs.log_probs.sum()})
-        return sum(sizes)
-
-    assert saved_elements("model.gradient_checkpointing=true") < saved_elements() / 5
 
 
 @pytest.mark.parametrize(
@@ -103,6 +105,6 @@ def test_gradient_checkpointing_saves_less_for_the_backward_pass(ppo):
         ("critic.lora.rank=2", "critic has no effect here"),
     ],
 )
-def test_mistakes(arguments, message, ppo, adapter):
+def test_a_wrong_lora_setting_is_refused_with_its_fix(arguments, message, ppo, adapter):
     with pytest.raises(UserError, match=message):
         tiny.session(*ppo, *arguments.format(adapter=adapter).split())

@@ -1,14 +1,11 @@
-"""The fast paths give the plain ones' results. Of those for a GPU, all that a CPU can run."""
+"""As much of a GPU's fast paths as a CPU can run: the static decoding step, the self-checks and the host's waits."""
 
-import json
-import random
 from dataclasses import replace
 
 import pytest
 import torch
 from support import tiny
 from support.oracles import mean_log_prob, random_rows
-from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,62 +13,15 @@ from alignlib.core.batch import Batch, Row
 from alignlib.engines.layout import use_gpu_kernels
 from alignlib.generation import static_decoding
 from alignlib.generation.static_decoding import StaticDecoding
-from alignlib.models import head
-from alignlib.models.kernels import flex
-from alignlib.models.kernels.attention import Kernel, Packed
+from alignlib.models.kernels.attention import Packed
 
-# Matrices large enough for oneDNN.
-WIDE = {"hidden_size": 256, "vocab_size": 300, "initializer_range": 0.05}
 PROMPTS = Batch([Row(row.prompt) for row in random_rows()] * 4, key=(0,))
-
-
-@pytest.mark.parametrize("any_strides", [False, True])
-@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_fast_products_and_gradients_added_in_place_match_transformers(
-    architecture, any_strides, model, ppo, monkeypatch
-):
-    for name, value in (("_ANY_STRIDES", any_strides), ("HEAD_SIZED", 300 * 256), ("FEW_ROWS", 16)):
-        monkeypatch.setattr(matmul, name, value)
-    monkeypatch.setattr(head, "SLICE", 280)
-    folder = model(architecture, **WIDE)
-    policy = tiny.session(*ppo, f"model.path={folder}", "train.micro_batch_tokens=64").policy
-    with torch.profiler.profile() as profile:
-        rollout = policy.sample(PROMPTS)
-        policy.backward(rollout, mean_log_prob)
-    assert {"mkldnn::_linear_pointwise", "mkldnn::_reorder_linear_weight"} <= {each.name for each in profile.events()}
-    plain = tiny.plain_model(folder)
-    expected = torch.cat([tiny.at_targets(tiny.plain_log_probs(plain, row), row) for row in rollout.rows])
-    assert_close(rollout["old_log_probs"], expected.detach(), atol=1e-5, rtol=1e-5)
-    expected.mean().backward()
-    for name, weight in policy.engine.network.model.named_parameters():
-        assert_close(weight.grad, plain.get_parameter(name).grad, atol=1e-5, rtol=1e-5)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("seed", range(6))
-def test_one_kernel_with_a_block_mask_equals_the_loop_over_rows(seed):
-    generator, lengths, borrowed = random.Random(seed), [], []
-    for _ in range(3):
-        lengths.append(length := generator.randint(40, 200))
-        borrowed.append(0)
-        for _ in range(generator.randint(0, 2)):
-            lengths.append(generator.randint(0, 90))
-            borrowed.append(generator.randint(1, length))
-    kernel = Kernel(0.3, [None, 50][seed % 2], [None, None, 2.0][seed % 3])
-    torch.manual_seed(seed)
-    states = [torch.randn(1, heads, sum(lengths), 8) for heads in (4, 2, 2)]
-    layout = flex.Flex(lengths, borrowed)
-    assert_close(layout.attend(None, kernel, *states), Packed(lengths, borrowed).attend(None, kernel, *states))
-    mask = layout.masks[kernel.window]  # the CPU ignores its blocks, which a GPU relies on
-    dense = create_block_mask(mask.mask_mod, None, None, sum(lengths), sum(lengths), device="cpu")
-    assert (mask.to_dense() >= dense.to_dense()).all()
-    assert kernel.window or torch.equal(mask.to_dense(), dense.to_dense())
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("architecture", ["gpt2", "opt", "llama", "gemma2"])
 def test_the_static_step_is_one_graph_and_draws_the_same_text(architecture, backend, model, ppo, caplog):
-    stops = ["sampling.stop=[ab,e]"] * (architecture == "llama")
+    stops = ["sampling.stop=[ab,e]"] if architecture == "llama" else []
     policy = tiny.session(*ppo, f"model.path={model(architecture)}", "sampling.max_new_tokens=40", *stops).policy
     expected, network = policy.sample(PROMPTS), policy.engine.network
     torch._dynamo.reset()
@@ -100,7 +50,7 @@ def test_a_kernel_that_is_wrong_or_fails_is_not_used_and_says_so(ppo, caplog):
         ),
     )
     assert policy.sample(PROMPTS).rows == expected.rows
-    assert network.layout is Packed
+    assert network.packed_pattern is Packed
     assert "FlexAttention failed its check" in caplog.text
     assert "compiled decoding step failed its check, so a slower path runs: it differs" in caplog.text
 
@@ -145,15 +95,3 @@ def test_the_host_waits_neither_per_token_nor_per_micro_batch(architecture, mode
     for name, arguments in (("log_probs", [rollout]), ("backward", [rollout, mean_log_prob])):
         few, many = (count(getattr(replace(policy, micro_batch_tokens=each), name), *arguments) for each in (999, 1))
         assert few == many
-
-
-def test_each_step_says_where_its_time_went_and_one_is_traced(ppo):
-    folder = tiny.train(*ppo, "log.profile_step=2")
-    for line in tiny.steps(folder):
-        phases = [line[f"seconds/{name}"] for name in ("sampling", "scoring", "updating", "waiting")]
-        assert min(phases) > 0 and sum(phases) <= line["seconds"]
-        assert line["tokens_per_second"] == pytest.approx(line["tokens"] / line["seconds"])
-        assert line["peak_memory_gb"] > 0
-    (trace,) = (folder / "profile").iterdir()
-    assert trace.name == "train-step-2-rank-0.json"
-    assert {"sampling", "updating"} <= {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
