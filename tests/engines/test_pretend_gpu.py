@@ -1,0 +1,161 @@
+"""Our CUDA code and DeepSpeed's, on a pretend GPU. docs/gpu-testing.md says what that can and cannot show.
+
+An entry of EXPERIMENTS joins by itself, and a layout with a line in LAYOUTS.
+"""
+
+import sys
+
+import pytest
+from support import experiments, plugins, tiny  # noqa: F401
+from support.experiments import DROPOUT, EXPERIMENTS, SAMPLED, UNSHARDED, assert_same_run
+from support.pretend_gpu_jobs import run_jobs, with_wide_heads
+
+ON_ONE_GPU = [*EXPERIMENTS, *UNSHARDED, *DROPOUT]
+LAYOUTS = {  # on two ranks: the arguments, and the experiments
+    "zero0": ("parallel=zero0", ["ppo-value-head"]),
+    "zero1": ("parallel=zero1 parallel.offload_frozen=true", ["dpo"]),
+    "zero2": ("parallel=zero2", ["kd"]),
+    "zero3": ("parallel=zero3", ["ppo-critic", "dropout"]),
+    "zero2-offload": ("parallel=zero2-offload", ["reward-lora"]),
+    "zero3-offload": ("parallel=zero3-offload", ["sft-chats"]),
+    "tp2": ("parallel=tp2", ["reward-model"]),
+}
+ON_TWO_GPUS = [(layout, name) for layout, (_, names) in LAYOUTS.items() for name in names]
+FP32 = "parallel.precision=fp32"
+SAVING = "checkpoint.every=2"
+THREE_STEPS = "train.max_steps=3"  # so that one follows the checkpoint
+PLANTED = {  # the arguments, and the kinds of fault that they must cause
+    "mixed-devices": ("algorithm=mistaken algorithm.mistake=mixed_devices", {"mixed devices"}),
+    "host-collective": (
+        "algorithm=mistaken algorithm.mistake=host_collective parallel=zero0",
+        {"host tensor in a collective"},
+    ),
+    "download": ("algorithm=mistaken algorithm.mistake=download", {"download"}),
+    "forbidden-wait": ("algorithm=mistaken algorithm.mistake=forbidden_wait", {"wait"}),
+    "narrow-heads": ("algorithm=ppo model.path={narrow}", {"fallback"}),
+    "wait-in-a-graph": ("algorithm=waiting-model", {"wait", "fallback"}),
+}
+
+
+@pytest.fixture(scope="module")
+def arguments(small, offline, model, prompts_file, pairs_file, adapter, tmp_path_factory):
+    """The arguments of an experiment, with heads wide enough for FlexAttention."""
+    sampled, given = [*small, f"data.eval_path={prompts_file}"], [*offline, f"data.eval_path={pairs_file}"]
+    folder = tmp_path_factory.mktemp("experiments")
+    usual = experiments.arguments_of(sampled, given, with_wide_heads(model), adapter, folder)
+    shorter = ["train.max_steps=2", "sampling.max_new_tokens=6"]  # sampling is slow here
+    return lambda name: usual(name) + shorter if name in SAMPLED else usual(name)
+
+
+@pytest.fixture(scope="module")
+def both_kernels(arguments, model):
+    """GRPO on enough tokens for FlexAttention, with shared prompts, a sliding window and capped scores."""
+    gemma = with_wide_heads(model)("gemma2")
+    return [*arguments("grpo"), f"model.path={gemma}", "sampling.max_new_tokens=12", "buffer.mini_batch_size=15", FP32]
+
+
+@pytest.fixture(scope="module")
+def fixed_rows(small, model):
+    """Nothing is sampled, so bf16 and fp32 learn from the same rows."""
+    llama = with_wide_heads(model, key_heads=2)("llama")
+    return [*small, f"model.path={llama}", *tiny.reward("vowels"), "algorithm=fixed-rows"]
+
+
+@pytest.fixture(scope="module")
+def one_gpu(arguments, both_kernels, small, model, tmp_path_factory):
+    jobs = {name: arguments(name) for name in ON_ONE_GPU}
+    jobs["both-kernels"] = both_kernels
+    jobs["zero3"] = [*arguments("ppo-value-head"), "parallel=zero3"]
+    ppo = [*small, f"model.path={with_wide_heads(model)()}", *tiny.reward("vowels")]
+    ppo += ["train.max_steps=1", "sampling.max_new_tokens=3"]
+    for name, (words, _) in PLANTED.items():
+        plugin = f"plugins=[{tiny.SUPPORT / 'pretend_gpu_faults.py'}]"
+        jobs[name] = [*ppo, plugin, *words.format(narrow=model()).split()]
+    return run_jobs(1, jobs, tmp_path_factory.mktemp("one-gpu"))
+
+
+@pytest.fixture(scope="module")
+def two_gpus(arguments, fixed_rows, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-gpus")
+    jobs = {f"{layout}-{name}": [*arguments(name), *LAYOUTS[layout][0].split(), SAVING] for layout, name in ON_TWO_GPUS}
+    jobs["fp32"] = [*arguments("ppo-value-head"), "parallel=zero3", FP32, SAVING, THREE_STEPS]
+    jobs["fp32-resumed"] = [*jobs["fp32"], f"crashed={folder / 'fp32'}:2"]
+    jobs["fixed-rows"] = [*fixed_rows, "parallel=zero2"]
+    return run_jobs(2, jobs, folder)
+
+
+@pytest.fixture(scope="module")
+def slow_grid(arguments, tmp_path_factory):
+    folder, jobs = tmp_path_factory.mktemp("more-gpus"), {}
+    for layout, (words, names) in LAYOUTS.items():
+        jobs[f"{layout}-whole"] = [*arguments(names[0]), *words.split(), SAVING, THREE_STEPS]
+        jobs[f"{layout}-resumed"] = [*jobs[f"{layout}-whole"], f"crashed={folder / f'{layout}-whole'}:2"]
+    jobs |= {name: [*arguments(name), "parallel=zero3"] for name in EXPERIMENTS}
+    return run_jobs(2, jobs, folder)
+
+
+def assert_trained_in_bf16(outcome):
+    folder = outcome.check()
+    assert any((line["grad_norm"] or 0) > 0 for line in tiny.steps(folder))  # it is None in a step with no update
+    assert all(weight.isfinite().all() for weight in tiny.weights(folder).values())
+    assert outcome.counts["matmuls in torch.bfloat16"]
+
+
+@pytest.mark.parametrize("name", [*ON_ONE_GPU, "zero3"])
+def test_an_experiment_trains_in_bf16_on_one_gpu(name, one_gpu):
+    assert_trained_in_bf16(one_gpu[name])
+
+
+@pytest.mark.parametrize(("layout", "name"), ON_TWO_GPUS)
+def test_a_layout_trains_in_bf16_on_two_gpus(layout, name, two_gpus):
+    outcome = two_gpus[f"{layout}-{name}"]
+    assert_trained_in_bf16(outcome)
+    assert outcome.counts["collectives"]
+
+
+def test_flex_attention_and_graphs_in_fp32_train_as_the_cpu_does(one_gpu, both_kernels, tmp_path):
+    outcome = one_gpu["both-kernels"]
+    assert_same_run(outcome.check(), tiny.train(*both_kernels, f"output_dir={tmp_path}"))
+    assert outcome.counts["FlexAttention calls in a model"]
+    assert outcome.counts["graph replays"] > 20  # the self-check takes only a few
+
+
+def test_zero3_in_fp32_on_two_gpus_trains_and_resumes_as_the_cpu_does(two_gpus, arguments, tmp_path):
+    expected = tiny.train(*arguments("ppo-value-head"), "parallel=single", THREE_STEPS, f"output_dir={tmp_path}")
+    assert_same_run(two_gpus["fp32"].check(), expected)
+    assert_same_run(two_gpus["fp32-resumed"].check(), expected)
+
+
+def test_gradients_in_bf16_on_two_gpus_are_near_those_of_the_cpu(two_gpus, fixed_rows, tmp_path):
+    assert_trained_in_bf16(two_gpus["fixed-rows"])
+    folders = two_gpus["fixed-rows"].folder, tiny.train(*fixed_rows, f"output_dir={tmp_path}")
+    actual, expected = ([line["grad_norm"] for line in tiny.steps(folder)] for folder in folders)
+    assert actual == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXPERIMENTS)
+def test_an_experiment_trains_in_bf16_under_zero3(name, slow_grid):
+    assert_trained_in_bf16(slow_grid[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_resumes_in_bf16(layout, slow_grid):
+    assert_same_run(slow_grid[f"{layout}-resumed"].check(), slow_grid[f"{layout}-whole"].check(), tolerance=0)
+
+
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_fault_is_caught(name, one_gpu):
+    outcome = one_gpu[name]
+    assert outcome.kinds_of_fault == PLANTED[name][1], outcome.error
+    with pytest.raises(AssertionError):
+        outcome.check()
+
+
+@pytest.mark.slow
+def test_the_command_fails_on_a_fault_that_its_worker_survives(offline, model, tmp_path):
+    narrow = [*offline, "algorithm=sft", f"model.path={model()}", "train.max_steps=1", f"output_dir={tmp_path}"]
+    result = tiny.command(*narrow, launcher=[sys.executable, tiny.SUPPORT / "pretend_gpu.py"])
+    assert result.returncode == 1 and "Pretend GPU: fallback: FlexAttention" in result.stderr, result.stderr
+    assert tiny.weights(tmp_path)
