@@ -17,44 +17,52 @@ from alignlib.core.registry import registered
 from alignlib.core.trees import Tree, merged
 
 PACKAGE = Path(__file__).parents[2]
-SHIPPED = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"  # in a wheel, or a checkout
-GROUPS = (*COMPONENTS, *ROLES, "parallel", "data")
-STAGE_RESULT = re.compile(r"stage:([\w-]+)(?:/(.+))?")
+# The presets and experiments that come with alignlib: inside the package in a wheel, and at the top of a checkout.
+SHIPPED = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"
+GROUPS = (*COMPONENTS, *ROLES, "parallel", "data")  # the sections for which `SECTION=NAME` picks a preset
+STAGE_RESULT = re.compile(r"stage:([\w-]+)(?:/(.+))?")  # a path to an earlier stage's result: stage:NAME[/FOLDER]
 
 
 @dataclass
 class Experiment:
-    choices: dict[str, str] = field(default_factory=dict)  # group: preset
-    values: Tree = field(default_factory=dict)
-    beneath: Tree = field(default_factory=dict)  # values that a preset picked later may replace
+    """What an experiment file says, together with the files that it builds on. `read_experiment` makes one."""
+
+    choices: dict[str, str] = field(default_factory=dict)  # the preset that is picked for each group
+    values: Tree = field(default_factory=dict)  # they win over the presets
+    beneath: Tree = field(default_factory=dict)  # values set before their group's preset was picked, which wins
     stages: dict[str, "Experiment"] = field(default_factory=dict)
     folders: list[Path] = field(default_factory=list)  # where its files are, the latest first
-    output_dir: Path | None = None  # of stages, if no value says otherwise
+    output_dir: Path | None = None  # the default folder of its stages, and the stem of its sweep's
 
     def overlaid(self, other: "Experiment") -> "Experiment":
+        """This experiment with `other` laid over it. `other` wins, except that the lists of plugins are joined."""
         values, beneath = dict(self.values), dict(self.beneath)
         for group, name in other.choices.items():
             if isinstance(values.get(group, {}), dict):
                 section = merged(beneath.pop(group, {}), values.pop(group, {}))
                 if group in COMPONENTS:
                     section = _carried_over(section, group, self.choices.get(group, name), name)
-                beneath |= {group: section} if section else {}
+                if section:
+                    beneath[group] = section
         plugins = [*values.get("plugins", ()), *other.values.get("plugins", ())]
+        values = merged(values, other.values)
+        if plugins:
+            values["plugins"] = list(dict.fromkeys(plugins))
+        stages = {name: self.stages.get(name, Experiment()).overlaid(each) for name, each in other.stages.items()}
         return Experiment(
-            self.choices | other.choices,
-            merged(values, other.values) | ({"plugins": list(dict.fromkeys(plugins))} if plugins else {}),
-            merged(beneath, other.beneath),
-            self.stages
-            | {name: self.stages.get(name, Experiment()).overlaid(each) for name, each in other.stages.items()},
-            [*other.folders, *self.folders],
-            other.output_dir or self.output_dir,
+            choices=self.choices | other.choices,
+            values=values,
+            beneath=merged(beneath, other.beneath),
+            stages=self.stages | stages,
+            folders=[*other.folders, *self.folders],
+            output_dir=other.output_dir or self.output_dir,
         )
 
 
 def _carried_over(section: Tree, group: str, earlier: str, name: str) -> Tree:
-    """What stays of a component's keys when another is picked."""
+    """The values of a component's section that stay when `name` is picked in place of `earlier`: those it has too."""
     if section.get("name", name) != name and not group.endswith("optimizer"):
-        return {}  # a whole description of the other, as in a run's config.yaml
+        return {}  # the section describes another component in full, as a run's config.yaml does
     component = registered(COMPONENTS[group]).get(name)
     if section.get("name", earlier) == name or not component:
         return section
@@ -62,6 +70,7 @@ def _carried_over(section: Tree, group: str, earlier: str, name: str) -> Tree:
 
 
 def read_experiment(path: Path, within: tuple[Path, ...] = ()) -> Experiment:
+    """Reads an experiment file and those that it builds on. `within` holds the files that led to this one."""
     if path.resolve() in within:
         raise UserError(f"{path} includes itself through `extends` or its defaults list.")
     values, within = load_yaml(path), (*within, path.resolve())
@@ -69,13 +78,15 @@ def read_experiment(path: Path, within: tuple[Path, ...] = ()) -> Experiment:
     home = Path() if path.is_relative_to(SHIPPED) else path.parent
     if isinstance(folder := values.get("output_dir"), str) and not folder.startswith("${"):
         values["output_dir"] = os.path.abspath(home / os.path.expanduser(folder))
-    # By Hydra's convention the groups stand beside a folder of experiments.
-    folders = [path.parent, *[path.absolute().parents[1]] * path.absolute().parent.name.startswith("experiment")]
+    folders = [path.parent]
+    if path.absolute().parent.name.startswith("experiment"):
+        folders.append(path.absolute().parents[1])  # by Hydra's convention, the groups' folders stand beside that one
     own = Experiment(stages=stages, folders=folders, output_dir=home / "runs" / path.stem)
     return _interpret(values, path, within).overlaid(own)
 
 
 def _stages(listed: Any, path: Path, within: tuple[Path, ...]) -> dict[str, Experiment]:
+    """Reads a file's `stages` section, in which each stage is written like a file of its own."""
     if not (isinstance(listed, dict) and all(isinstance(values, dict) for values in listed.values())):
         raise UserError(f"{path}: stages must give each name its settings, as in `sft: {{algorithm: sft}}`.")
     for name, values in listed.items():
@@ -87,7 +98,10 @@ def _stages(listed: Any, path: Path, within: tuple[Path, ...]) -> dict[str, Expe
 
 
 def _interpret(values: Tree, path: Path, within: tuple[Path, ...]) -> Experiment:
-    """Presets are picked by `model: gpt2`, or by Hydra's `defaults` list, which may also name files to build on."""
+    """Turns the YAML of a file or a stage into an `Experiment`.
+
+    Presets are picked by `model: gpt2`, or in Hydra's `defaults` list. That list and `extends` name files to build on.
+    """
     defaults, bases = values.pop("defaults", None) or [], values.pop("extends", None) or []
     if not isinstance(defaults, list):
         raise UserError(f"{path}: defaults must be a list, with entries such as `- model: gpt2`.")
@@ -113,6 +127,7 @@ def _interpret(values: Tree, path: Path, within: tuple[Path, ...]) -> Experiment
 
 
 def _group(key: Any, path: Path) -> str:
+    """The group that an entry of a defaults list names, such as `model` for `override /model`."""
     group = str(key).removeprefix("override ").strip(" /")
     if group not in GROUPS and not group.startswith("hydra/"):
         raise UserError(f"{path}: {group} in defaults is not a group. {suggest(group, GROUPS)}")
@@ -120,7 +135,7 @@ def _group(key: Any, path: Path) -> str:
 
 
 def _nested(values: Tree) -> Tree:
-    """`optimizer.lr: 1e-5` means in a file what it does on the command line."""
+    """Expands dotted keys, so that `optimizer.lr: 1e-5` means in a file what it does on the command line."""
     nested = OmegaConf.create({key: value for key, value in values.items() if "." not in str(key)})
     for key in filter(lambda key: "." in str(key), values):
         OmegaConf.update(nested, str(key), values[key])
@@ -129,6 +144,7 @@ def _nested(values: Tree) -> Tree:
 
 
 def load_yaml(path: Path) -> dict[str, Any]:
+    """The keys and values of a YAML file. Raises a `UserError` that names the file if it holds anything else."""
     try:
         loaded = OmegaConf.load(path)
     except UnicodeDecodeError as error:

@@ -9,6 +9,7 @@ from alignlib.core.errors import UserError, first_line
 
 
 def parse_override(word: str) -> Override:
+    """Parses one `KEY=VALUE` word, or raises a `UserError`."""
     try:
         return OverridesParser.create().parse_overrides([word])[0]
     except HydraException as error:
@@ -20,22 +21,26 @@ def parse_override(word: str) -> Override:
 
 
 def forced(override: Override) -> str:
-    """The override in the form that Hydra takes whether or not the key exists yet."""
+    """The override as `++KEY=VALUE`, which Hydra accepts whether or not the key exists yet."""
     assert override.input_line
     return override.input_line if override.is_delete() else f"++{override.input_line.lstrip('+')}"
 
 
 def is_for_hydra(override: Override) -> bool:
+    """Whether it sets one of Hydra's own keys, or picks its sweeper or launcher."""
     return override.key_or_group.startswith(("hydra.", "hydra/"))
 
 
 def is_for_sweep(override: Override) -> bool:
+    """Whether it describes a sweep as a whole, and so is not part of any run's config."""
     return is_for_hydra(override) or override.key_or_group.startswith("sweep.")
 
 
 def picks_preset(override: Override) -> bool:
+    """Whether it has the form `GROUP=NAME`, as `model=gpt2` has."""
     return override.key_or_group in GROUPS and not override.is_delete() and not isinstance(override.value(), dict)
 
 
 def text_of(override: Override) -> str:
+    """The override's value as text, without quotes."""
     return override.get_value_element_as_str().strip("'\"")

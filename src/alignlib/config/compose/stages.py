@@ -1,4 +1,4 @@
-"""From a file of stages to the settings of one."""
+"""Stages: the runs that one experiment file lists in order. This module works out the settings of one of them."""
 
 from pathlib import Path
 
@@ -12,22 +12,27 @@ from alignlib.core.trees import Tree, escaped, flatten
 
 
 def chosen(overrides: list[Override]) -> str | None:
+    """The stage that `stage=NAME` picks, if any."""
     return next((text_of(each) for each in reversed(overrides) if each.key_or_group == "stage"), None)
 
 
 def narrowed(experiment: Experiment, overrides: list[Override]) -> tuple[Experiment, list[Override]]:
-    """What holds for the chosen stage. An override is for all, unless it starts with `stages.NAME.`"""
+    """The experiment and the overrides that apply to the chosen stage.
+
+    An override applies to every stage, unless its key starts with `stages.NAME.`. That prefix is removed.
+    """
     name, general, own = chosen(overrides), [], []
     for override in overrides:
         section, stage, *_ = f"{override.key_or_group}.".split(".")
         if section == "stages":
             _check_exists(stage, experiment, override.key_or_group)
-            own += [parse_override(str(override.input_line).replace(f"stages.{stage}.", "", 1))] * (stage == name)
+            if stage == name:
+                own.append(parse_override(str(override.input_line).replace(f"stages.{stage}.", "", 1)))
         elif section != "stage":
             general.append(override)
     if name:
         _check_exists(name, experiment, f"stage={name}")
-        # A model for all the stages must not take the place of an earlier one's result.
+        # An override of the model for all stages must not replace the result of an earlier stage.
         values = flatten(experiment.stages[name].values)
         links = [key for key, value in values.items() if STAGE_RESULT.fullmatch(str(value))]
         general = [each for each in general if not {each.key_or_group, f"{each.key_or_group}.path"} & set(links)]
@@ -38,7 +43,10 @@ def narrowed(experiment: Experiment, overrides: list[Override]) -> tuple[Experim
 
 
 def link(tree: Tree, experiment: Experiment, name: str, results: Path | None) -> None:
-    """Gives a stage its own folder, and the paths of the earlier results that it names."""
+    """Edits a stage's `tree`: gives it a folder of its own, and turns each `stage:NAME` into the path of that result.
+
+    Earlier results are looked for in `results`, or by default beside the stage's own folder.
+    """
     root = str(tree.get("output_dir") or escaped(str(experiment.output_dir)))
     tree["output_dir"] = f"{root}/{name}"
     names = list(experiment.stages)
@@ -47,7 +55,8 @@ def link(tree: Tree, experiment: Experiment, name: str, results: Path | None) ->
             _check_exists(result[1], experiment, f"{section}.{key}={path}")
             if names.index(result[1]) >= names.index(name):
                 raise UserError(f"{section}.{key}={path} must name a stage that comes before {name}.")
-            values[key] = f"{results or root}/{result[1]}/{result[2] or ('adapter' if key == 'adapter' else 'model')}"
+            folder = result[2] or ("adapter" if key == "adapter" else "model")
+            values[key] = f"{results or root}/{result[1]}/{folder}"
 
 
 def _check_exists(name: str, experiment: Experiment, place: str) -> None:
