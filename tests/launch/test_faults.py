@@ -134,7 +134,9 @@ def test_a_killed_rank_is_the_one_cause_shown(troubled, folder):
         ("wait", RunError, r"gave no answer in 1 seconds, and was at \S+reward_functions.py"),
     ],
 )
-def test_a_reward_that_raises_or_hangs(trouble, kind, message, troubled, folder, unbroken, monkeypatch):
+def test_a_reward_that_raises_or_hangs_fails_the_run_which_then_resumes(
+    trouble, kind, message, troubled, folder, unbroken, monkeypatch
+):
     monkeypatch.setenv("TROUBLE", trouble)
     with pytest.raises(kind, match=rf"(?s){message}.*checkpoint of step 2"):
         tiny.train(*troubled, "reward.timeout=1")

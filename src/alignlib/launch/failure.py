@@ -10,7 +10,7 @@ from alignlib.core.errors import RunError, UserError, first_line
 from alignlib.core.secrets import redacted
 from alignlib.store.folder import RunFolder
 
-# By their words, since torch, safetensors and C++ each raise these as types of their own.
+# These two are recognised by their text, since torch, safetensors and C++ each raise them as different types.
 DISK_FULL = re.compile("No space left on device|Disk quota exceeded|File too large")
 OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|bad_alloc|MemoryError", re.I)
 
@@ -21,6 +21,7 @@ LESS_MEMORY = (
 
 
 def explain(error: BaseException, folder: RunFolder, rank: int) -> UserError | RunError:
+    """Turns any exception into an error whose message says what happened, and what to try or where to look."""
     if isinstance(error, UserError | RunError):
         return error
     summary = f"{type(error).__name__} on rank {rank}: {first_line(error)}"
@@ -32,17 +33,20 @@ def explain(error: BaseException, folder: RunFolder, rank: int) -> UserError | R
 
 
 def record(error: BaseException, folder: RunFolder, rank: int) -> UserError | RunError | None:
-    """Marks the run as failed and returns the error to show, unless another rank already has."""
+    """Logs a rank's failure. If it is the run's first, marks the run as failed and returns the error to show.
+
+    Returns None if another rank has already recorded a cause.
+    """
     explained = explain(error, folder, rank)
     explained = type(explained)(redacted(f"{explained}{folder.way_back()}"))
     claim = folder.failure_file.with_name(f".failure.{rank}")
     with suppress(OSError):
-        folder.reserve_file.unlink()
+        folder.reserve_file.unlink()  # on a full disk, this makes room for the report
     with suppress(OSError), folder.log_file(rank).open("a", encoding="utf-8") as log:
         traceback.print_exception(error, file=log)
     try:
         claim.write_text(json.dumps({"user": isinstance(explained, UserError), "message": str(explained)}))
-        os.link(claim, folder.failure_file)  # fails if it exists, and never shows half a file
+        os.link(claim, folder.failure_file)  # only the first rank succeeds, and no reader sees half a file
     except FileExistsError:
         return None
     except OSError:
@@ -55,6 +59,7 @@ def record(error: BaseException, folder: RunFolder, rank: int) -> UserError | Ru
 
 
 def recorded(folder: RunFolder) -> UserError | RunError | None:
+    """The first cause that a rank has recorded, if any has."""
     if not folder.failure_file.exists():
         return None
     failure = json.loads(folder.failure_file.read_text())

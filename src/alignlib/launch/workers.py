@@ -1,118 +1,96 @@
-"""Starting one worker process per device on this node, and watching over them.
-
-torch's elastic launcher would listen on every network interface, and allows a signalled worker only 30 seconds,
-too few to finish a step and save.
-"""
+"""Starting one worker process for each device of this node, and explaining how they ended."""
 
 import json
 import os
 import signal
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from alignlib.core import in_memory
-from alignlib.core.errors import Interrupted, RunError, UserError
+from alignlib.core.errors import Interrupted, Problem, RunError
 from alignlib.core.lazy import torch
-from alignlib.core.signals import STOP_SIGNALS, StopRequest, handling
+from alignlib.core.signals import STOP_SIGNALS
 from alignlib.core.trees import Tree, escaped
 from alignlib.distributed.ranks import LOOPBACK_ONLY, STORE_VARIABLE
 from alignlib.engines.settings import ParallelSettings
 from alignlib.launch import failure
+from alignlib.launch.supervisor import supervising
 from alignlib.store.folder import RunFolder
 from alignlib.training.job import Job
 
-Worker = subprocess.Popen[bytes]
+GPU_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's and WSL's
 
 
 def count_gpus() -> int:
-    """With no driver's device file there is none, and importing torch here would only delay the workers."""
-    return torch.cuda.device_count() if any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))) else 0
+    """The number of GPUs that torch can use. Without a driver it is 0, and the slow import of torch is skipped."""
+    return torch.cuda.device_count() if any(map(os.path.exists, GPU_DRIVER_FILES)) else 0
 
 
 def count_devices(settings: ParallelSettings) -> int:
+    """The number of workers that a run with this layout starts on this node."""
     if settings.zero_stage is None or settings.devices == 1:
         return 1
     gpus = count_gpus()
     if gpus and (settings.devices or 0) > gpus:
-        raise UserError(f"parallel.devices={settings.devices}, but this node has {gpus} GPUs. Lower it.")
+        message = f"parallel.devices={settings.devices}, but this node has {gpus} GPUs. Lower it."
+        raise Problem("parallel.devices", message)
     return settings.devices or gpus or settings.tensor_parallel
 
 
 def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: Job) -> int:
-    """Does the job, or raises the first cause of failure. The workers hold `lock` too, for as long as any lives.
+    """Has `devices` workers do the job, and raises the first cause if it fails.
 
-    Returns any signal that came too late to stop it.
+    `lock` is the descriptor of the run folder's lock. The workers inherit it, so it is held while any of them lives.
+    Returns the signal of a stop request that came too late to stop the job, or 0.
     """
-    stop = StopRequest(patient=True)
-    workers: list[Worker] = []
-    with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch, handling(STOP_SIGNALS, stop):
+    with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch, supervising(_announce_stop) as supervisor:
         config = Path(scratch) / "config.json"
         config.write_text(json.dumps(escaped(tree)))
         in_memory.send(tree, config.with_suffix(".pickle"))
-        command = [
-            sys.executable,
-            "-m",
-            "alignlib.launch.worker",
-            *map(str, (config, folder.path, os.getpid(), lock)),
-            json.dumps(vars(job)),
+        arguments = [str(config), str(folder.path), str(os.getpid()), str(lock), json.dumps(vars(job))]
+        command = [sys.executable, "-m", "alignlib.launch.worker", *arguments]
+        workers = [
+            supervisor.start(command, env=_environment(rank, devices, Path(scratch)), pass_fds=[lock])
+            for rank in range(devices)
         ]
-        try:
-            for rank in range(devices):
-                environment = _environment(rank, devices, Path(scratch))
-                # In sessions of their own, so that Ctrl-C reaches them once, through us.
-                workers.append(subprocess.Popen(command, env=environment, pass_fds=[lock], start_new_session=True))
-            codes = _wait(workers, stop)
-        finally:
-            for worker in workers:
-                _kill(worker)
-    if not any(codes):
-        return stop.signal
-    stopped_by = [code - 128 if code > 0 else -code for code in codes if code]
-    if set(stopped_by) <= set(STOP_SIGNALS):
-        raise Interrupted(stop.signal or stopped_by[0])
+        # Once one has failed, the others would only wait for it in a collective.
+        while supervisor.running and not any(worker.status for worker in workers):
+            supervisor.wait()
+    statuses = [worker.status for worker in workers]
+    if not any(statuses):
+        return supervisor.stop_signal
+    # A worker that handles a signal exits with 128 plus its number. One that dies of it has a negative status.
+    signals = [status - 128 if status > 0 else -status for status in statuses if status]
+    if set(signals) <= set(STOP_SIGNALS):
+        raise Interrupted(supervisor.stop_signal or signals[0])
     cause = (
-        _killed(codes, folder) or failure.recorded(folder) or RunError(f"A worker failed. See {folder.path / 'logs'}")
+        _death_by_signal(statuses, folder)
+        or failure.recorded(folder)
+        or RunError(f"A worker failed. See {folder.path / 'logs'}")
     )
     folder.end("failed", error=str(cause))
     raise cause
 
 
-def _wait(workers: list[Worker], stop: StopRequest) -> list[int | None]:
-    """Until all have ended, or one has ended badly."""
-    passed_on = False
-    while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
-        if stop.signal and not passed_on:
-            passed_on = True
-            print("\nFinishing the step and saving. Ctrl-C stops at once.", file=sys.stderr, flush=True)
-            for worker in workers:
-                worker.terminate()
-        time.sleep(0.05)
-    return codes
+def _announce_stop() -> None:
+    print("\nFinishing the step and saving. Ctrl-C stops at once.", file=sys.stderr, flush=True)
 
 
-def _kill(worker: Worker) -> None:
-    """With any processes that a reward function has started."""
-    try:
-        os.killpg(worker.pid, signal.SIGKILL)
-    except (ProcessLookupError, PermissionError):
-        worker.kill()
-    worker.wait()
-
-
-def _killed(codes: list[int | None], folder: RunFolder) -> RunError | None:
-    for rank, code in enumerate(codes):
-        if code and code < 0:
-            hint = f"See {folder.log_file(rank)}"
-            if -code == signal.SIGKILL:
+def _death_by_signal(statuses: list[int | None], folder: RunFolder) -> RunError | None:
+    """The error for the first rank that a signal killed, which had no chance to record a cause itself."""
+    for rank, status in enumerate(statuses):
+        if status and status < 0:
+            if -status == signal.SIGKILL:
                 hint = f"Often the machine ran out of memory. {failure.LESS_MEMORY}"
-            return RunError(f"Rank {rank} was killed by {signal.Signals(-code).name}. {hint}{folder.way_back()}")
+            else:
+                hint = f"See {folder.log_file(rank)}"
+            return RunError(f"Rank {rank} was killed by {signal.Signals(-status).name}. {hint}{folder.way_back()}")
     return None
 
 
 def _environment(rank: int, devices: int, scratch: Path) -> dict[str, str]:
+    """A worker's environment variables. The ranks share the cores, unless the user has set OMP_NUM_THREADS."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = {"OMP_NUM_THREADS": max(1, cores // devices)} if devices > 1 else {}
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": devices, "LOCAL_WORLD_SIZE": devices}
