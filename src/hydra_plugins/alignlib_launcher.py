@@ -1,12 +1,38 @@
-"""The launcher of alignlib's sweeps. Hydra takes plugins from this package alone."""
+"""The launcher of alignlib's sweeps. It lives here because Hydra loads plugins only from `hydra_plugins`.
+
+Hydra imports this file in every program that uses Hydra, so it imports nothing from alignlib.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-from hydra._internal.core_plugins.basic_launcher import BasicLauncher
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig
+
+# The override that puts `SweepLauncher` in front of whichever launcher was chosen.
+IN_FRONT = "hydra.launcher._target_=hydra_plugins.alignlib_launcher.SweepLauncher"
 
 
-class LocalLauncher(BasicLauncher):
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Any:
-        job: Any = self.task_function
-        return job.launch_here(super().launch, job_overrides, initial_job_idx)
+class SweepLauncher(Launcher):
+    """Hands each batch of jobs to alignlib before the chosen launcher gets it.
+
+    Only a launcher sees a sweeper's jobs in their order and before any has started, which alignlib needs in order to
+    number their folders. The task function is an `alignlib.sweeps.job.JobRunner`.
+    """
+
+    def __init__(self, **_: Any) -> None:
+        """The settings under `hydra.launcher` are for the chosen launcher."""
+
+    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
+        overrides = [word for word in (*config.hydra.overrides.hydra, *config.hydra.overrides.task) if word != IN_FRONT]
+        as_chosen = hydra_context.config_loader.load_configuration(
+            config.hydra.job.config_name, overrides, RunMode.MULTIRUN
+        )
+        self.chosen = Plugins.instance().instantiate_launcher(hydra_context, task_function, as_chosen)
+        self.runner = task_function
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        return self.runner.launch(self.chosen, job_overrides, initial_job_idx)

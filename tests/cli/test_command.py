@@ -41,7 +41,7 @@ def two_ranks(opt, tmp_path_factory):
     return folder, result
 
 
-def test_the_run_folder(two_ranks):
+def test_the_run_folder_holds_the_facts_the_metrics_and_the_samples(two_ranks):
     folder, _ = two_ranks
     assert re.fullmatch(r"ppo-opt\d+-\d{8}-\d{6}", folder.name)
     facts = json.loads((folder / "run.json").read_text())
@@ -63,7 +63,7 @@ def test_the_sharded_model_loads_whole_and_generates_in_plain_transformers(two_r
     assert model.generate(**inputs, min_new_tokens=3, max_new_tokens=3).shape == (1, 12)
 
 
-def test_piped_output_is_plain_lines_with_no_chatter(two_ranks):
+def test_piped_output_is_plain_lines_and_other_libraries_print_to_the_log(two_ranks):
     folder, result = two_ranks
     assert result.stderr == ""
     assert not re.search("[\x1b\r]|Loading weights", result.stdout)

@@ -1,101 +1,76 @@
-"""The alignlib command."""
+"""The entry point of the `alignlib` command: it picks the command, and turns its errors into an exit status.
 
-import argparse
+To add a command, write a function that takes the remaining arguments in a file of the same name beside this one, list
+it in `COMMANDS`, and name it in `usage.py`.
+"""
+
 import importlib
 import os
-import re
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from omegaconf import OmegaConf
-
-from alignlib.cli.train import train
-from alignlib.config.compose.overrides import is_for_sweep
-from alignlib.config.compose.request import Request, add_config_arguments
-from alignlib.core.errors import Interrupted, Problems, RunError, UserError, suggest
+from alignlib.core.errors import Interrupted, RunError, UserError, suggest
 from alignlib.core.signals import die_with_parent
-from alignlib.core.trees import escaped
 from alignlib.launch.worker import LaterFailure, leave
-from alignlib.planning.dry_run import dry_run
 from alignlib.reporting.terminal import printable
 
-# Each is the function of that name in the module of that name.
-COMMANDS = {"eval": "evaluate"} | {
-    name: name
-    for name in "init check plan doctor inspect precompute completion resume compare generate export".split()  # noqa: SIM905
+# Each command, and the name of both its module and its function. Only the one that runs is imported.
+COMMANDS = {
+    "init": "init",
+    "check": "check",
+    "plan": "plan",
+    "doctor": "doctor",
+    "inspect": "inspect",
+    "precompute": "precompute",
+    "completion": "completion",
+    "resume": "resume",
+    "compare": "compare",
+    "eval": "evaluate",
+    "generate": "generate",
+    "export": "export",
 }
+DEFAULT_COMMAND = "train"  # it has no name on the command line
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, by default that of `sys.argv`, and returns its exit status.
+
+    The status is 0 for success, 1 for a run that failed, 2 for a mistake in the settings or the input, and 128 plus
+    the signal's number for an interruption.
+    """
     if "_ARGCOMPLETE" in os.environ:
         from alignlib.cli.completion import answer_the_shell
 
         answer_the_shell(COMMANDS)
-    # The deepspeed launcher puts this first, and sets LOCAL_RANK too.
-    words = [
-        word for word in (sys.argv[1:] if arguments is None else arguments) if not re.match("--local[_-]rank=", word)
-    ]
-    if "TORCHELASTIC_RUN_ID" in os.environ or "CROSS_RANK" in os.environ:  # torchrun's worker, or deepspeed's
+    given = sys.argv[1:] if arguments is None else arguments
+    # The deepspeed launcher adds this argument. It sets LOCAL_RANK too, which is what we read.
+    words = [word for word in given if not word.startswith(("--local_rank=", "--local-rank="))]
+    if "TORCHELASTIC_RUN_ID" in os.environ or "CROSS_RANK" in os.environ:  # a worker of torchrun, or of deepspeed
         die_with_parent()
-    status = _status(words)
+    status = _run(words)
     if "RANK" in os.environ:
         leave(status)
     return status
 
 
-def _status(words: list[str]) -> int:
+def _run(words: list[str]) -> int:
     try:
         if words and words[0] in COMMANDS:
-            name = COMMANDS[words[0]]
-            getattr(importlib.import_module(f"alignlib.cli.{name}"), name)(words[1:])
+            _load(COMMANDS[words[0]])(words[1:])
         elif words and words[0].isalpha():
             raise UserError(f"{words[0]} is not a command. {suggest(words[0], COMMANDS)}")
         else:
-            _train(_parser().parse_intermixed_args(words))
+            _load(DEFAULT_COMMAND)(words)
     except (UserError, RunError) as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except LaterFailure:
-        return 1
+        return 1  # another rank reports the cause
     except KeyboardInterrupt as interruption:
-        return interruption.status if isinstance(interruption, Interrupted) else 130
+        return interruption.status if isinstance(interruption, Interrupted) else 128 + signal.SIGINT
     return 0
 
 
-def _train(options: argparse.Namespace) -> None:
-    request = Request.parse(options.arguments, options.config_dir)
-    if options.help:
-        from alignlib.cli.usage import usage
-
-        print(printable(usage(request)))
-    elif options.cfg:
-        _print_configs(request)
-    elif options.multirun:
-        from alignlib.sweeps.sweep import sweep
-
-        sweep(request)
-    elif any(map(is_for_sweep, request.overrides)) or request.experiment().values.keys() & {"hydra", "sweep"}:
-        raise UserError(
-            "The hydra and sweep keys set up a sweep. Add -m, or remove them; a run's folder is output_dir."
-        )
-    else:
-        train(request)
-
-
-def _print_configs(request: Request) -> None:
-    problems = Problems()
-    documents = [
-        f"--- # {name}\n" * bool(name) + OmegaConf.to_yaml(escaped(config.tree)).replace(f"{results.parent}/", "stage:")
-        for name, config, _, results in dry_run(request, problems)
-    ]
-    problems.refuse()
-    print(printable("".join(documents)), end="")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="alignlib", usage="alignlib [FILE.yaml] [KEY=VALUE ...] [-m]", add_help=False)
-    add_config_arguments(parser)
-    parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("--cfg", "-c", choices=["job"])
-    parser.add_argument("--help", "-h", action="store_true")
-    return parser
+def _load(name: str) -> Callable[[list[str]], None]:
+    return getattr(importlib.import_module(f"alignlib.cli.{name}"), name)

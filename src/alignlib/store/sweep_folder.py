@@ -1,4 +1,4 @@
-"""`sweep.json`: which numbered folder holds which job, and how each ended. Jobs on many nodes write to it."""
+"""A sweep's folder, whose `sweep.json` says which numbered folder holds which job, and how each job ended."""
 
 import json
 from collections.abc import Iterator
@@ -12,11 +12,19 @@ from alignlib.core.errors import UserError
 
 FORMAT_VERSION = 1
 
-Entry = dict[str, Any]  # `settings`, `label`, `attempt`, `status` and any `error`
+# One job in sweep.json. It has only `settings`, which identify it, until a command takes it up. Then it also has:
+#   label    what messages call it
+#   attempt  the id of that command
+#   status   unfinished, finished or failed
+#   error    the cause of a failure
+#   result   the folder of its last run, relative to the job's own
+Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class SweepFolder:
+    """Reads and edits a sweep's `sweep.json`. Every edit holds a lock, since jobs on many nodes write to it."""
+
     path: Path
 
     @property
@@ -24,30 +32,32 @@ class SweepFolder:
         return self.path / "sweep.json"
 
     def jobs(self) -> list[Entry]:
-        """A job's place in the list is the name of its folder."""
+        """Every job that the sweep has ever had. A job's index is its number, and the name of its folder."""
         try:
             saved = json.loads(self.file.read_bytes()) if self.file.exists() else {}
         except ValueError as error:
             raise UserError(f"{self.file} is not valid JSON. Restore it, or choose another output_dir.") from error
-        if saved.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-            raise UserError(f"{self.file} has format version {saved['format_version']}. Upgrade alignlib to read it.")
+        storage.check_version(self.file, saved.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         return saved.get("jobs", [])
 
     def numbers(self, wanted: list[list[str]]) -> list[int]:
-        """Those of the jobs with these settings, which are added if they are new."""
+        """The number of the job with each of these settings. New jobs take the next numbers, in the order given."""
         with self._edited() as jobs:
             known = {tuple(job["settings"]): number for number, job in enumerate(jobs)}
             for settings in wanted:
-                if known.setdefault(tuple(settings), len(jobs)) == len(jobs):
+                if tuple(settings) not in known:
+                    known[tuple(settings)] = len(jobs)
                     jobs.append({"settings": settings})
             return [known[tuple(settings)] for settings in wanted]
 
     def note(self, number: int, **facts: Any) -> None:
+        """Updates one job's entry."""
         with self._edited() as jobs:
             jobs[number] |= facts
 
     @contextmanager
     def _edited(self) -> Iterator[list[Entry]]:
         with storage.one_at_a_time(self.file, "output_dir"):
-            yield (jobs := self.jobs())
+            jobs = self.jobs()
+            yield jobs
             storage.replace_text(self.file, json.dumps({"format_version": FORMAT_VERSION, "jobs": jobs}, indent=1))

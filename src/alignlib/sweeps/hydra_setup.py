@@ -1,81 +1,105 @@
-"""Setting Hydra up for a sweep."""
+"""Running Hydra's sweeper and launcher.
 
-from collections.abc import Iterator
+Hydra's config here holds only its own `hydra` section and the swept keys. A job's settings are composed by `Request`,
+like those of any run.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from hydra.types import RunMode
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from alignlib.config.compose.hydra_state import own_hydra
+from alignlib.config.compose.overrides import forced
 from alignlib.core import secrets
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Problem, UserError
 from alignlib.core.trees import Tree, escaped, merged
-from alignlib.store.results import usually_best
+from alignlib.evaluation.direction import best_is
 from alignlib.sweeps.request import SweepRequest
+from hydra_plugins.alignlib_launcher import IN_FRONT
 
-PRIMARY = "alignlib_sweep"
-LOCAL_LAUNCHER = "hydra_plugins.alignlib_launcher.LocalLauncher"
-EXTRAS = {"optuna": "hydra_optuna_sweeper", "submitit": "hydra_submitit_launcher"}
-DIRECTIONS = {"highest": "maximize", "lowest": "minimize"}
+PRIMARY = "alignlib_sweep"  # the name of the config that Hydra starts from
+EXTRAS = {"optuna": "hydra_optuna_sweeper", "submitit": "hydra_submitit_launcher"}  # each extra's Hydra plugin
+DIRECTIONS = {"highest": "maximize", "lowest": "minimize"}  # sweep.best_is in Optuna's words
+
+
+def multirun(sweep: SweepRequest, folder: Path, task: Callable[[DictConfig], Any]) -> None:
+    """Has Hydra's sweeper choose the jobs, and its launcher call `task` for each."""
+    with _hydra_for(sweep, folder):
+        # This object's class is internal to Hydra. The public way to a multirun is `@hydra.main`, which parses
+        # sys.argv itself, and ends the process on an error.
+        hydra = GlobalHydra.instance().hydra
+        assert hydra
+        hydra.multirun(PRIMARY, task, [*map(forced, sweep.swept), *sweep.hydra_words, IN_FRONT])
+
+
+def check_hydra_settings(sweep: SweepRequest) -> None:
+    """Raises a `UserError` if Hydra would refuse the sweeper, the launcher or their settings. Nothing is started."""
+    with _hydra_for(with_direction(sweep), Path()):
+        GlobalHydra.instance().config_loader().load_configuration(PRIMARY, sweep.hydra_words, RunMode.MULTIRUN)
+
+
+def with_direction(sweep: SweepRequest) -> SweepRequest:
+    """The request with `sweep.best_is` settled, if it is a search. Left alone, Optuna would minimise a reward."""
+    if sweep.is_grid:
+        return sweep
+    settings = sweep.settings
+    if not settings.metric:
+        raise Problem("sweep.metric", "A search needs a metric to optimise. Set sweep.metric, such as eval/reward.")
+    typed = [word.partition("=")[2] for word in sweep.hydra_words if word.startswith("hydra.sweeper.direction=")]
+    direction = str(typed[-1] if typed else (sweep.hydra.get("sweeper") or {}).get("direction"))
+    implied = {value: key for key, value in DIRECTIONS.items()}.get(direction)
+    if implied and settings.best_is not in (None, implied):
+        message = "sweep.best_is and hydra.sweeper.direction disagree. Keep one."
+        raise Problem("sweep.best_is", message, also=["hydra.sweeper.direction"])
+    settled: Any = implied or settings.best_is or best_is(settings.metric)
+    return replace(sweep, settings=replace(settings, best_is=settled))
 
 
 @contextmanager
-def hydra_for(asked: SweepRequest, folder: Path) -> Iterator[Hydra]:
-    if "hydra/launcher" in asked.plugins and asked.settings.jobs:
-        raise UserError("sweep.jobs is for alignlib's own launcher. Remove it, or remove hydra/launcher.")
-    for message in secrets.leaks({"hydra": asked.hydra} | dict(word.partition("=")[::2] for word in asked.hydra_words)):
-        raise UserError(message)
-    ConfigStore.instance().store(name=PRIMARY, node=_hydra_config(asked, folder))
+def _hydra_for(sweep: SweepRequest, folder: Path) -> Iterator[None]:
+    """Initialises Hydra with the sweep's config, and turns Hydra's errors into a `UserError`."""
+    _refuse_mistakes(sweep)
+    ConfigStore.instance().store(name=PRIMARY, node=_primary_config(sweep, folder))
     try:
-        yield Hydra.create_main_hydra2("alignlib", create_config_search_path(None))
+        with own_hydra():
+            yield
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(f"The sweep cannot start: {error}") from error
-    finally:
-        GlobalHydra.instance().clear()
 
 
-def check_hydra_settings(asked: SweepRequest) -> None:
-    with hydra_for(with_direction(asked), Path()) as hydra:
-        hydra.compose_config(PRIMARY, asked.hydra_words, RunMode.MULTIRUN)
+def _refuse_mistakes(sweep: SweepRequest) -> None:
+    if sweep.names_launcher and sweep.settings.jobs:
+        message = "sweep.jobs is for alignlib's own launcher. Remove it, or remove hydra/launcher."
+        raise Problem("sweep.jobs", message, also=["hydra/launcher"])
+    # Hydra saves its settings in the sweep's folder.
+    typed = dict(word.partition("=")[::2] for word in sweep.hydra_words)
+    for leak in secrets.leaks({"hydra": sweep.hydra} | typed):
+        raise UserError(leak)
+    for group, name in sweep.plugins.items():
+        module = EXTRAS.get(name.partition("_")[0])
+        if module and not find_spec(f"hydra_plugins.{module}"):
+            package = module.replace("_", "-")
+            raise Problem(group, f"{name} needs Hydra's plugin. Install it with `pip install {package}`.")
+    if "sweep" in sweep.hydra or any(word.lstrip("+").startswith("hydra.sweep.") for word in sweep.hydra_words):
+        raise Problem("hydra.sweep", "A sweep's folder is output_dir. Set that in place of hydra.sweep.")
 
 
-def with_direction(asked: SweepRequest) -> SweepRequest:
-    """Optuna would minimise a reward unless it is told."""
-    if asked.is_grid:
-        return asked
-    if not asked.settings.metric:
-        raise UserError("A search needs to know what it is after. Set sweep.metric, such as eval/reward.")
-    typed = [word.partition("=")[2] for word in asked.hydra_words if word.startswith("hydra.sweeper.direction=")]
-    direction = str(typed[-1] if typed else (asked.hydra.get("sweeper") or {}).get("direction"))
-    implied = {value: key for key, value in DIRECTIONS.items()}.get(direction)
-    if implied and asked.settings.best_is not in (None, implied):
-        raise UserError("sweep.best_is and hydra.sweeper.direction disagree. Keep one.")
-    best_is: Any = implied or asked.settings.best_is or usually_best(asked.settings.metric)
-    return replace(asked, settings=replace(asked.settings, best_is=best_is))
-
-
-def _hydra_config(asked: SweepRequest, folder: Path) -> Tree:
-    for name in asked.plugins.values():
-        if (extra := name.partition("_")[0]) in EXTRAS and not find_spec(f"hydra_plugins.{EXTRAS[extra]}"):
-            raise UserError(
-                f"{name} needs Hydra's plugin. Install it with `pip install {EXTRAS[extra].replace('_', '-')}`."
-            )
-    ConfigStore.instance().store(group="hydra/launcher", name="alignlib", node={"_target_": LOCAL_LAUNCHER})
-    choices = {"hydra/launcher": "alignlib", "hydra/hydra_logging": "none", "hydra/job_logging": "none"} | asked.plugins
-    # A job's folder follows from its settings and not from its turn, so Hydra gets none of its own.
-    own: Tree = {"sweep": {"dir": escaped(str(folder)), "subdir": "."}, "output_subdir": None, "job": {"chdir": False}}
-    if asked.plugins.get("hydra/sweeper") == "optuna":
+def _primary_config(sweep: SweepRequest, folder: Path) -> Tree:
+    choices = {"hydra/hydra_logging": "none", "hydra/job_logging": "none"} | sweep.plugins
+    # sweep.json decides which folder a job has, so Hydra makes no folder for it.
+    ours: Tree = {"sweep": {"dir": escaped(str(folder)), "subdir": "."}, "output_subdir": None, "job": {"chdir": False}}
+    if sweep.plugins.get("hydra/sweeper") == "optuna":
         # With a seed, the same command asks for the same trials, and finds them finished.
-        own["sweeper"] = {"direction": DIRECTIONS[str(asked.settings.best_is)], "sampler": {"seed": 0}}
-    if "sweep" in asked.hydra or any(word.lstrip("+").startswith("hydra.sweep.") for word in asked.hydra_words):
-        raise UserError("A sweep's folder is output_dir. Set that in place of hydra.sweep.")
+        ours["sweeper"] = {"direction": DIRECTIONS[str(sweep.settings.best_is)], "sampler": {"seed": 0}}
     defaults = ["_self_", *({f"override {group}": name} for group, name in choices.items())]
-    return {"defaults": defaults, "hydra": merged(own, asked.hydra) | {"mode": "MULTIRUN"}}
+    return {"defaults": defaults, "hydra": merged(ours, sweep.hydra) | {"mode": "MULTIRUN"}}

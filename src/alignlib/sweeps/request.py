@@ -1,115 +1,144 @@
 """A sweep's command, taken apart: what varies, what every job gets, and what is for Hydra."""
 
 import hashlib
-import re
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.types import Override, ValueType
 
 from alignlib.config import paths
-from alignlib.config.compose.overrides import is_for_hydra, is_for_sweep, parse_override, text_of
+from alignlib.config.changeable import may_change_in_sweep
+from alignlib.config.compose.overrides import forced, is_for_hydra, is_for_sweep, parse_override, text_of
 from alignlib.config.compose.request import Request
-from alignlib.core.bounds import Count
-from alignlib.core.errors import UserError
+from alignlib.config.sweep_settings import SweepSettings
+from alignlib.core.errors import Problem, UserError
 from alignlib.core.trees import Tree, flatten
 from alignlib.core.validation import validated
 
-# A job is the same one when these change, and so goes on where it was.
-INCIDENTAL = re.compile(
-    r"(stages\.[\w-]+\.)?((parallel|log|checkpoint)(\..*)?|train\.(max_\w+|epochs|micro_batch_tokens))|output_dir"
-)
-
-
-@dataclass
-class SweepSettings:
-    metric: str | None = None  # what a job returns to Hydra, and what the table is sorted by
-    best_is: Literal["highest", "lowest"] | None = None  # by default what the metric's name suggests
-    jobs: Count | None = None  # the most at once; by default as many as the GPUs allow, or 1 on a CPU
+Words = Sequence[str]  # the overrides that set one job apart, as Hydra's sweeper writes them: `++seed=1`
 
 
 @dataclass(frozen=True)
 class SweepRequest:
-    common: Request
-    swept: list[Override]
+    """What `alignlib -m` is asked to run. `SweepRequest.of` makes one from the command's `Request`.
+
+    A sweep is a grid, whose jobs are all known at the start, or a search, whose sweeper picks them as it goes.
+    """
+
+    common: Request  # what every job gets
+    swept: list[Override]  # the overrides that have several values
     settings: SweepSettings
-    hydra: Tree  # from the file
-    hydra_words: list[str]  # from the command
-    plugins: dict[str, str]  # Hydra's groups, such as hydra/sweeper
+    hydra: Tree  # the experiment file's `hydra` section
+    hydra_words: list[str]  # the command's `hydra.KEY=VALUE` overrides
+    plugins: dict[str, str]  # the choice for each of Hydra's own groups, such as hydra/sweeper
 
     @classmethod
     def of(cls, request: Request) -> "SweepRequest":
         experiment, typed = request.experiment(), {each.key_or_group: each for each in request.overrides}
-        hydra, own = (experiment.values.get(key) or {} for key in ("hydra", "sweep"))
-        if not (isinstance(hydra, dict) and isinstance(own, dict)):
+        hydra, settings = (experiment.values.get(key) or {} for key in ("hydra", "sweep"))
+        if not (isinstance(hydra, dict) and isinstance(settings, dict)):
             raise UserError("hydra and sweep are sections, as in `sweep: {metric: eval/reward}`.")
+
         plugins = {group: name for group, name in experiment.choices.items() if group.startswith("hydra/")}
-        plugins |= {
-            f"hydra/{key}": hydra.pop(key) for key in ("sweeper", "launcher") if isinstance(hydra.get(key), str)
-        }
-        listed = (hydra.get("sweeper") or {}).pop("params", None) or {}
-        if not isinstance(listed, dict):
-            raise UserError("hydra.sweeper.params must give each key its values, as in `optimizer.lr: 1e-6,1e-5`.")
+        for kind in ("sweeper", "launcher"):
+            if isinstance(hydra.get(kind), str):
+                plugins[f"hydra/{kind}"] = hydra.pop(kind)
+        plugins |= {key: text_of(each) for key, each in typed.items() if is_for_hydra(each) and "/" in key}
+
         overrides = [
-            _listed(key, values, experiment.folders[0])
-            for key, values in flatten(listed).items()
+            _grid_entry(key, values, experiment.folders[0])
+            for key, values in _pop_grid(hydra).items()
             if key.lstrip("+") not in typed
         ]
         overrides += [each for each in request.overrides if not is_for_sweep(each)]
-        swept = list(filter(Override.is_sweep_override, overrides))
-        for override in filter(lambda each: each.value_type is ValueType.GLOB_CHOICE_SWEEP, swept):
-            raise UserError(f"{override.input_line}: list the presets, with commas between them.")
-        if any(each.key_or_group == "output_dir" for each in swept):
-            raise UserError("output_dir cannot be swept: it is the folder that holds all the jobs.")
-        own |= {key.removeprefix("sweep."): each.value() for key, each in typed.items() if key.startswith("sweep.")}
+        swept = [each for each in overrides if each.is_sweep_override()]
+        _check_sweepable(swept)
+
+        settings |= {key.removeprefix("sweep."): typed[key].value() for key in typed if key.startswith("sweep.")}
         return cls(
-            replace(request, overrides=[each for each in overrides if each not in swept]),
-            swept,
-            validated("sweep", SweepSettings, own),
-            hydra,
-            [str(each.input_line) for key, each in typed.items() if key.startswith("hydra.")],
-            plugins | {key: text_of(each) for key, each in typed.items() if is_for_hydra(each) and "/" in key},
+            common=replace(request, overrides=[each for each in overrides if each not in swept]),
+            swept=swept,
+            settings=validated("sweep", SweepSettings, settings),
+            hydra=hydra,
+            hydra_words=[str(each.input_line) for key, each in typed.items() if key.startswith("hydra.")],
+            plugins=plugins,
         )
 
     @property
     def is_grid(self) -> bool:
         return self.plugins.get("hydra/sweeper", "basic") == "basic"
 
-    def job(self, words: Sequence[str]) -> Request:
+    @property
+    def names_launcher(self) -> bool:
+        """Whether the user chose one of Hydra's launchers, such as submitit's, to run the jobs."""
+        return "hydra/launcher" in self.plugins
+
+    def job(self, words: Words) -> Request:
+        """The request for one job."""
         return replace(self.common, overrides=[*self.common.overrides, *map(parse_override, words)])
 
-    def known_jobs(self) -> list[Request]:
-        """All of a grid. Of a search, one at the start of each range."""
-        ranges = [each for each in self.swept if each.is_interval_sweep()]
-        if ranges and self.is_grid:
-            raise UserError(f"{ranges[0].input_line} is no list. List the values, or add hydra/sweeper=optuna.")
-        starts = [f"{each.key_or_group}={each.value().start}" for each in ranges]  # type: ignore[union-attr]
-        grid = BasicSweeper.split_arguments([each for each in self.swept if each not in ranges], None)[0]
-        return [self.job([*words, *starts]) for words in grid[: None if self.is_grid else 1]]
+    def known_words(self) -> list[Words]:
+        """The jobs that can be checked before the sweep starts.
 
-    def identity(self, words: Sequence[str]) -> list[str]:
-        lasting = [each for each in self.common.overrides if not INCIDENTAL.fullmatch(each.key_or_group)]
-        overrides = (*map(parse_override, words), *lasting)  # so that 1e-5 and 0.00001 are one job
+        Those are all the jobs of a grid. For a search it is one job, with the first value of each list and interval.
+        """
+        values: dict[str, list[str]] = {}
+        for override in self.swept:
+            if not override.is_interval_sweep():
+                listed = list(override.sweep_string_iterator())
+            elif self.is_grid:
+                raise UserError(f"{override.input_line} is not a list. List the values, or add hydra/sweeper=optuna.")
+            else:
+                listed = [override.value().start]  # type: ignore[union-attr]
+            values[forced(override).partition("=")[0]] = listed
+        grid = itertools.product(*([f"{key}={value}" for value in listed] for key, listed in values.items()))
+        return list(grid if self.is_grid else itertools.islice(grid, 1))
+
+    def known_jobs(self) -> list[Request]:
+        """The requests for `known_words`."""
+        return [self.job(words) for words in self.known_words()]
+
+    def identity(self, words: Words) -> list[str]:
+        """What sweep.json knows a job by: its own overrides, and the common ones that a resume must not change."""
+        lasting = [each for each in self.common.overrides if not may_change_in_sweep(each.key_or_group)]
+        overrides = (*map(parse_override, words), *lasting)  # parsed, so that 1e-5 and 0.00001 are one job
         return sorted(f"{each.key_or_group}={'~' if each.is_delete() else text_of(each)}" for each in overrides)
 
     def folder(self) -> Path:
-        """By default it follows from the command, so that the same command finds its jobs again."""
+        """The sweep's folder. Its default name hashes the command, so that the same command finds its jobs again."""
         if given := self.common.output_dir():
             return given
-        swept = sorted(each.key_or_group for each in self.swept)
-        command = [swept, self.identity([]), [file.name for file in self.common.files]]
-        usual = self.common.experiment().output_dir or Path("runs/sweep")
-        return usual.with_name(f"{usual.name}-{hashlib.sha256(ascii(command).encode()).hexdigest()[:8]}")
+        swept_keys = sorted(each.key_or_group for each in self.swept)
+        command = [swept_keys, self.identity([]), [file.name for file in self.common.files]]
+        stem = self.common.experiment().output_dir or Path("runs/sweep")
+        return stem.with_name(f"{stem.name}-{hashlib.sha256(ascii(command).encode()).hexdigest()[:8]}")
 
 
-def _listed(key: str, values: Any, folder: Path) -> Override:
-    """An entry of a file's grid. Its paths are looked for beside the file, as the file's others are."""
-    override, last = parse_override(f"{key}={values}"), key.rpartition(".")[2]
-    if last not in paths.KEYS or not override.is_choice_sweep():
+def _pop_grid(hydra: Tree) -> dict[str, Any]:
+    """Takes `sweeper.params` out of a file's `hydra` section, and returns its entries by dotted key."""
+    grid = (hydra.get("sweeper") or {}).pop("params", None) or {}
+    if not isinstance(grid, dict):
+        message = "hydra.sweeper.params must give each key its values, as in `optimizer.lr: 1e-6,1e-5`."
+        raise Problem("hydra.sweeper.params", message)
+    return flatten(grid)
+
+
+def _grid_entry(key: str, values: Any, folder: Path) -> Override:
+    """An entry of a file's grid as an override. Its paths are looked for in the file's `folder`, like the others."""
+    override, name = parse_override(f"{key}={values}"), key.rpartition(".")[2]
+    if name not in paths.KEYS or not override.is_choice_sweep():
         return override
-    trees = {str(number): {last: value} for number, value in enumerate(override.sweep_iterator())}
-    paths.anchor(trees, folder)
-    return parse_override(f"{key}=" + ",".join(repr(each[last]) for each in trees.values()))
+    sections = {str(number): {name: value} for number, value in enumerate(override.sweep_iterator())}
+    paths.anchor(sections, folder)
+    return parse_override(f"{key}=" + ",".join(repr(each[name]) for each in sections.values()))
+
+
+def _check_sweepable(swept: list[Override]) -> None:
+    for override in swept:
+        if override.value_type is ValueType.GLOB_CHOICE_SWEEP:
+            raise Problem(override.key_or_group, f"{override.input_line}: list the presets, with commas between them.")
+        if override.key_or_group == "output_dir":
+            raise Problem("output_dir", "output_dir cannot be swept: it is the folder that holds all the jobs.")

@@ -1,63 +1,64 @@
-"""`-m`: Hydra's sweeper and launcher choose and start the jobs, and each job composes its own config."""
+"""A sweep from start to end: check its jobs, have Hydra run them, and compare the results."""
 
 import logging
 import sys
 import threading
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
-from alignlib.config.compose.overrides import forced
 from alignlib.config.compose.request import Request
-from alignlib.core.errors import RunError, UserError, first_line
+from alignlib.core.errors import Problem, RunError, UserError, first_line
 from alignlib.distributed.ranks import is_launched
-from alignlib.planning.dry_run import checked
 from alignlib.reporting.comparison import Comparison
 from alignlib.reporting.terminal import printable
 from alignlib.store.results import Result
 from alignlib.store.sweep_folder import Entry, SweepFolder
-from alignlib.sweeps.hydra_setup import PRIMARY, hydra_for, with_direction
-from alignlib.sweeps.job import SweepJob
+from alignlib.sweeps.hydra_setup import multirun, with_direction
+from alignlib.sweeps.job import JobRunner
 from alignlib.sweeps.request import SweepRequest
 
 
-def sweep(request: Request) -> None:
-    """The jobs' folders are numbered, inside `output_dir`."""
+def run_sweep(request: Request) -> None:
+    """Runs every job in a numbered folder inside `output_dir`. Raises a `RunError` at the end if any has failed."""
     if is_launched():
         raise UserError(
             "A sweep starts its own workers. Run it with no launcher, or use hydra/launcher=submitit_slurm."
         )
-    asked = with_direction(SweepRequest.of(request))
-    for each in asked.known_jobs():
-        checked(each)
-    folder = SweepFolder(asked.folder())
+    sweep = with_direction(SweepRequest.of(request))
+    folder = SweepFolder(sweep.folder())
+    runner = JobRunner(sweep, folder)
+    for words in sweep.known_words():
+        runner.check(words)
     if (folder.path / "run.json").exists():
-        raise UserError(f"output_dir: {folder.path} holds one run. Choose another folder for the sweep.")
-    job, elsewhere = SweepJob(asked, folder, uuid.uuid4().hex), "hydra/launcher" in asked.plugins
-    logging.getLogger("hydra_plugins").setLevel(logging.CRITICAL)  # we report failures, and say why
-    trouble = []
+        raise Problem("output_dir", f"output_dir: {folder.path} holds one run. Choose another folder for the sweep.")
+
+    logging.getLogger("hydra_plugins").setLevel(logging.CRITICAL)  # we report failures ourselves, with their causes
+    early_end = []
     try:
-        with hydra_for(asked, folder.path) as hydra, _reporting_failures(job) if elsewhere else nullcontext():
-            hydra.multirun(PRIMARY, job, [*map(forced, asked.swept), *asked.hydra_words])
+        with _reporting_failures(runner) if sweep.names_launcher else nullcontext():
+            multirun(sweep, folder.path, runner)
     except (RuntimeError, ValueError, OSError) as error:  # a job that Slurm killed, or a search with no result
-        trouble = [f"The sweep stopped early: {first_line(error)}", *["Other jobs may still be running."] * elsewhere]
-    _conclude(job, trouble)
+        early_end.append(f"The sweep stopped early: {first_line(error)}")
+        if sweep.names_launcher:
+            early_end.append("Other jobs may still be running.")
 
-
-def _entries(job: SweepJob) -> dict[int, Entry]:
-    return {number: each for number, each in enumerate(job.folder.jobs()) if each.get("attempt") == job.attempt}
+    entries = runner.entries()
+    _compare(sweep, folder, entries)
+    if lines := [*_failure_lines(entries), *early_end]:
+        raise RunError("\n".join(lines))
 
 
 @contextmanager
-def _reporting_failures(job: SweepJob) -> Iterator[None]:
-    """Another launcher's jobs print to logs of their own."""
+def _reporting_failures(runner: JobRunner) -> Iterator[None]:
+    """Prints each failure as it appears in sweep.json, since another launcher's jobs print to logs of their own."""
     done, shown = threading.Event(), set()
 
     def watch() -> None:
-        last = False
-        while not last:
-            last = done.wait(1)
-            for number, entry in _entries(job).items():
+        is_last_look = False
+        while not is_last_look:
+            is_last_look = done.wait(1)
+            for number, entry in runner.entries().items():
                 if entry["error"] and number not in shown:
                     shown.add(number)
                     print(printable(f"{entry['label']} failed: {entry['error']}"), file=sys.stderr, flush=True)
@@ -71,23 +72,39 @@ def _reporting_failures(job: SweepJob) -> Iterator[None]:
         thread.join()
 
 
-def _conclude(job: SweepJob, trouble: list[str]) -> None:
-    path, settings, entries = job.folder.path, job.sweep.settings, _entries(job)
-    results = []
-    for number, entry in sorted(entries.items()):
-        # Of a job with stages: the last, or the one that failed.
-        runs = Result.all_in(path / str(number) / entry.get("result", ""))
-        for result in [each for each in runs if entry.get("result") or each.facts["status"] != "finished"][-1:]:
-            staged = (word.partition("=")[::2] for word in entry["settings"] if word.startswith("stages."))
-            result.facts["config"] |= dict(staged)  # or an earlier stage's settings would not show
-            results.append(result)
-    if results:
-        metric = settings.metric if any(settings.metric in each.final for each in results) else None
-        comparison = Comparison(results, metric, settings.best_is if metric == settings.metric else None)
-        comparison.show()
-        comparison.write(path / "comparison")
-        print(printable(f"\nThe sweep is in {path}, with comparison.html and comparison.csv"))
-    if failed := [each["label"] for each in entries.values() if each["status"] != "finished"]:
-        trouble = [f"{len(failed)} of the sweep's jobs failed. The same command tries them again.", *failed, *trouble]
-    if trouble:
-        raise RunError("\n".join(trouble))
+def _compare(sweep: SweepRequest, folder: SweepFolder, entries: dict[int, Entry]) -> None:
+    """Prints the table of the jobs' results, and writes it into the sweep's folder."""
+    found = (_result_of(folder.path / str(number), entry) for number, entry in entries.items())
+    results = [result for result in found if result]
+    if not results:
+        return
+    settings = sweep.settings
+    if settings.metric and not any(settings.metric in result.final for result in results):
+        comparison = Comparison(results, None, None)  # the jobs have already reported that it was not measured
+    else:
+        comparison = Comparison(results, settings.metric, settings.best_is)
+    comparison.show()
+    comparison.write(folder.path / "comparison")
+    print(printable(f"\nThe sweep is in {folder.path}, with comparison.html and comparison.csv"))
+
+
+def _result_of(path: Path, entry: Entry) -> Result | None:
+    """The run that stands for a job. If the job has stages, that is the last one, or the one that failed."""
+    if entry.get("result"):
+        runs = Result.all_in(path / entry["result"])
+    else:
+        runs = [run for run in Result.all_in(path) if run.facts["status"] != "finished"]
+    if not runs:
+        return None
+    # An override of an earlier stage is not in this run's config, but the table must show it.
+    runs[-1].facts["config"] |= dict(
+        word.partition("=")[::2] for word in entry["settings"] if word.startswith("stages.")
+    )
+    return runs[-1]
+
+
+def _failure_lines(entries: dict[int, Entry]) -> list[str]:
+    failed = [entry["label"] for entry in entries.values() if entry["status"] != "finished"]
+    if not failed:
+        return []
+    return [f"{len(failed)} of the sweep's jobs failed. The same command tries them again.", *failed]

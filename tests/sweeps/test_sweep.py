@@ -2,9 +2,7 @@
 
 import csv
 import json
-import os
 import re
-import time
 
 import pytest
 import yaml
@@ -12,9 +10,6 @@ from support import tiny
 from support.wandb_files import wandb_records
 
 from alignlib.cli.main import main
-from alignlib.config.compose.request import Request
-from alignlib.sweeps.request import SweepRequest
-from alignlib.sweeps.side_by_side import Devices, side_by_side
 
 PLUGIN = """
 import alignlib, dataclasses, os
@@ -24,9 +19,22 @@ import alignlib, dataclasses, os
 class Fragile(alignlib.PreferenceLoss):
     def per_pair(self, chosen, rejected):
         self.calls = getattr(self, "calls", 0) + 1
-        if self.beta == 0.2 and self.calls == 3 and not os.path.exists("mended"):
+        if self.beta == 0.2 and self.calls == 3 and not os.path.exists("fixed"):
             raise ZeroDivisionError
         return self.beta + (self.reward(rejected) - self.reward(chosen)) * 1e-3
+"""
+
+# A Hydra callback that holds the first job back until the second has started, as a Slurm queue may.
+FIRST_STARTS_LAST = """
+import os, time
+from hydra.experimental.callback import Callback
+
+class Hold(Callback):
+    def on_job_start(self, config, **_):
+        for _ in range(4000):
+            if config.hydra.job.num == 1 or os.path.exists("out/1") or os.path.exists("out/0"):
+                return
+            time.sleep(0.05)
 """
 
 
@@ -42,7 +50,7 @@ def table(folder):
         return list(csv.DictReader(file))
 
 
-def test_a_failure_stops_no_other_job_and_the_same_command_mends_it(sweep, tmp_path):
+def test_a_failure_stops_no_other_job_and_the_same_command_resumes_it(sweep, tmp_path):
     words = ["loss.beta=0.3,0.2,0.1", "checkpoint.every=2", "sweep.jobs=2", "log.wandb=true"]
     result = sweep(*words, env={"WANDB_MODE": "offline"})
     (folder,) = (tmp_path / "runs").iterdir()
@@ -59,7 +67,7 @@ def test_a_failure_stops_no_other_job_and_the_same_command_mends_it(sweep, tmp_p
     assert re.search(r"By loss, lowest first\s+run +status +steps +loss.beta +loss", result.stdout)
     assert result.stdout.index("Job 1 (loss.beta=0.2) starts") < result.stdout.index("has finished")
 
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     finished = (folder / "0/metrics.jsonl").read_text()
     result = sweep(*words, env={"WANDB_MODE": "offline"})
     assert result.returncode == 0, result.stderr
@@ -67,7 +75,8 @@ def test_a_failure_stops_no_other_job_and_the_same_command_mends_it(sweep, tmp_p
     assert (folder / "0/metrics.jsonl").read_text() == finished
     assert "Resuming from" in (folder / "1.log").read_text()
 
-    attempts = [wandb_records(folder / job) for job in "012"]  # P46
+    # Each job is one wandb run of its own, and each attempt at it is closed with its true status.
+    attempts = [wandb_records(folder / job) for job in "012"]
     assert [[each["exit"] for each in own] for own in attempts] == [[0], [1, 0], [0]]
     assert [len({each["id"] for each in own}) for own in attempts] == [1, 1, 1]
     assert len({own[0]["id"] for own in attempts}) == 3
@@ -85,41 +94,15 @@ def test_optuna_gets_the_metric_and_its_direction(sweep, tmp_path):
     assert list(best["best_params"].values()) == [float(rows[0]["loss.beta"])]
 
 
-def test_submitit_runs_the_jobs_on_several_ranks_and_a_failure_comes_back(sweep, tmp_path):
-    result = sweep(
-        "hydra/launcher=submitit_local", "loss.beta=0.1,0.2", "parallel=zero3", "parallel.devices=2", "output_dir=out"
-    )
+def test_submitit_keeps_the_grids_order_runs_several_ranks_and_reports_a_failure(sweep, tmp_path):
+    (tmp_path / "queue_order.py").write_text(FIRST_STARTS_LAST)
+    launcher = ["hydra/launcher=submitit_local", "+hydra.callbacks.hold._target_=queue_order.Hold"]
+    result = sweep(*launcher, "loss.beta=0.1,0.2", "parallel=zero3", "parallel.devices=2", "output_dir=out")
     assert result.returncode == 1
     assert "Job 1 (loss.beta=0.2) failed: ZeroDivisionError" in result.stderr
     facts = [json.loads((tmp_path / "out" / job / "run.json").read_text()) for job in "01"]
     assert [(each["status"], each["ranks"]) for each in facts] == [("finished", 2), ("failed", 2)]
     assert any((tmp_path / "out/.submitit").iterdir())
-
-
-def test_no_two_jobs_have_a_gpu_at_once(tmp_path):
-    def job():
-        own = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-        for gpu in own:
-            (tmp_path / gpu).touch(exist_ok=False)
-        while len(own) == 1 and len(list(tmp_path.iterdir())) < 3 and not (tmp_path / "met").exists():
-            time.sleep(0.01)  # it ends only if the first job runs beside it
-        while len(own) == 2 and not (tmp_path / "met").exists() and not (tmp_path / "7").exists():
-            time.sleep(0.01)
-        time.sleep(0.1)
-        (tmp_path / "met").touch()
-        for gpu in own:
-            (tmp_path / gpu).unlink()
-        return sorted(own)
-
-    devices, died = Devices(["2", "5", "7"], None), []
-    assert not devices.allow_two([(2, job), (2, job)])
-    assert side_by_side([(2, job), (1, job), (3, job), (1, lambda: os._exit(1))], devices, died.append) == [
-        ["2", "5"],
-        ["7"],
-        ["2", "5", "7"],
-        None,
-    ]
-    assert died == [3]
 
 
 @pytest.mark.parametrize(
@@ -129,6 +112,8 @@ def test_no_two_jobs_have_a_gpu_at_once(tmp_path):
         ("hydra/sweeper=optuna optimizer.lr=interval(0,1)", "Set sweep.metric"),
         ("seed=1,2 sweep.metrik=a", "sweep.metrik is not a key"),
         ("output_dir=a,b", "cannot be swept"),
+        ("seed=1,2 hydra/launcher=submitit_local hydra.launcher.timeout_mins=1", "timeout_mins"),
+        ("seed=1,2 hydra/launcher=submitit_local sweep.jobs=2", "sweep.jobs is for alignlib's own launcher"),
     ],
 )
 def test_a_sweep_that_cannot_work_starts_no_job(words, message, tmp_path, monkeypatch, capsys):
@@ -136,12 +121,3 @@ def test_a_sweep_that_cannot_work_starts_no_job(words, message, tmp_path, monkey
     assert main(["-m", *words.split()]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
-
-
-def test_a_grid_may_grow_and_a_files_paths_are_found_beside_it(tmp_path):
-    (tmp_path / "a.txt").touch()
-    (tmp_path / "grid.yaml").write_text("hydra: {sweeper: {params: {data.path: 'a.txt,team/rows'}}}")
-    fixed, swept = (SweepRequest.of(Request.parse([word])) for word in ("optimizer.lr=1e-5", "optimizer.lr=1e-5,1"))
-    assert fixed.identity([]) == swept.identity(["++optimizer.lr=1e-05"])
-    jobs = SweepRequest.of(Request.parse([str(tmp_path / "grid.yaml")])).known_jobs()
-    assert [job.compose()["data"]["path"] for job in jobs] == [str(tmp_path / "a.txt"), "team/rows"]

@@ -1,0 +1,69 @@
+"""The keys that may change without making a run, or a sweep's job, another one.
+
+Each table has a row for each group of keys: a section, then the names of its keys. Both are regular expressions.
+"""
+
+import re
+from collections.abc import Sequence
+
+from alignlib.config.config import ROLES
+
+Table = Sequence[tuple[str, Sequence[str]]]
+
+TOP_LEVEL = ""
+EVERY_KEY = [".*"]
+ANY_ROLE = f"({'|'.join(ROLES)})"
+ANY_REWARD = r"reward(\.parts\.[\w-]+)?"  # alone, or as a part of a mix
+
+# A resume may change these without `checkpoint.allow_changes`.
+FREE_ON_RESUME: Table = [
+    # Where the run is, and what it measures and keeps.
+    (TOP_LEVEL, ["output_dir", "plugins"]),
+    ("eval", EVERY_KEY),
+    ("checkpoint", EVERY_KEY),
+    ("log", EVERY_KEY),
+    ("data", ["eval_path", "eval_split"]),
+    # How long it is.
+    ("train", ["max_steps", "max_updates", "epochs"]),
+    # How the work is divided and cached, which does not affect what is learnt.
+    ("parallel", EVERY_KEY),
+    (ANY_ROLE, ["zero_stage", r"offload_\w+", "precision", "tensor_parallel", "gradient_checkpointing"]),
+    ("train", ["micro_batch_tokens"]),
+    ("sampling", ["cache_tokens"]),
+    ("data", ["cache_dir", "workers"]),
+    ("buffer", ["job", "folder", "steps"]),
+    ("algorithm", ["precompute", "reference_file"]),
+    # How a reward is reached.
+    (ANY_REWARD, ["timeout", "retries", "pause", "batch_size", "url", "token_variable"]),
+    # Files may move, because a resume compares their content instead.
+    (ANY_ROLE, ["path", "revision", "adapter"]),
+    ("data", ["path", "sources", "template"]),
+    ("pretrain", ["path"]),
+    (ANY_REWARD, ["path", "target"]),
+]
+
+# A sweep's command may change these, for all its stages or for one, and still finds its jobs. The list is shorter than
+# a resume's, since another model or data set must make new jobs. Stored sweeps depend on it: the other overrides name a
+# sweep's default folder, and are each job's identity in sweep.json.
+FREE_IN_SWEEP: Table = [
+    (TOP_LEVEL, ["parallel", "checkpoint", "log"]),  # a preset, or a whole section at once
+    ("parallel", EVERY_KEY),
+    ("checkpoint", EVERY_KEY),
+    ("log", EVERY_KEY),
+    ("train", [r"max_\w+", "epochs", "micro_batch_tokens"]),
+]
+
+
+def may_change_on_resume(key: str) -> bool:
+    """Whether a run still continues faithfully when this dotted key has another value."""
+    return _is_listed(key, FREE_ON_RESUME)
+
+
+def may_change_in_sweep(key: str) -> bool:
+    """Whether a sweep's jobs stay the same jobs, and so resume, when its command overrides this key differently."""
+    return key == "output_dir" or _is_listed(re.sub(r"^stages\.[\w-]+\.", "", key), FREE_IN_SWEEP)
+
+
+def _is_listed(key: str, table: Table) -> bool:
+    patterns = (rf"{section}\.{name}" if section else name for section, names in table for name in names)
+    return any(re.fullmatch(pattern, key) for pattern in patterns)
