@@ -1,3 +1,5 @@
+"""`python -m alignlib`, which is the same as the `alignlib` command."""
+
 import sys
 
 from alignlib.cli.main import main

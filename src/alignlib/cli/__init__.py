@@ -1,1 +1,1 @@
-"""Hydra composition and the commands."""
+"""The `alignlib` command: `main.py`, and a thin file for each command, which parses its arguments and prints."""

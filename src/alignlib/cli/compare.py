@@ -1,4 +1,4 @@
-"""`alignlib compare`: runs in one table, a CSV file and a page."""
+"""`alignlib compare`: ranks runs in a table, and writes a CSV file and a page of their curves."""
 
 import argparse
 import itertools
@@ -17,23 +17,33 @@ def compare(arguments: list[str]) -> None:
     parser.add_argument("--best-is", choices=["highest", "lowest"], help="by default what the metric's name suggests")
     parser.add_argument("--output", metavar="STEM", help="write STEM.csv and STEM.html (comparison, or the next free)")
     options = parser.parse_intermixed_args(arguments)
-    results: dict[Path, Result] = {}
-    for path in options.runs:
-        # A shell's `sweep/*` also names the files that stand beside the jobs.
-        if not (found := Result.all_in(path)) and not (path.is_file() and len(options.runs) > 1):
-            raise UserError(f"{path} is not a run's folder, and holds none.")
-        results |= {
-            each.folder.path.resolve(): each for each in found if each.steps or each.facts["status"] != "finished"
-        }
-    if not results:
-        raise UserError("None of these is a training run. Name the runs' folders.")
-    comparison = Comparison(list(results.values()), options.metric, options.best_is)
+    comparison = Comparison(_read_runs(options.runs), options.metric, options.best_is)
     comparison.show()
-    stems = itertools.chain(["comparison"], (f"comparison-{number}" for number in itertools.count(2)))
-    stem = options.output or next(each for each in stems if not any(Path().glob(f"{each}.*")))
+    stem = options.output or _unused_stem()
     try:
         Path(stem).parent.mkdir(parents=True, exist_ok=True)
         comparison.write(Path(stem))
     except OSError as error:
         raise UserError(f"{stem}.csv cannot be written ({error.strerror}). Choose another --output.") from error
     print(printable(f"Wrote {stem}.csv and {stem}.html"))
+
+
+def _read_runs(paths: list[Path]) -> list[Result]:
+    """The training runs in these folders, each once."""
+    results: dict[Path, Result] = {}
+    for path in paths:
+        found = Result.all_in(path)
+        is_stray_file = path.is_file() and len(paths) > 1  # a shell's `sweep/*` also names the files beside the jobs
+        if not (found or is_stray_file):
+            raise UserError(f"{path} is not a run's folder, and holds none.")
+        for result in found:
+            if result.steps or result.facts["status"] != "finished":  # what finished with no step was not training
+                results[result.folder.path.resolve()] = result
+    if not results:
+        raise UserError("None of these is a training run. Name the runs' folders.")
+    return list(results.values())
+
+
+def _unused_stem() -> str:
+    stems = itertools.chain(["comparison"], (f"comparison-{number}" for number in itertools.count(2)))
+    return next(stem for stem in stems if not any(Path().glob(f"{stem}.*")))

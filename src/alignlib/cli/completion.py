@@ -1,15 +1,17 @@
-"""Shell completion, through argcomplete."""
+"""`alignlib completion`: prints the script that turns on shell completion. This file also answers the shell."""
 
 import argparse
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from alignlib.cli.keys import all_keys, choices
 from alignlib.config.compose.experiment import GROUPS
 from alignlib.config.compose.request import Request, is_file
+from alignlib.config.keys import all_keys, choices
 from alignlib.core.errors import UserError
 from alignlib.core.registry import load_listed
+
+PICKED_BY_NAME = (*GROUPS, "experiment")
 
 
 def completion(arguments: list[str]) -> None:
@@ -21,21 +23,18 @@ def completion(arguments: list[str]) -> None:
 
 
 def answer_the_shell(commands: Collection[str]) -> None:
-    """Does not return."""
+    """Gives the shell the completions of the word that is being typed, and ends the process."""
     import argcomplete
 
     def complete(prefix: str, parsed_args: argparse.Namespace, **_: Any) -> list[str]:
         earlier = parsed_args.words or []
-        key, equals, value = prefix.partition("=")
         request = Request.parse(list(filter(is_file, earlier)))
         with suppress(UserError):
-            load_listed(request.experiment().values.get("plugins"))
+            load_listed(request.experiment().values.get("plugins"))  # their components have keys too
+        key, equals, value = prefix.partition("=")
         if not equals:
-            known = [each.name for each in all_keys()]
-            names = {*GROUPS, "experiment", *(name for name in known if "." in prefix or "." not in name)}
-            sections = {f"{name.partition('.')[0]}." for name in known if "." in name}
-            return [*(() if earlier else commands), *(f"{name}=" for name in names), *sections, *files(prefix)]
-        values = choices(key, request) if key in (*GROUPS, "experiment") else _listed(key) or files(value)
+            return [*(() if earlier else commands), *_key_names(prefix), *files(prefix)]
+        values = choices(key, request) if key in PICKED_BY_NAME else _allowed_values(key) or files(value)
         return [f"{key}={each}" for each in values]
 
     files: Any = argcomplete.FilesCompleter()
@@ -45,7 +44,18 @@ def answer_the_shell(commands: Collection[str]) -> None:
     argcomplete.autocomplete(parser, always_complete_options=False, append_space=False)
 
 
-def _listed(name: str) -> list[str]:
+def _key_names(prefix: str) -> list[str]:
+    """The groups, sections and keys. A section's keys are offered only once a dot has been typed."""
+    known = [key.name for key in all_keys()]
+    names = {*PICKED_BY_NAME, *(name for name in known if "." in prefix or "." not in name)}
+    sections = {f"{name.partition('.')[0]}." for name in known if "." in name}
+    return [*(f"{name}=" for name in names), *sections]
+
+
+def _allowed_values(name: str) -> list[str]:
+    """The values of a key that is a boolean or has a fixed list of them."""
     schemas = [each for key in all_keys() if key.name == name for each in key.schema.get("anyOf", [key.schema])]
-    truths = ["true", "false"] * any(schema.get("type") == "boolean" for schema in schemas)
-    return [*(str(value) for schema in schemas for value in schema.get("enum", ())), *truths]
+    values = [str(value) for schema in schemas for value in schema.get("enum", ())]
+    if any(schema.get("type") == "boolean" for schema in schemas):
+        values += ["true", "false"]
+    return values

@@ -1,11 +1,11 @@
-"""`alignlib export`: a checkpoint becomes a transformers folder or a peft adapter."""
+"""`alignlib export`: turns a checkpoint into a transformers folder or a peft adapter."""
 
 import argparse
 from pathlib import Path
 
 from alignlib.core.errors import UserError
+from alignlib.launch.target import find_checkpoint
 from alignlib.reporting.redirect import own_terminal
-from alignlib.store.checkpoint import Checkpoint, Checkpoints
 
 
 def export(arguments: list[str]) -> None:
@@ -22,20 +22,10 @@ def export(arguments: list[str]) -> None:
         raise UserError(f"{target} already exists. Choose a new folder.")
     with own_terminal() as terminal:
         checkpoint = find_checkpoint(options.source)
-        from alignlib.training.export import export_checkpoint
+        from alignlib.training.export import export_checkpoint  # a slow import, so mistakes are reported first
 
         try:
             export_checkpoint(checkpoint, target.absolute(), options.role, options.adapter, options.base, options.ema)
         except OSError as error:
             raise UserError(f"{target} cannot be written: {error}") from error
         terminal.say(f"Wrote the {options.role} of {checkpoint.path} to {target}")
-
-
-def find_checkpoint(source: Path) -> Checkpoint:
-    if (source / "manifest.json").exists() or (source / "state.json").exists():
-        if damage := Checkpoint(source).damage():
-            raise UserError(f"{source} is damaged ({damage}). Export an earlier checkpoint.")
-        return Checkpoint(source)
-    if checkpoint := Checkpoints(source / "checkpoints").newest_sound():
-        return checkpoint
-    raise UserError(f"{source} is neither a checkpoint nor a run folder that has one.")

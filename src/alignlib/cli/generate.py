@@ -1,23 +1,17 @@
-"""`alignlib generate`: responses to a file of prompts, or to one that is typed."""
+"""`alignlib generate`: samples responses to a file of prompts, or to one that is typed."""
 
 import argparse
 import json
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
-from alignlib.cli.target import opened, split_target
+from alignlib.cli.target import split_target
 from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.core.errors import UserError
-from alignlib.core.trees import escaped
 from alignlib.distributed.ranks import is_launched
-from alignlib.launch.run import Run
+from alignlib.launch.inference import generated_responses, names_data
 from alignlib.reporting.terminal import printable
-from alignlib.training.job import Job
-
-# Those of evaluation are MiniLLM's protocol, which nobody expects here.
-USUAL = {"max_new_tokens": 128, "max_length": 2**31, "no_repeat_ngram": 0}
 
 
 def generate(arguments: list[str]) -> None:
@@ -34,10 +28,7 @@ def generate(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     name, words = split_target(options.arguments)
     request = Request.parse(["algorithm=none", *words], options.config_dir)
-    has_data = "data" in request.experiment().values or any(
-        each.key_or_group in ("data", "data.path", "data.sources") for each in request.overrides
-    )
-    if has_data == (options.prompt is not None):
+    if names_data(request) == (options.prompt is not None):
         raise UserError("Give either --prompt TEXT or data.path=FILE.")
     if options.prompt is not None and not options.prompt.strip():
         raise UserError("--prompt is empty.")
@@ -45,26 +36,15 @@ def generate(arguments: list[str]) -> None:
         raise UserError("generate starts its own workers. Run it with no launcher, and set parallel.devices.")
     if options.output and (options.output.exists() or not options.output.absolute().parent.is_dir()):
         raise UserError(f"--output: {options.output} must be a new file in a folder that exists.")
-    with opened(name) as target:
-        tree, scratch = request.compose(), Path(tempfile.mkdtemp(prefix="alignlib-generate-"))
-        if "output_dir" in tree:
-            raise UserError("generate makes no run folder. Use --output FILE in place of output_dir.")
-        tree["model"]["path"] = escaped(target.path) or tree["model"]["path"]
-        tree["eval"] = tree.get("eval", {}) | {"sampling": USUAL | tree.get("eval", {}).get("sampling", {})}
-        if options.prompt is not None:
-            (scratch / "prompt.jsonl").write_text(json.dumps({"prompt": options.prompt}))
-            tree["data"] |= {"path": str(scratch / "prompt.jsonl"), "cache_dir": str(scratch)}
-        # After a failure the folder stays, since the message may point to its log.
-        folder = Run(tree | {"output_dir": str(scratch / "run")}).do(Job("generate"), isolated=True)
-    _deliver(folder / "responses.jsonl", options.output, typed=options.prompt is not None)
-    shutil.rmtree(scratch)
+    with generated_responses(name, request, options.prompt) as responses:
+        if options.output:
+            shutil.move(responses, options.output)
+            print(printable(f"The responses are in {options.output}"), file=sys.stderr)
+        else:
+            _print_responses(responses, as_text=options.prompt is not None)
 
 
-def _deliver(responses: Path, output: Path | None, typed: bool) -> None:
-    if output:
-        shutil.move(responses, output)
-        print(printable(f"The responses are in {output}"), file=sys.stderr)
-        return
+def _print_responses(responses: Path, as_text: bool) -> None:
     with responses.open(encoding="utf-8") as file:
         for line in map(json.loads, file):
-            print(printable(line["response"]) if typed else json.dumps(line))
+            print(printable(line["response"]) if as_text else json.dumps(line))

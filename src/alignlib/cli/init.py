@@ -1,4 +1,4 @@
-"""`alignlib init`: the start of a team's repository of experiments."""
+"""`alignlib init`: starts a repository of experiments, with examples and a JSON Schema for editors."""
 
 import argparse
 import json
@@ -6,9 +6,9 @@ import shlex
 import shutil
 from pathlib import Path
 
-from alignlib.cli.schema import json_schema
 from alignlib.config.compose.experiment import PACKAGE
 from alignlib.config.compose.request import Request
+from alignlib.config.json_schema import json_schema
 from alignlib.core.errors import UserError
 from alignlib.core.registry import load_listed
 from alignlib.reporting.terminal import printable
@@ -24,8 +24,11 @@ def init(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     folder = options.folder
     try:
-        written = [] if options.schema else _copy_starter(folder)
-        for file in sorted(folder.glob("*.yaml")) if options.schema else [folder / "base.yaml"]:
+        if options.schema:
+            written, experiments = [], sorted(folder.glob("*.yaml"))
+        else:
+            written, experiments = _copy_starter(folder), [folder / "base.yaml"]
+        for file in experiments:  # the schema includes the keys of their plugins
             load_listed(Request.parse([str(file)]).experiment().values.get("plugins"))
         schema = json_schema(Request.parse([], folder))
         (folder / SCHEMA).write_text(json.dumps(schema, indent=1) + "\n", encoding="utf-8")
@@ -38,6 +41,7 @@ def init(arguments: list[str]) -> None:
 
 
 def _copy_starter(folder: Path) -> list[Path]:
+    """Copies the example files and the demo data, overwriting nothing. Returns their paths inside `folder`."""
     found = (file for file in sorted(STARTER.rglob("*")) if file.is_file() and file.suffix != ".pyc")
     sources = {file.relative_to(STARTER): file for file in found}
     sources |= {Path("data", file.name): file for file in sorted((PACKAGE / "data/demo").glob("*.jsonl"))}

@@ -1,4 +1,4 @@
-"""`alignlib precompute`: a job of its own that stores the reference's log-probabilities for DPO or KTO."""
+"""`alignlib precompute`: stores the reference's log-probabilities for DPO or KTO, and trains nothing."""
 
 import argparse
 

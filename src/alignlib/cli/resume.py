@@ -1,4 +1,4 @@
-"""`alignlib resume`: a run's own config, with its folder as `output_dir`."""
+"""`alignlib resume`: trains with a run's saved config, and with its folder as `output_dir`."""
 
 import argparse
 from pathlib import Path

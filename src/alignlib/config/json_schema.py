@@ -1,13 +1,13 @@
-"""The JSON Schema of experiment files, with which editors complete and underline."""
+"""The JSON Schema of experiment files, with which editors complete keys and underline mistakes."""
 
 import json
 from collections import defaultdict
 from typing import Any
 
-from alignlib.cli.keys import REQUIRED, Key, all_keys, choices
 from alignlib.config.compose.experiment import GROUPS
 from alignlib.config.compose.request import Request
 from alignlib.config.config import COMPONENTS
+from alignlib.config.keys import REQUIRED, Key, all_keys, choices
 
 Schema = dict[str, Any]
 
@@ -16,7 +16,10 @@ AS_TEXT = {"type": "string", "pattern": r"\$\{|^[-+]?[\d.]+[eE][-+]?\d+$"}
 
 
 def json_schema(request: Request) -> Schema:
-    """Components share a section, so it allows the keys of any. `alignlib check` is stricter."""
+    """The schema for the registered components, and for the presets that `request` can find.
+
+    A section that holds a component allows the keys of every component, so `alignlib check` is stricter.
+    """
     by_name: dict[str, list[Key]] = defaultdict(list)
     for key in all_keys():
         by_name[key.name].append(key)
@@ -26,6 +29,7 @@ def json_schema(request: Request) -> Schema:
         holder = run
         for parent in parents:
             holder = holder["properties"].setdefault(parent, _section())
+        # A file may write a key nested or dotted.
         holder["properties"][last] = run["properties"][name] = _value(keys)
     for group in GROUPS:
         names = choices(group, request)
@@ -38,6 +42,7 @@ def json_schema(request: Request) -> Schema:
         "hydra": {"type": "object", "description": "the sweeper and the launcher of `alignlib -m`"},
         "stages": {"type": "object", "additionalProperties": {"$ref": "#"}, "description": "runs, in their order"},
     }
+    # These hold keys of the user's own choosing.
     run["patternProperties"] = {r"^(hydra|reward\.parts|parallel\.deepspeed|\w*optimizer\.schedule_options)\.": {}}
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "An alignlib experiment", **run}
 
@@ -47,11 +52,16 @@ def _section() -> Schema:
 
 
 def _value(keys: list[Key]) -> Schema:
+    """The schema of a key, given its definition in each component that has it."""
     allowed = [AS_TEXT]
     for schema in (key.schema for key in keys):
         if '"array"' in json.dumps(schema):  # a list may also be given as one value
             schema = {"type": ["array", "string", "integer", "null"]}
-        allowed += [schema] * (schema not in allowed)
-    default = {"default": keys[0].default} if len(keys) == 1 and keys[0].default is not REQUIRED else {}
-    meanings = "; or ".join(dict.fromkeys(key.meaning for key in keys if key.meaning))
-    return {"anyOf": allowed, **default} | ({"description": meanings} if meanings else {})
+        if schema not in allowed:
+            allowed.append(schema)
+    value: Schema = {"anyOf": allowed}
+    if len(keys) == 1 and keys[0].default is not REQUIRED:
+        value["default"] = keys[0].default
+    if meanings := "; or ".join(dict.fromkeys(key.meaning for key in keys if key.meaning)):
+        value["description"] = meanings
+    return value

@@ -1,0 +1,100 @@
+"""Setting up and launching the two jobs that only read a model: `eval` and `generate`."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from omegaconf import OmegaConf
+
+from alignlib.config.compose.request import Request
+from alignlib.config.config import ROLES, as_one_job, sections_of
+from alignlib.core.errors import Problem, UserError
+from alignlib.core.trees import Tree, escaped
+from alignlib.evaluation.settings import ALL_METRICS
+from alignlib.launch.run import Run
+from alignlib.launch.target import Target, open_target
+from alignlib.training.job import Job
+
+DATA_KEYS = {"data", "data.path", "data.sources"}  # an override of one of these picks other data
+ROLE_LAYOUT_KEYS = ("zero_stage", "offload_params", "offload_optimizer", "tensor_parallel")
+# What a run's config still says when its model is scored on other data.
+KEPT_FOR_OTHER_DATA = ("model", "teacher", "reference", "reward", "reward_model", "eval", "seed", "plugins")
+NOTHING_HELD_OUT = {"eval_path": None, "eval_split": None, "eval_fraction": 0.0, "eval_limit": None}
+# The defaults of `eval.sampling` follow MiniLLM's protocol, which would surprise a user of `generate`.
+GENERATE_SAMPLING = {"max_new_tokens": 128, "max_length": 2**31, "no_repeat_ngram": 0}
+
+
+def evaluate_model(name: str | None, words: Sequence[str], config_dir: str | None = None) -> None:
+    """Scores the model that `name` stands for. `words` are overrides and files, which win over its run's settings."""
+    with open_target(name) as target, tempfile.TemporaryDirectory(prefix="alignlib-") as scratch:
+        typed = {override.key_or_group for override in Request.parse(words).overrides}
+        if (target.path and typed & {"model", "model.path"}) or (target.tree and "model.adapter" in typed):
+            raise UserError(f"{name} is the model to score. Remove the model keys that name another.")
+        inherited, base = _inherited_settings(target, typed), Path(scratch, "base.yaml")
+        OmegaConf.save(escaped(inherited), base)
+        tree = Request.parse([str(base), *words], config_dir).compose()
+        if target.path and not target.tree:
+            tree["model"]["path"] = escaped(target.path)
+        if isinstance(tree.setdefault("eval", {}), dict) and not tree["eval"].get("metrics"):
+            tree["eval"]["metrics"] = [ALL_METRICS]
+        # An inherited section that the chosen metrics do not use would be refused.
+        unused = inherited.keys() - sections_of(tree) - {key.partition(".")[0] for key in typed}
+        job = Job(
+            "eval",
+            weights=target.path if target.tree else None,
+            label=name,
+            trained_on=None if typed & DATA_KEYS else target.trained_on,
+        )
+        Run({key: value for key, value in tree.items() if key not in unused}).do(job, isolated=True)
+
+
+def _inherited_settings(target: Target, typed: set[str]) -> Tree:
+    """The settings that an evaluation takes from the model's run, given the keys that the command overrides.
+
+    The run's own algorithm and data settings select the very rows that it held out. Its layout is not inherited.
+    """
+    if not target.tree:
+        return {"algorithm": {"name": "none"}}
+    tree = {key: value for key, value in as_one_job(target.tree).items() if key not in ("parallel", "output_dir")}
+    for role in ROLES:
+        if role in tree:
+            tree[role] = {key: value for key, value in tree[role].items() if key not in ROLE_LAYOUT_KEYS}
+    if typed & DATA_KEYS:
+        chat_format = {key: tree["data"][key] for key in ("template", "end_of_turn")}
+        kept = {key: tree[key] for key in KEPT_FOR_OTHER_DATA if key in tree}
+        return {"algorithm": {"name": "none"}, "data": chat_format} | kept
+    if typed & {"data.eval_path", "data.eval_split"}:
+        tree["data"] = tree["data"] | NOTHING_HELD_OUT
+    return tree
+
+
+def names_data(request: Request) -> bool:
+    """Whether a command picks data of its own, in an experiment file or by an override."""
+    return "data" in request.experiment().values or any(each.key_or_group in DATA_KEYS for each in request.overrides)
+
+
+@contextmanager
+def generated_responses(name: str | None, request: Request, prompt: str | None) -> Iterator[Path]:
+    """Samples the model that `name` stands for, on `prompt` or else on the request's data.
+
+    Yields a JSONL file of the responses, which is removed after the block.
+    """
+    with open_target(name) as target:
+        tree = request.compose()
+        if "output_dir" in tree:
+            raise Problem("output_dir", "generate makes no run folder. Use --output FILE in place of output_dir.")
+        if target.path:
+            tree["model"]["path"] = escaped(target.path)
+        settings = tree.get("eval", {})
+        tree["eval"] = settings | {"sampling": GENERATE_SAMPLING | settings.get("sampling", {})}
+        # After a failure this folder stays, since the message may point to a log in it.
+        scratch = Path(tempfile.mkdtemp(prefix="alignlib-generate-"))
+        if prompt is not None:
+            (scratch / "prompt.jsonl").write_text(json.dumps({"prompt": prompt}))
+            tree["data"] |= {"path": str(scratch / "prompt.jsonl"), "cache_dir": str(scratch)}
+        folder = Run(tree | {"output_dir": str(scratch / "run")}).do(Job("generate"), isolated=True)
+    yield folder / "responses.jsonl"
+    shutil.rmtree(scratch)
