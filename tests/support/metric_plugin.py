@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import alignlib
-from alignlib.evaluation.metrics import Metric
 
 
 @alignlib.register("metric", "test-characters")
 @dataclass
-class Characters(Metric):
+class Characters(alignlib.Metric):
     def __call__(self, evaluation):
         return {"characters": fmean(len(text) for texts in evaluation.responses.values() for text in texts)}
