@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from alignlib.core.clock import Clock
 from alignlib.core.errors import UserError
 from alignlib.core.lazy import torch
+from alignlib.distributed.mesh import Mesh
 
 Value = TypeVar("Value")
 
@@ -24,7 +25,7 @@ LONGEST_WAIT = timedelta(hours=2)  # one rank may be hashing or writing a large 
 
 
 def is_launched() -> bool:
-    """Whether a launcher made this process one rank of a run. Gives Slurm's variables the usual names."""
+    """Whether a launcher made this process one rank of a run. Under Slurm, this also sets torch's variables."""
     environ = os.environ
     if "RANK" not in environ and int(environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         if "MASTER_ADDR" not in environ:
@@ -41,6 +42,8 @@ def is_launched() -> bool:
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process among all those of a run. Its methods that exchange values are collectives: every rank calls them."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -48,7 +51,7 @@ class Ranks:
 
     @classmethod
     def join(cls) -> Ranks:
-        """Meets the other processes that a launcher started, if there are any."""
+        """Picks this process's device, and connects to any other ranks that a launcher started."""
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         device = torch.device("cpu")
         if torch.cuda.is_available():
@@ -83,9 +86,8 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    @property
-    def has_bf16(self) -> bool:
-        return self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    def mesh(self, tensor_parallel: int) -> Mesh:
+        return Mesh(self.rank, self.size, tensor_parallel)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
@@ -97,6 +99,7 @@ class Ranks:
         return values
 
     def any(self, flag: bool) -> bool:
+        """Whether the flag is true on any rank."""
         if self.size == 1:
             return flag
         count = torch.tensor(int(flag), device=self.device)
@@ -105,7 +108,7 @@ class Ranks:
         return bool(count)
 
     def on_main(self, action: Callable[[], Value]) -> Value:
-        """Only the main rank acts. All ranks get its result, or raise the user's mistake that it found."""
+        """Runs `action` on the main rank alone. Every rank gets its result, or raises its `UserError`."""
         outcome: Any = None
         if self.is_main:
             try:

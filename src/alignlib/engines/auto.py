@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from alignlib.core.errors import UserError
-from alignlib.distributed.ranks import Ranks
+from alignlib.distributed.hardware import Hardware
 from alignlib.engines.memory import GIB, needed
 from alignlib.engines.placement import place
 from alignlib.engines.settings import ParallelSettings
@@ -16,22 +16,23 @@ logger = logging.getLogger(__name__)
 
 FOR_MODELS = 0.6  # of a device; the rest is for activations and the key-value cache
 
-# From the least communication to the most: the preset, its stage, and whether it offloads.
-LADDER: list[tuple[str, Literal[0, 1, 2, 3] | None, bool]] = [
-    ("single", None, False),
-    ("zero0", 0, False),  # only for an optimizer that cannot be sharded: stage 1 costs no more
-    ("zero1", 1, False),
-    ("zero2", 2, False),
-    ("zero3", 3, False),
-    ("zero2-offload", 2, True),
-    ("zero3-offload", 3, True),
+# From the least communication to the most: the preset, its stage, and the keys that it sets to `cpu`.
+LADDER: list[tuple[str, Literal[0, 1, 2, 3] | None, tuple[str, ...]]] = [
+    ("single", None, ()),
+    ("zero0", 0, ()),  # only for an optimizer that cannot be sharded: stage 1 costs no more
+    ("zero1", 1, ()),
+    ("zero2", 2, ()),
+    ("zero3", 3, ()),
+    ("zero2-offload", 2, ("offload_optimizer",)),
+    ("zero3-offload", 3, ("offload_optimizer", "offload_params")),
 ]
 
 
-def choose(asked: ParallelSettings, specs: Sequence[ModelSpec], ranks: Ranks, capacity: float) -> ParallelSettings:
+def choose(asked: ParallelSettings, specs: Sequence[ModelSpec], hardware: Hardware, capacity: float) -> ParallelSettings:
+    """The first layout of the ladder that fits in `capacity` bytes a device, or else the smallest."""
     budget = FOR_MODELS * capacity
     tried: list[tuple[str, ParallelSettings, float]] = []
-    for name, settings, need in _workable(asked, specs, ranks):
+    for name, settings, need in _workable(asked, specs, hardware):
         tried.append((name, settings, need))
         if need <= budget:
             break
@@ -48,28 +49,32 @@ def choose(asked: ParallelSettings, specs: Sequence[ModelSpec], ranks: Ranks, ca
 
 
 def _workable(
-    asked: ParallelSettings, specs: Sequence[ModelSpec], ranks: Ranks
+    asked: ParallelSettings, specs: Sequence[ModelSpec], hardware: Hardware
 ) -> Iterator[tuple[str, ParallelSettings, float]]:
-    """Keeps every key that the user set. If no stage allows them all, the last objection is raised."""
+    """Each layout that can run these models, with the bytes that it needs on a device.
+
+    Every key that the user set is kept. If no stage allows them all, the last objection is raised.
+    """
     objection: UserError | None = None
     found = False
     for name, stage, offloads in LADDER:
-        if (stage is None and ranks.size > 1) or (offloads and ranks.device.type == "cpu"):
+        if (stage is None and hardware.devices > 1) or (offloads and hardware.device_type == "cpu"):
             continue
         if stage == 0 and not any(spec.whole_weights_for for spec in specs):
             continue
         changes: dict[str, object] = {"zero_stage": stage}
-        for key in ("offload_optimizer", "offload_params")[: offloads * ((stage or 0) - 1)]:
+        for key in offloads:
             changes[key] = "cpu" if getattr(asked, key) == "none" else getattr(asked, key)
         try:
             settings = replace(asked, **changes)  # type: ignore[arg-type]
-            placements = [place(spec, settings, ranks) for spec in specs]
+            placements = [place(spec, settings, hardware) for spec in specs]
         except UserError as error:
             objection = error
             continue
         if stage == 1 and any(placement.precision != "fp32" for placement in placements):
             continue  # it would add micro-batches up in half precision, where stage 2 uses fp32
         found = True
-        yield name, settings, sum(map(needed, specs, placements, [ranks.size] * len(placements)))
+        needs = (needed(spec, placement, hardware.devices) for spec, placement in zip(specs, placements, strict=True))
+        yield name, settings, sum(needs)
     if objection and not found:
         raise objection

@@ -1,46 +1,113 @@
 """The interface between a role and whatever holds its weights."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from alignlib.core.batch import Batch
+from alignlib.core.errors import RunError
+from alignlib.distributed.ranks import Ranks
 from alignlib.engines.placement import Placement
-from alignlib.models.network import Network, Result
+from alignlib.losses.base import Loss
+from alignlib.models.distillation import View
+from alignlib.models.loading import ModelSpec
+from alignlib.models.network import Network, NetworkOutputs, Result
 
 Decide = Callable[[float], float | None]  # from a gradient's norm to its multiplier, or to None to discard it
+Terms = dict[str, Tensor]  # what a loss returns: `loss`, and its statistics
+Weights = Iterable[tuple[str, Tensor]]  # whole, by name
 
 
-class Engine(Protocol):
-    """All ranks make the same calls in the same order, unless `decoding` allows otherwise."""
+@dataclass(frozen=True)
+class MicroBatch:
+    """The rows of one forward pass on this rank."""
+
+    batch: Batch  # on the device, with the step's batch as its `whole`
+    indices: list[int]  # of its rows in the whole batch
+    counts: bool  # false for a filler, which an idle rank runs only to join the others' collectives
+    teacher: Callable[[Batch], View] | None = None  # runs the teacher on these rows, if the loss asks for it
+
+
+class Engine(ABC):
+    """Holds one role's weights, runs its micro-batches, and steps its optimizer. `EngineFactory` makes one per role.
+
+    All ranks make the same calls in the same order, unless `decoding` allows otherwise. A subclass implements the
+    abstract methods. One that schedules micro-batches itself, as a pipeline would, also overrides the two loops.
+    """
 
     network: Network
-    placement: Placement
     optimizer: torch.optim.Optimizer  # of a trained role
     shapes: dict[str, torch.Size]  # of the trained weights, whole
 
+    def __init__(self, spec: ModelSpec, placement: Placement, ranks: Ranks) -> None:
+        self.spec, self.placement = spec, placement
+        self.mesh = ranks.mesh(placement.tensor_parallel)
+
+    def forward(
+        self, micro_batches: Iterable[MicroBatch], read: Callable[[NetworkOutputs], Result]
+    ) -> Iterator[tuple[MicroBatch, Result]]:
+        """Runs each micro-batch, and yields it with what `read` takes from its outputs."""
+        network = self.network
+        start = None if network.model.training else network.start  # with dropout no two passes are alike
+        for position, micro_batch in enumerate(micro_batches):
+            outputs = NetworkOutputs(network, micro_batch.batch, micro_batch.teacher)
+            whole = micro_batch.batch.whole
+            with start.remembering(whole, position) if start and whole else nullcontext():
+                result = self.run(partial(read, outputs))
+            del outputs  # its hidden states would outlive the pass
+            yield micro_batch, result
+
+    def forward_backward(
+        self, micro_batches: Iterable[MicroBatch], loss: Loss, scale: float = 1.0
+    ) -> list[tuple[MicroBatch, Terms]]:
+        """Adds the gradient of `scale` times each micro-batch's loss. Returns each with its terms, detached.
+
+        The sum over micro-batches and data-parallel ranks is the step's gradient: nothing is averaged.
+        """
+        done = []
+        for micro_batch, terms in self.forward(micro_batches, lambda outputs: loss(outputs, outputs.batch)):
+            if not terms["loss"].requires_grad:
+                raise RunError(f"The loss does not depend on any trained weight of {self.spec.source.key}.")
+            self._backward(terms["loss"] * (scale if micro_batch.counts else 0.0))
+            done.append((micro_batch, {name: value.detach() for name, value in terms.items()}))
+        return done
+
+    @abstractmethod
     def run(self, work: Callable[[], Result]) -> Result:
-        """One forward pass: `work` may read the network's weights."""
+        """One forward pass. ZeRO-3 lends the weights only during it, so `work` does all that reads them."""
 
+    @abstractmethod
     def decoding(self) -> AbstractContextManager[bool]:
-        """Yields whether the network can now be called directly, by each rank as often as it needs."""
+        """Prepares for sampling. Yields whether each rank may now call the network directly, as often as it needs."""
 
-    def backward(self, loss: Tensor) -> None:
-        """Adds to the gradient. The sum over calls and data-parallel ranks is the step's: nothing is averaged."""
+    @abstractmethod
+    def _backward(self, loss: Tensor) -> None:
+        """Adds the gradient of one micro-batch's loss."""
 
+    @abstractmethod
     def step(self, decide: Decide) -> None:
-        """Updates as `decide` says, which is asked once if the gradient is finite. Then clears the gradient.
+        """Updates the weights as `decide` says, which is asked once if the gradient is finite. Clears the gradient.
 
         Even if nothing moves, the weights are afterwards those of the fp32 masters.
         """
 
-    def close(self) -> None:
-        """Lets go of the weights."""
-
+    @abstractmethod
     def read(self, name: str, slot: str) -> Tensor:
-        """A trained weight or one of its optimizer's slots: whole, in fp32 and on the CPU."""
+        """A trained weight (the slot `weight`) or one of its optimizer's tensors: whole, in fp32 and on the CPU."""
 
+    @abstractmethod
     def write(self, name: str, slot: str, whole: Tensor) -> None:
-        """The reverse. The optimizer's state exists only after a `step`, and weights take effect at the next."""
+        """Sets what `read` gives. The optimizer's state exists only after a `step`, and weights change at the next."""
+
+    @abstractmethod
+    def load_weights(self, weights: Weights) -> None:
+        """Replaces weights of a role that is not being trained, at once."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Frees the weights."""

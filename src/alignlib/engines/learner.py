@@ -16,7 +16,7 @@ from alignlib.losses.base import Loss, Outputs
 
 @dataclass
 class LossScale:
-    """fp16 loses small gradients, so the loss is scaled up as far as overflows allow."""
+    """Dynamic loss scaling. fp16 loses small gradients, so the loss is scaled up as far as overflows allow."""
 
     value: float = 2.0**16
     steady: int = 0  # updates since it last changed
@@ -40,6 +40,8 @@ class LossScale:
 
 @dataclass(eq=False)
 class Learner:
+    """A role that is trained, with its schedule, gradient clipping and loss scale. `Models` makes one for each."""
+
     role: Role
     settings: OptimizerSettings
     total_updates: int
@@ -54,11 +56,12 @@ class Learner:
 
     @property
     def lr(self) -> float:
-        """That of the first weights, which under LoRA are the adapter's."""
+        """The next update's learning rate for the first parameter group, which under LoRA is the adapter."""
         return self.engine.optimizer.param_groups[0]["peak_lr"] * self.schedule(self.updates)
 
     @property
     def slots(self) -> list[str]:
+        """The names of the optimizer's tensors for each weight."""
         return sorted({slot for own in self._slots.values() for slot in own})
 
     @property
@@ -82,21 +85,24 @@ class Learner:
 
         for group in self.engine.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * self.schedule(self.updates)
-            group["weight_decay"] = group["full_decay"] * self.decays
+            group["weight_decay"] = group["full_decay"] if self.decays else 0.0
         self.engine.step(decide)
         return norm
 
     def tensors(self) -> Iterator[tuple[str, str, Tensor]]:
-        """Each name, slot and whole tensor, one at a time. Every rank must draw all of them."""
+        """A checkpoint's tensors, as (name, slot, whole tensor). Each is a gather, so every rank must read them all."""
         for name, shape in self.engine.shapes.items():
-            for slot in ["weight", *self._slots[len(shape)] * bool(self.updates)]:  # until then they may not exist
+            state = self._slots[len(shape)] if self.updates else []  # before an update it may not exist
+            for slot in ["weight", *state]:
                 yield name, slot, self.engine.read(name, slot)
 
     def weights(self, averaged: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """The trained weights by name, or their moving average. Every rank must read them all."""
         slot = EMA if averaged and self.updates else "weight"
         return ((name, self.engine.read(name, slot)) for name in self.engine.shapes)
 
     def restore(self, tensors: Iterator[tuple[str, str, Tensor]], updates: int) -> None:
+        """Takes back what `tensors` gave, under any layout."""
         self._idle_step()  # creates the optimizer's state
         for name, slot, whole in tensors:
             self.engine.write(name, slot, whole)
@@ -105,6 +111,7 @@ class Learner:
         self._idle_step()  # carries the masters into the weights, wherever those live
 
     def _idle_step(self) -> None:
+        """A whole step on a zero gradient, which moves nothing."""
         spec = self.role.spec
 
         def nothing(outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
@@ -117,9 +124,10 @@ class Learner:
 
 
 def step_together(learners: Sequence[Learner], allowed: bool) -> tuple[bool, list[float]]:
-    """Updates all or none: none unless `allowed` and every gradient is finite. Returns which, and the norms.
+    """Updates every learner, or none unless `allowed` and all gradients are finite. Returns which, and their norms.
 
-    An engine knows its gradient only in the middle of its step, so the next one steps inside that question.
+    An engine learns its gradient's norm only in the middle of its step, where it asks whether to go on. So each
+    learner's step runs inside the question of the one before.
     """
     if not learners:
         return allowed, []

@@ -1,9 +1,8 @@
-"""A device's memory: how much there is, a cap on it, and what a layout needs."""
+"""A device's memory: how much is in use, a cap on it, and what a placement needs."""
 
 import ctypes
 import platform
 import resource
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,27 +12,16 @@ import torch
 
 from alignlib.core.bounds import GIB
 from alignlib.core.errors import UserError
-from alignlib.distributed.ranks import ImaginedRanks, Ranks
+from alignlib.distributed.mesh import Mesh
 from alignlib.engines.placement import Placement
 from alignlib.models.loading import ModelSpec
 
 FOR_GATHERING = 0.9  # of a device; the rest is left for the key-value cache
-
-
-def capacity(ranks: Ranks, cap_gb: float | None) -> float:
-    """The bytes of the smallest device. Ranks on one CPU share its memory."""
-    neighbours = ranks.gather(socket.gethostname()).count(socket.gethostname())
-    if isinstance(ranks, ImaginedRanks):
-        total = ranks.memory
-    elif ranks.device.type == "cuda":
-        total = torch.cuda.get_device_properties(ranks.device).total_memory
-    else:
-        total = psutil.virtual_memory().total / neighbours
-    return min(ranks.gather(min(total, cap_gb * GIB) if cap_gb else total))
+QUANTISED_BYTES = {"4bit": 0.6, "8bit": 1.0}  # for each weight, with the scales
 
 
 def reuse_freed_memory() -> None:
-    """glibc hands a step's tensors back to the kernel, and getting them again takes a tenth of the next step."""
+    """Tells glibc to keep freed memory. Getting it from the kernel again would take a tenth of each CPU step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(trim_threshold, 2 * GIB - 1)
@@ -41,10 +29,12 @@ def reuse_freed_memory() -> None:
 
 
 def in_use(device: torch.device) -> int:
+    """The bytes that this process holds on the device now."""
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
 def peak_gb(device: torch.device) -> float:
+    """The most GiB that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / GIB
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (GIB if sys.platform == "darwin" else 2**20)
@@ -52,7 +42,7 @@ def peak_gb(device: torch.device) -> float:
 
 @contextmanager
 def capped(device: torch.device, cap_gb: float | None) -> Iterator[None]:
-    """Beyond the cap an allocation fails, as it would on a smaller device."""
+    """Applies `parallel.max_memory_gb`: beyond the cap an allocation fails, as it would on a smaller device."""
     if cap_gb is None:
         yield
     elif device.type == "cuda":
@@ -76,21 +66,24 @@ def capped(device: torch.device, cap_gb: float | None) -> Iterator[None]:
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
-def needed(spec: ModelSpec, placement: Placement, ranks: int) -> float:
-    """The bytes of weights, gradients and optimizer state on one device. An adapter is too small to count."""
+def needed(spec: ModelSpec, placement: Placement, devices: int) -> float:
+    """The bytes of a role's weights, gradients and optimizer state on one device. An adapter is too small to count."""
     count = sum(spec.source.weight_sizes) / placement.tensor_parallel
-    stage, shards = placement.stage or 0, ranks // placement.tensor_parallel
+    stage, shards = placement.stage or 0, Mesh(0, devices, placement.tensor_parallel).data_size
     width = placement.dtype.itemsize
-    weights = {"4bit": 0.6, "8bit": 1.0}.get(spec.source.settings.quantization, width)
-    per_weight = weights * (placement.offload_params == "none") / (shards if stage == 3 else 1)
+    per_weight = 0.0
+    if placement.offload_params == "none":
+        per_weight = QUANTISED_BYTES.get(spec.source.settings.quantization, width) / (shards if stage == 3 else 1)
     if not spec.trained or spec.trained.uses_lora:
         return count * per_weight
     frozen = spec.trained.frozen_layers
     trained = 1 - frozen / spec.source.depth if frozen else 1
-    per_weight *= 1 + trained * spec.keeps_start
+    if spec.keeps_start:
+        per_weight *= 1 + trained
     if spec.learns:
-        on_device = placement.offload_optimizer == "none"
-        gradient = 4 * on_device / shards if stage >= 2 else 4
-        moments_and_master = (8 if width == 4 and stage == 0 else 12) * on_device / (shards if stage else 1)
+        gradient = 4 / shards if stage >= 2 else 4
+        moments_and_master = (8 if width == 4 and stage == 0 else 12) / (shards if stage else 1)
+        if placement.offload_optimizer != "none":
+            gradient, moments_and_master = (0 if stage >= 2 else 4), 0
         per_weight += trained * (gradient + moments_and_master)
     return count * per_weight

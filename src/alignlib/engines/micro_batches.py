@@ -17,7 +17,7 @@ def share_out(tokens: Sequence[int], ranks: int) -> list[list[int]]:
 
 
 def fill(share: Iterable[int], tokens: Sequence[int], budget: int, padded: bool) -> list[list[int]]:
-    """Cuts a share, longest first, into runs of at most `budget` tokens. A longer row runs alone."""
+    """Cuts a rank's rows, longest first, into micro-batches of at most `budget` tokens. A longer row runs alone."""
     runs: list[list[int]] = []
     used = 0
     for index in share:
@@ -39,7 +39,10 @@ def plan(tokens: Sequence[int], ranks: int, budget: int, padded: bool) -> list[l
 
 
 def pieces(runs: Sequence[list[int]], fits: Callable[[list[int]], bool], ranks: int) -> list[list[int]]:
-    """Rows with one prompt stay together, as far as they fit, and as long as that leaves no rank idle."""
+    """Cuts each run of rows with one prompt into pieces that share a pass over it.
+
+    A piece is as large as `fits` allows, but never so large that a rank would be left idle.
+    """
     most = math.ceil(sum(map(len, runs)) / ranks)
     found: list[list[int]] = []
     for first, *rest in runs:

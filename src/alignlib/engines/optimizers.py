@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from alignlib.core.bounds import BelowOne, Count, Natural, NonNegative, Positive
-from alignlib.core.errors import UserError, suggest
+from alignlib.core.errors import Problem, suggest
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register, registered
 from alignlib.core.validation import validated
@@ -18,6 +18,11 @@ Groups = list[dict[str, Any]]
 
 @dataclass
 class OptimizerSettings:
+    """The base class of an optimizer: the keys that all of them have, and `build`, which makes the torch optimizer.
+
+    Register a subclass with `@register("optimizer", NAME)`. Clipping, the schedule and the moving average are done for it.
+    """
+
     # Whether each number is updated by itself. If not, flat shards and split layers would change the result.
     elementwise: ClassVar[bool] = False
 
@@ -32,29 +37,43 @@ class OptimizerSettings:
     ema_decay: BelowOne | None = None  # keep a moving average of the weights, and export it too
 
     def __post_init__(self) -> None:
+        """Does nothing. It is here for subclasses that call it."""
+
+    def check_settings(self, key: str) -> None:
+        """Refuses settings that cannot hold together. `key` is `optimizer` or `critic_optimizer`."""
+        schedule = self._schedule(key)
+        if self.min_lr > self.lr or ((self.min_lr or self.decay_steps) and not schedule.decays):
+            raise Problem(
+                f"{key}.min_lr",
+                f"{key}.min_lr and .decay_steps need a decaying schedule and a higher lr. Set those, or remove them.",
+                also=[f"{key}.decay_steps"],
+            )
+        if isinstance(schedule, Exponential) and not self.min_lr:
+            message = f"An exponential schedule never reaches 0. Set {key}.min_lr."
+            raise Problem(f"{key}.min_lr", message, also=[f"{key}.schedule"])
+
+    def _schedule(self, key: str = "optimizer") -> Schedule:
         known = registered("schedule")
         if self.schedule not in known:
-            raise UserError(f"optimizer.schedule={self.schedule} is not registered. {suggest(self.schedule, known)}")
-        self._schedule: Schedule = validated("optimizer.schedule_options", known[self.schedule], self.schedule_options)
-        if self.min_lr > self.lr or ((self.min_lr or self.decay_steps) and not self._schedule.decays):
-            raise UserError(
-                "optimizer.min_lr and .decay_steps need a decaying schedule and a higher lr. Set those, or remove them."
-            )
-        if isinstance(self._schedule, Exponential) and not self.min_lr:
-            raise UserError("An exponential schedule never reaches 0. Set optimizer.min_lr.")
+            message = f"{key}.schedule={self.schedule} is not registered. {suggest(self.schedule, known)}"
+            raise Problem(f"{key}.schedule", message)
+        return validated(f"{key}.schedule_options", known[self.schedule], self.schedule_options)
 
     @property
     def follows_run_length(self) -> bool:
-        return self._schedule.decays and not self.decay_steps
+        """Whether the learning rate of an update depends on the number of steps in the run."""
+        return self._schedule().decays and not self.decay_steps
 
     def shares(self, total_updates: int) -> Share:
-        warmup, floor = self.warmup_steps, self.min_lr and self.min_lr / self.lr
+        """The schedule, as a function from the number of updates done to the share of `lr` for the next."""
+        schedule, warmup = self._schedule(), self.warmup_steps
+        floor = self.min_lr / self.lr if self.min_lr else 0.0
         end = warmup + (self.decay_steps or max(total_updates - warmup, 1))
-        shape = self._schedule.shape(warmup, end)
-        return lambda done: shape(done) if done < warmup else self._schedule.lifted(shape(min(done, end)), floor)
+        shape = schedule.shape(warmup, end)
+        return lambda done: shape(done) if done < warmup else schedule.lifted(shape(min(done, end)), floor)
 
     def build(self, groups: Groups) -> torch.optim.Optimizer:
-        """Each group has its `params` and `weight_decay`, and is given its `lr` before every update."""
+        """Makes the torch optimizer. Each group has `params` and `weight_decay`, and gets its `lr` before an update."""
         raise NotImplementedError
 
 
@@ -84,7 +103,7 @@ class SGD(OptimizerSettings):
 @register("optimizer", "adafactor")
 @dataclass
 class Adafactor(OptimizerSettings):
-    """As transformers' Trainer sets it up: `lr` is the step size, and is not scaled by the weights."""
+    """Adafactor as transformers' Trainer sets it up: `lr` is the step size, and is not scaled by the weights."""
 
     def build(self, groups: Groups) -> torch.optim.Optimizer:
         from transformers.optimization import Adafactor
@@ -95,7 +114,7 @@ class Adafactor(OptimizerSettings):
 @register("optimizer", "lamb")
 @dataclass
 class LAMB(OptimizerSettings):
-    """With no bias correction of the moments, which the trust ratio all but cancels."""
+    """LAMB with no bias correction of the moments, which the trust ratio would all but cancel."""
 
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     eps: Positive = 1e-6

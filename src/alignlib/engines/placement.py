@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from alignlib.core.errors import UserError
-from alignlib.distributed.ranks import Ranks
+from alignlib.distributed.hardware import Hardware
 from alignlib.engines.settings import ParallelSettings, check_offload
 from alignlib.engines.tensor_parallel import check_splittable
 from alignlib.models.loading import ModelSpec
@@ -18,6 +18,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Placement:
+    """How one role's weights are held. `place` makes it from the role's and the run's settings."""
+
     stage: int | None  # None is plain torch
     precision: str
     tensor_parallel: int
@@ -30,19 +32,22 @@ class Placement:
 
     @property
     def is_offloaded(self) -> bool:
-        """A frozen model that is not sharded moves to its device whole, for each use."""
+        """Whether it is a frozen, unsharded model that waits on the CPU, and moves to its device for each use."""
         return self.offload_params == "cpu" and self.stage != 3
 
     def __str__(self) -> str:
         parts = ["plain torch" if self.stage is None else f"ZeRO-{self.stage}", self.precision]
-        parts += [f"split {self.tensor_parallel} ways"] * (self.tensor_parallel > 1)
-        parts += [f"optimizer on {self.offload_optimizer}"] * (self.offload_optimizer != "none")
-        parts += [f"weights on {self.offload_params}"] * (self.offload_params != "none")
+        if self.tensor_parallel > 1:
+            parts.append(f"split {self.tensor_parallel} ways")
+        if self.offload_optimizer != "none":
+            parts.append(f"optimizer on {self.offload_optimizer}")
+        if self.offload_params != "none":
+            parts.append(f"weights on {self.offload_params}")
         return ", ".join(parts)
 
 
-def place(spec: ModelSpec, run: ParallelSettings, ranks: Ranks) -> Placement:
-    """The role's own settings, and the run's where it has none. The run's stage is no longer `auto`."""
+def place(spec: ModelSpec, run: ParallelSettings, hardware: Hardware) -> Placement:
+    """A role's placement, by its own settings and otherwise the run's, whose stage must no longer be `auto`."""
     source, trained = spec.source, spec.trained if spec.learns else None
     key, own = source.key, source.settings
     assert run.zero_stage != "auto"
@@ -72,7 +77,7 @@ def place(spec: ModelSpec, run: ParallelSettings, ranks: Ranks) -> Placement:
             raise UserError(f"{key}: weights go to NVMe only at ZeRO stage 3. Set {key}.offload_params=cpu.")
         if own.offload_params is None and params == "none" and run.offload_frozen:
             params = "cpu"
-    placement = Placement(stage, _precision(own.precision or run.precision, ranks), ways, optimizer, params)
+    placement = Placement(stage, _precision(own.precision or run.precision, hardware), ways, optimizer, params)
     if ways > 1:
         if own.adapter or (spec.trained and spec.trained.uses_lora):
             raise UserError(f"{key}: LoRA cannot be combined with parallel.tensor_parallel. Use parallel=zero3.")
@@ -82,10 +87,12 @@ def place(spec: ModelSpec, run: ParallelSettings, ranks: Ranks) -> Placement:
     return placement
 
 
-def _precision(asked: str, ranks: Ranks) -> str:
-    if asked == "bf16" and ranks.device.type == "cuda" and not ranks.has_bf16:
+def _precision(asked: str, hardware: Hardware) -> str:
+    if asked == "auto":
+        return "bf16" if hardware.has_bf16 else "fp32"
+    if asked == "bf16" and hardware.device_type == "cuda" and not hardware.has_bf16:
         raise UserError("This GPU has no bf16. Use parallel.precision=fp16.")
-    return asked if asked != "auto" else "bf16" if ranks.has_bf16 else "fp32"
+    return asked
 
 
 def _check_quantization(spec: ModelSpec, placement: Placement) -> None:
@@ -102,7 +109,8 @@ def has_libaio() -> bool:
     return bool(ctypes.util.find_library("aio") or ctypes.util.find_library("aio1t64"))
 
 
-def check_machine(spec: ModelSpec, placement: Placement, run: ParallelSettings, ranks: Ranks) -> None:
+def check_machine(spec: ModelSpec, placement: Placement, run: ParallelSettings, hardware: Hardware) -> None:
+    """Refuses a placement that needs a library or a compiler which this machine lacks."""
     source = spec.source
     if source.settings.quantization != "none" and not importlib.util.find_spec("bitsandbytes"):
         raise UserError(f"{source.key}.quantization needs bitsandbytes. Install it with `pip install bitsandbytes`.")
@@ -115,5 +123,5 @@ def check_machine(spec: ModelSpec, placement: Placement, run: ParallelSettings, 
             raise UserError(
                 "Offload to NVMe needs a C++ compiler for DeepSpeed's reader. Or use parallel=zero3-offload."
             )
-    if run.compile and ranks.device.type == "cpu" and not shutil.which("c++"):
+    if run.compile and hardware.device_type == "cpu" and not shutil.which("c++"):
         raise UserError("parallel.compile needs a C++ compiler on a CPU. Install one, or set parallel.compile=false.")

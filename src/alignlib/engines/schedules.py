@@ -12,21 +12,25 @@ Share = Callable[[int], float]  # of the full learning rate, after so many updat
 
 
 class Schedule:
+    """The base class of a schedule. Register a subclass with `@register("schedule", NAME)`; its fields are its options."""
+
     decays: ClassVar[bool] = True
 
     def shape(self, warmup: int, total: int) -> Share:
-        """Rises to 1 over the warm-up, and falls towards 0 by the total."""
+        """The share of the learning rate: it rises to 1 over `warmup` updates, and falls towards 0 by `total`."""
         raise NotImplementedError
 
     def lifted(self, share: float, floor: float) -> float:
+        """Maps a share of the decay from [0, 1] to [floor, 1], for `min_lr`."""
         return floor + (1 - floor) * share
 
 
 def from_transformers(name: str, warmup: int, total: int, **options: Any) -> Share:
+    """The function behind one of transformers' schedulers."""
     import transformers
 
-    stand_in = torch.optim.SGD([torch.zeros(())], lr=1)
-    return transformers.get_scheduler(name, stand_in, warmup, total, options).lr_lambdas[0]
+    placeholder = torch.optim.SGD([torch.zeros(())], lr=1)
+    return transformers.get_scheduler(name, placeholder, warmup, total, options).lr_lambdas[0]
 
 
 @register("schedule", "constant")
@@ -81,7 +85,7 @@ class Polynomial(Schedule):
 @register("schedule", "noam")
 @dataclass
 class Noam(Polynomial):
-    """As MiniLLM uses the name."""
+    """A polynomial decay of power 0.5, which is what MiniLLM's code means by this name."""
 
     power: Positive = 0.5
 

@@ -11,6 +11,7 @@ EMA = "ema"
 
 
 def build_optimizer(settings: OptimizerSettings, spec: ModelSpec, weights: dict[str, Tensor]) -> torch.optim.Optimizer:
+    """The optimizer of a role, with a parameter group for each learning rate and weight decay."""
     lora_lr = spec.trained.lora.lr if spec.trained else None
     groups: dict[tuple[float, float], list[Tensor]] = {}
     for name, weight in weights.items():
@@ -26,7 +27,10 @@ def build_optimizer(settings: OptimizerSettings, spec: ModelSpec, weights: dict[
 
 
 def slots(settings: OptimizerSettings, dimensions: int) -> list[str]:
-    """What the optimizer keeps for a weight, found by trying it on one. It works any scalars out anew."""
+    """The names of the tensors that the optimizer keeps for a weight, such as `exp_avg`, found by a trial step.
+
+    Scalars, such as the step count, are not among them: they are worked out again on a resume.
+    """
     weight = torch.nn.Parameter(torch.ones([2] * dimensions))
     optimizer = settings.build([{"params": [weight], "weight_decay": 0.0, EMA: settings.ema_decay}])
     apply(optimizer, 1.0)
@@ -34,13 +38,13 @@ def slots(settings: OptimizerSettings, dimensions: int) -> list[str]:
 
 
 def members(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """The tensors that it would update now. Under ZeRO these are flat shards, and they change from call to call."""
+    """The tensors that the optimizer would update now. Under ZeRO they are flat shards, and change between calls."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 @torch.no_grad()
 def apply(optimizer: torch.optim.Optimizer, factor: float | None) -> None:
-    """Updates with the gradient times `factor`. With None nothing moves, but the optimizer's state comes to exist."""
+    """One update, on the gradient times `factor`. With None no weight moves, but the optimizer's state is created."""
     weights = members(optimizer)
     for weight in weights:
         if weight.grad is None:  # ZeRO treats an unused weight so too
@@ -63,6 +67,7 @@ def apply(optimizer: torch.optim.Optimizer, factor: float | None) -> None:
 
 
 def _step_in_place(optimizer: torch.optim.Optimizer) -> None:
+    """A step at a learning rate of zero, which is the one way to have any optimizer create its state."""
     settings = [{key: group[key] for key in ("lr", "weight_decay")} for group in optimizer.param_groups]
     for group in optimizer.param_groups:
         group.update(lr=0.0, weight_decay=0.0)
@@ -73,7 +78,7 @@ def _step_in_place(optimizer: torch.optim.Optimizer) -> None:
 
 
 def set_update_count(optimizer: torch.optim.Optimizer, updates: int) -> None:
-    """Libraries count for each weight or for each group, in a tensor or an int."""
+    """Sets the optimizer's step count, which libraries keep per weight or per group, as a tensor or an int."""
     for holder in (*optimizer.state.values(), *optimizer.param_groups):
         if isinstance(holder.get("step"), Tensor):
             holder["step"].fill_(updates)

@@ -20,6 +20,7 @@ PER_HEAD_NORMS = r".*\.(q_norm|k_norm)\."  # whole on every rank, but each rank 
 
 
 def check_splittable(source: ModelSource, ways: int, frozen: bool) -> None:
+    """Refuses a model whose layers cannot be split among `ways` ranks."""
     config = source.config
     instead = f"Set {source.key}.tensor_parallel=1 to keep it whole" if frozen else "Use parallel=zero3"
     if config.model_type not in SPLITTABLE:
@@ -43,10 +44,13 @@ def autotp_config(ways: int) -> dict[str, Any]:
 
 
 def _split_dimension(name: str) -> int | None:
-    return 0 if re.match(BY_OUTPUT, name) else 1 if re.match(f"{BY_INPUT}weight", name) else None
+    if re.match(BY_OUTPUT, name):
+        return 0
+    return 1 if re.match(f"{BY_INPUT}weight", name) else None
 
 
 def join(name: str, part: Tensor, group: Any) -> Tensor:
+    """A whole weight, from each rank's part of it. Every rank of the group must call this."""
     if (dimension := _split_dimension(name)) is None:
         return part
     parts = [torch.empty_like(part) for _ in range(group.size())]
@@ -55,5 +59,6 @@ def join(name: str, part: Tensor, group: Any) -> Tensor:
 
 
 def own_part(name: str, whole: Tensor, group: Any) -> Tensor:
+    """This rank's part of a whole weight."""
     dimension = _split_dimension(name)
     return whole if dimension is None else whole.chunk(group.size(), dimension)[group.rank()].contiguous()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from alignlib.distributed.ranks import Ranks
-from alignlib.engines.engine import Decide
+from alignlib.engines.engine import Decide, Engine, Weights
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
 from alignlib.engines.stepping import apply, build_optimizer
@@ -17,9 +17,11 @@ from alignlib.models.loading import ModelSpec, load_network
 from alignlib.models.network import Result
 
 
-class TorchEngine:
+class TorchEngine(Engine):
+    """Holds a whole model on one device, and trains it with plain autograd."""
+
     def __init__(self, spec: ModelSpec, placement: Placement, settings: OptimizerSettings | None, ranks: Ranks) -> None:
-        self.placement = placement
+        super().__init__(spec, placement, ranks)
         self.network = load_network(spec, placement.dtype, ranks.device).to(ranks.device)
         self.weights = self.network.trained_weights()
         self.shapes = {name: weight.shape for name, weight in self.weights.items()}
@@ -46,7 +48,7 @@ class TorchEngine:
     def decoding(self) -> Iterator[bool]:
         yield True
 
-    def backward(self, loss: Tensor) -> None:
+    def _backward(self, loss: Tensor) -> None:
         with in_place():
             loss.backward()
         for weight, master in self._copies:
@@ -70,6 +72,10 @@ class TorchEngine:
 
     def write(self, name: str, slot: str, whole: Tensor) -> None:
         self._slot(name, slot).copy_(whole)
+
+    def load_weights(self, weights: Weights) -> None:
+        for name, whole in weights:
+            self.network.get_parameter(name).data.copy_(whole)
 
     def _slot(self, name: str, slot: str) -> Tensor:
         master = self.masters[name]

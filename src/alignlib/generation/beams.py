@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from transformers import GenerationConfig
 
-from alignlib.generation.sampler import Response
+from alignlib.generation.generator import Response
 from alignlib.models.kernels.attention import IMPLEMENTATION
 from alignlib.models.network import Network
 from alignlib.models.settings import DecodingSettings
@@ -14,7 +14,7 @@ from alignlib.models.settings import DecodingSettings
 def beam_search(
     network: Network, settings: DecodingSettings, stops: Sequence[int], width: int, prompt: list[int], limit: int
 ) -> Response:
-    """For one prompt alone, so that no padding moves it. The weights must be whole."""
+    """The best response to one prompt. It runs alone, so that no padding changes it. The weights must be whole."""
     model, own = network.model, network.model.generation_config
     # In place of the checkpoint's, whose settings would otherwise fill in what ours leaves out.
     model.generation_config = GenerationConfig(

@@ -17,17 +17,20 @@ Cached = dict[int, tuple[Tensor, Tensor]]  # keys and values, by layer
 
 
 class Decoder(Protocol):
-    def prefill(self, prompts: Tokens) -> Tensor:
-        """Takes on more rows."""
+    """A network with its key-value cache. `prefill` and `step` return [rows, hidden]: the state at each last token."""
 
-    def step(self, tokens: Tensor) -> Tensor: ...
+    def prefill(self, prompts: Tokens) -> Tensor:
+        """Adds a row for each prompt."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Appends one token to each row."""
 
     def keep(self, slots: Sequence[int]) -> None:
         """Goes on with these rows alone, in this order. One that is named twice becomes two."""
 
 
 class PackedDecoder:
-    """Keeps its own keys and values, as [rows, heads, capacity, size] per layer, each row from position 0."""
+    """The decoder of packed models. It caches keys and values itself, as [rows, heads, capacity, size] per layer."""
 
     def __init__(self, network: Network, rows: int, capacity: int) -> None:
         self.network = network
@@ -90,7 +93,7 @@ class _Prefill:
 
 @dataclass(frozen=True)
 class Step:
-    """The layout of one new token for each row."""
+    """The attention pattern of one new token for each row."""
 
     layers: Cached
     slots: Tensor
@@ -107,7 +110,7 @@ class Step:
 
 
 class NativeDecoder:
-    """For architectures that cannot be packed: prompts of one length, taken at once, with the model's own cache."""
+    """The decoder of models that cannot be packed. It takes prompts of one length, and uses the model's own cache."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
@@ -137,7 +140,7 @@ class NativeDecoder:
 
 
 class CrossDecoder:
-    """For encoder-decoders: prompts of any lengths, taken at once. The encoder runs only then."""
+    """The decoder of encoder-decoders. It takes prompts of any lengths in one prefill, and runs the encoder once."""
 
     def __init__(self, network: EncoderDecoderNetwork) -> None:
         self.network = network
@@ -160,7 +163,7 @@ class CrossDecoder:
 
 
 class RereadingDecoder:
-    """For encoder-decoders whose every pass must touch the same weights, which a step on a cache would not."""
+    """The decoder of sharded encoder-decoders. It has no cache, since every pass must gather the same weights."""
 
     def __init__(self, network: EncoderDecoderNetwork) -> None:
         self.network = network

@@ -1,4 +1,4 @@
-"""Sampling. A token depends on its row's own random numbers, never on the rows beside it."""
+"""The local decoding loop. A token depends on its row's own random numbers, never on the rows beside it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from alignlib.generation.decoding import Decoder, decoder_for
+from alignlib.generation.generator import Response
 from alignlib.generation.static_decoding import StaticDecoder
 from alignlib.generation.stopping import StopStrings
 from alignlib.models.network import Network, Tokens
@@ -17,17 +18,8 @@ from alignlib.models.settings import DecodingSettings, SamplingSettings
 
 STATIC_INTERVAL = 16  # tokens
 
-# Runs a piece of work for each network, where it may read that one's weights.
+# Runs one function for each network, inside the forward call in which ZeRO-3 lends that network its weights.
 Call = Callable[[Sequence[Callable[[], Tensor]]], list[Tensor]]
-
-
-@dataclass(frozen=True)
-class Response:
-    tokens: list[int]
-    # `old_log_probs`, `entropy` and any `teacher_log_probs`: at the sampling temperature, before top-k and top-p.
-    per_token: dict[str, list[float]]
-    stopped: bool
-    keeps_end: bool = False  # a stop string ended it
 
 
 def draw(probs: Tensor, uniforms: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -47,6 +39,8 @@ def draw(probs: Tensor, uniforms: Tensor, top_k: int, top_p: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Sampler:
+    """The decoding loop, for one batch of rows that fits in the key-value cache."""
+
     networks: Sequence[Network]  # the model, and perhaps a teacher that decodes in step with it
     settings: SamplingSettings
     stop_tokens: Sequence[int]
@@ -90,9 +84,11 @@ class Sampler:
             logits = [each[list(owners)] for each in logits]
             for decoder in decoders:
                 decoder.keep(owners)
-        spelt: set[int] = set()
+        stopped_by_string: set[int] = set()
         tokens = torch.zeros_like(uniforms, dtype=torch.long)
-        names = ["old_log_probs", "entropy", "teacher_log_probs"][: 1 + len(self.networks)]
+        names = ["sampler_log_probs", "entropy"]
+        if len(self.networks) > 1:
+            names.append("teacher_log_probs")
         records = uniforms.new_zeros(len(names), *uniforms.shape)
         stop, ends = self.networks[0].tensor(self.stop_tokens), self.networks[0].tensor(limits)
         live = torch.arange(len(uniforms), device=uniforms.device)
@@ -109,7 +105,7 @@ class Sampler:
             records[:, live, position] = torch.stack([chosen[0], -probs.mul_(own).nansum(-1), *chosen[1:]])
             finished = torch.isin(drawn, stop)
             if self.stop_strings:
-                finished |= self._spelt(prompts, tokens[live, : position + 1], live, ends, spelt)
+                finished |= self._hit_stop_string(prompts, tokens[live, : position + 1], live, ends, stopped_by_string)
             ends[live] = torch.where(finished, ends[live].clamp(max=position + 1), ends[live])
             if position + 1 == max(limits):
                 break
@@ -127,30 +123,33 @@ class Sampler:
             Response(
                 ids[:end],
                 {name: values[:end] for name, values in zip(names, noted, strict=True)},
-                stopped=row in spelt or ids[end - 1] in self.stop_tokens,
-                keeps_end=row in spelt and ids[end - 1] not in self.stop_tokens,
+                stopped=row in stopped_by_string or ids[end - 1] in self.stop_tokens,
+                keeps_end=row in stopped_by_string and ids[end - 1] not in self.stop_tokens,
             )
             for row, (ids, noted, end) in enumerate(
                 zip(tokens.tolist(), records.transpose(0, 1).tolist(), ends.tolist(), strict=True)
             )
         ]
 
-    def _spelt(self, prompts: Tokens, written: Tensor, live: Tensor, ends: Tensor, spelt: set[int]) -> Tensor:
-        """Which rows have just written a stop string. They are added to `spelt`."""
+    def _hit_stop_string(self, prompts: Tokens, written: Tensor, live: Tensor, ends: Tensor, stopped_by_string: set[int]) -> Tensor:
+        """Which rows have just written a stop string. They are added to `stopped_by_string`."""
         strings = self.stop_strings
         assert strings
         rows, last, network = live.tolist(), ends.tolist(), self.networks[0]
         for row, tail in zip(rows, written[:, -strings.reach :].tolist(), strict=True):
             if last[row] >= written.shape[1] and strings.found(network.decoder_prompt(prompts[row])[-1], tail):
-                spelt.add(row)
-        return network.tensor([row in spelt for row in rows])
+                stopped_by_string.add(row)
+        return network.tensor([row in stopped_by_string for row in rows])
 
     def _logits(self, network: Network, advance: Callable[[Any], Tensor], tokens: Any) -> Tensor:
         hidden = advance(tokens)
         return network.head(self.settings.temperature).narrowed(self.width).logits(hidden)
 
     def _restricted(self, logits: Tensor, prompts: Tokens, written: Tensor, live: Tensor) -> Tensor:
-        """The probabilities under transformers' penalty and ban, which see a causal model's prompt too."""
+        """[rows, vocabulary]: the probabilities after the repetition penalty, the n-gram ban and greedy choice.
+
+        As in transformers, the first two see a causal model's prompt too.
+        """
         settings, network = self.settings, self.networks[0]
         assert isinstance(settings, DecodingSettings)
         rules: list[Any] = [NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram)] if settings.no_repeat_ngram else []

@@ -21,7 +21,7 @@ def _forward(model: Any, tokens: Tensor, layout: Step) -> Tensor:
 
 
 class StaticDecoder(PackedDecoder):
-    """Until rows are dropped, no shape and no address changes, so a step is recorded once and then replayed."""
+    """A decoder whose step is recorded once and replayed: until rows are dropped, no shape or address changes."""
 
     def __init__(self, forward: Forward, network: Network, rows: int, capacity: int) -> None:
         super().__init__(network, rows, capacity)
@@ -47,7 +47,7 @@ class StaticDecoder(PackedDecoder):
 
 
 def _recorded(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """As a CUDA graph. It is recorded for each rollout, since ZeRO-3 gathers the weights to new addresses."""
+    """Records `work` as a CUDA graph. Each rollout does so again, as ZeRO-3 gathers the weights to new addresses."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):  # a capture that fails would leave its own stream in use
@@ -64,7 +64,7 @@ def _recorded(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 
 class StaticDecoding:
-    """A network's fastest step that agrees with its plain one. That is found on first use, with whole weights."""
+    """Finds a network's fastest decoding step that agrees with its plain one, on first use, with whole weights."""
 
     def __init__(self, network: Network, backend: Any = "inductor") -> None:
         self.network, self.backend = network, backend

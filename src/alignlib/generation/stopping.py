@@ -10,10 +10,11 @@ from alignlib.models.settings import SamplingSettings
 
 
 def extra_stop_tokens(settings: SamplingSettings, tokenizer: Any) -> list[int]:
+    """The ids of `sampling.stop_tokens`. Refuses one that is not a single token of the model."""
     ids = []
     for token in settings.stop_tokens:
         if isinstance(token, int):
-            found = [token] * (0 <= token < len(tokenizer))
+            found = [token] if 0 <= token < len(tokenizer) else []
         else:  # as the vocabulary spells it, or as it reads
             known = tokenizer.get_vocab().get(token)
             found = tokenizer.encode(token, add_special_tokens=False) if known is None else [known]
@@ -28,16 +29,21 @@ def extra_stop_tokens(settings: SamplingSettings, tokenizer: Any) -> list[int]:
 
 @dataclass(frozen=True)
 class StopStrings:
+    """Finds the strings of `sampling.stop` in a response as it grows."""
+
     strings: Sequence[str]
     tokenizer: Any
 
     @property
     def reach(self) -> int:
-        """The most tokens that one of them can span."""
+        """The most tokens that a stop string can span."""
         return max(len(string.encode()) for string in self.strings) + 1
 
     def found(self, before: int, tail: list[int]) -> bool:
-        """In a response's last tokens. They are decoded after another, as SentencePiece drops a text's first space."""
+        """Whether the last tokens of a response hold a stop string.
+
+        They are decoded after the token `before`, since SentencePiece drops a text's first space.
+        """
         decode = partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
         text = decode([before, *tail]).removeprefix(decode([before]))
         return any(string in text for string in self.strings)

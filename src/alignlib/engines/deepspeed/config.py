@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from alignlib.core.errors import UserError, suggest
 from alignlib.core.trees import flatten
-from alignlib.distributed.ranks import Ranks
+from alignlib.distributed.hardware import Hardware
 from alignlib.engines.placement import Placement
 from alignlib.engines.settings import ParallelSettings
 from alignlib.engines.tensor_parallel import autotp_config
@@ -71,6 +71,7 @@ QUANTISED = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "z
 
 
 def deepspeed_config(spec: ModelSpec, placement: Placement, raw: Mapping[str, Any], swap: Path) -> dict[str, Any]:
+    """The config for `deepspeed.initialize`. `swap` is the folder for offload to NVMe."""
     config = _own_config(placement)
     zero = config["zero_optimization"]
     for key in ("offload_optimizer", "offload_param"):
@@ -126,8 +127,8 @@ def check_precision(placement: Placement) -> None:
         raise UserError("DeepSpeed cannot run fp16 on this device. Use parallel.precision=bf16.")
 
 
-def raw_settings(run: ParallelSettings, policy: Placement, clip_norm: float, ranks: Ranks) -> dict[str, Any]:
-    """The checked settings of `parallel.deepspeed`, less those that only repeat ours."""
+def raw_settings(run: ParallelSettings, policy: Placement, clip_norm: float, hardware: Hardware) -> dict[str, Any]:
+    """The user's `parallel.deepspeed`, checked, and without the settings that only repeat ours."""
     given = _read(run.deepspeed) if isinstance(run.deepspeed, str) else run.deepspeed or {}
     ours = flatten(_own_config(policy)) | {"gradient_clipping": clip_norm, "fp16.loss_scale": 0}
     known = [*PLAIN.split(), *(f"aio.{key}" for key in AIO_DEFAULT_DICT)]
@@ -147,13 +148,13 @@ def raw_settings(run: ParallelSettings, policy: Placement, clip_norm: float, ran
         elif not owner and value != "auto":
             OmegaConf.update(kept, key, value)
     raw: Any = OmegaConf.to_container(kept)
-    problems = problems or list(_bad_values(raw, policy, ranks))
+    problems = problems or list(_bad_values(raw, policy, hardware))
     if problems:
         raise UserError("\n".join(f"parallel.deepspeed: {problem}" for problem in problems))
     return raw
 
 
-def _bad_values(raw: dict[str, Any], policy: Placement, ranks: Ranks) -> Iterator[str]:
+def _bad_values(raw: dict[str, Any], policy: Placement, hardware: Hardware) -> Iterator[str]:
     for name, model in SECTIONS.items():
         try:
             model(**raw.get(name, {}))
@@ -168,9 +169,9 @@ def _bad_values(raw: dict[str, Any], policy: Placement, ranks: Ranks) -> Iterato
         yield "overlap_comm needs stage 2, as the number of micro-batches varies. Remove it, or use parallel=zero2."
     if (group > 1 or any(getattr(zero, key) for key in QUANTISED)) and policy.stage != 3:
         yield "ZeRO++ is part of stage 3. Use parallel=zero3."
-    if group > 1 and (ranks.size % group or policy.tensor_parallel > 1):
-        yield f"zero_hpz_partition_size={group} must divide the {ranks.size} ranks, with no tensor parallelism."
-    if ranks.device.type == "cpu":
+    if group > 1 and (hardware.devices % group or policy.tensor_parallel > 1):
+        yield f"zero_hpz_partition_size={group} must divide the {hardware.devices} ranks, with no tensor parallelism."
+    if hardware.device_type == "cpu":
         yield from (f"{key} needs a GPU. Remove it." for key in QUANTISED if getattr(zero, key))
 
 

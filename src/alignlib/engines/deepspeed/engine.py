@@ -20,7 +20,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines import tensor_parallel
 from alignlib.engines.deepspeed.config import NO_CLIPPING
-from alignlib.engines.engine import Decide
+from alignlib.engines.engine import Decide, Engine, Weights
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
 from alignlib.engines.stepping import apply, build_optimizer, members
@@ -28,7 +28,9 @@ from alignlib.models.loading import ModelSpec, load_network
 from alignlib.models.network import Result
 
 
-class DeepSpeedEngine:
+class DeepSpeedEngine(Engine):
+    """Holds a model through `deepspeed.initialize`. Every use of DeepSpeed's private parts is in this file."""
+
     def __init__(
         self,
         spec: ModelSpec,
@@ -39,7 +41,8 @@ class DeepSpeedEngine:
         may_gather: Callable[[float], bool],
     ) -> None:
         """`may_gather` says, alike on every rank, whether so many bytes of weights may be gathered for sampling."""
-        self.placement, self.ranks, self.may_gather = placement, ranks, may_gather
+        super().__init__(spec, placement, ranks)
+        self.ranks, self.may_gather = ranks, may_gather
         self.ways, self._linked = placement.tensor_parallel, False
         _connect(ranks, self.ways)
         # AutoTP splits whole layers, and ZeRO-3 shards what it leaves.
@@ -78,12 +81,12 @@ class DeepSpeedEngine:
         else:
             yield False
 
-    def backward(self, loss: Tensor) -> None:
-        averaged_over = self.ranks.size // self.ways
-        self.engine.backward(loss * averaged_over, scale_wrt_gas=False)
+    def _backward(self, loss: Tensor) -> None:
+        # DeepSpeed averages over the replicas, and we want their sum.
+        self.engine.backward(loss * self.mesh.data_size, scale_wrt_gas=False)
 
     def step(self, decide: Decide) -> None:
-        """DeepSpeed has no way to discard a gradient, so its step always runs, with a gate on the optimizer inside."""
+        """DeepSpeed cannot discard a gradient. So its step always runs, and a gate replaces the optimizer's own."""
         verdict: list[float | None] = []
 
         def gate() -> None:
@@ -101,7 +104,7 @@ class DeepSpeedEngine:
             self._linked = True
 
     def _keep_norm(self) -> None:
-        """Stage 0 in fp32 computes the norm and forgets it. The other stages keep it under this name."""
+        """Keeps the gradient's norm where the other stages do. Stage 0 in fp32 would compute it and forget it."""
         norm = clip_grad_norm_(self.network.parameters(), NO_CLIPPING, mpu=self.engine.mpu)
         self.engine.optimizer._global_grad_norm = norm
 
@@ -123,9 +126,7 @@ class DeepSpeedEngine:
 
     def write(self, name: str, slot: str, whole: Tensor) -> None:
         weight: Any = self.weights[name]
-        value = (
-            tensor_parallel.own_part(name, whole, groups.get_tensor_model_parallel_group()) if self.ways > 1 else whole
-        )
+        value = self._own_part(name, whole)
         if self.placement.stage == 0:
             self._unsharded(weight, slot).copy_(value)
             return
@@ -136,13 +137,24 @@ class DeepSpeedEngine:
                 deepspeed.utils.safe_set_local_fp32_param,
                 deepspeed.utils.safe_set_local_optimizer_state,
             )
-            size, index = weight.ds_tensor.ds_numel, self.ranks.rank // self.ways
+            size, index = weight.ds_tensor.ds_numel, self.mesh.data_rank
             shard = value.flatten()[index * size : (index + 1) * size]
             value = torch.nn.functional.pad(shard, (0, size - len(shard)))
         if slot == "weight":
             set_weight(weight, value)
         else:
             set_state(weight, value, slot)
+
+    def load_weights(self, weights: Weights) -> None:
+        for name, whole in weights:
+            weight = self.network.get_parameter(name)
+            with deepspeed.zero.GatheredParameters([weight], modifier_rank=0):
+                weight.data.copy_(self._own_part(name, whole))
+
+    def _own_part(self, name: str, whole: Tensor) -> Tensor:
+        if self.ways == 1:
+            return whole
+        return tensor_parallel.own_part(name, whole, groups.get_tensor_model_parallel_group())
 
     def _unsharded(self, weight: Tensor, slot: str) -> Tensor:
         master = self.masters[weight]
@@ -166,7 +178,7 @@ def _connect(ranks: Ranks, ways: int) -> None:
 
 @contextmanager
 def _loading_into_shards(config: dict[str, Any]) -> Iterator[None]:
-    """While this object lives, transformers builds a ZeRO-3 model partitioned from the start."""
+    """Has transformers build a ZeRO-3 model partitioned from the start, which it does while `switch` lives."""
     switch = HfDeepSpeedConfig(config)
     try:
         yield
@@ -177,7 +189,7 @@ def _loading_into_shards(config: dict[str, Any]) -> Iterator[None]:
 
 @contextmanager
 def _without_hooks(network: torch.nn.Module) -> Iterator[None]:
-    """ZeRO-3's hooks communicate even over gathered weights, and ranks that stop at different tokens would hang."""
+    """Removes ZeRO-3's hooks. They communicate even over gathered weights, so ranks that stop apart would hang."""
     saved = [(module, module._forward_pre_hooks, module._forward_hooks) for module in network.modules()]
     for module, _, _ in saved:
         module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()

@@ -1,0 +1,95 @@
+"""Starting the engine that a role's placement asks for."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import torch
+
+from alignlib.distributed.ranks import Ranks
+from alignlib.engines import memory
+from alignlib.engines.engine import Engine
+from alignlib.engines.layout import Layout
+from alignlib.engines.optimizers import OptimizerSettings
+from alignlib.engines.placement import Placement
+from alignlib.engines.torch_engine import TorchEngine
+from alignlib.models.blocks import compile_blocks
+from alignlib.models.kernels.flex import Flex, Survey
+from alignlib.models.kernels.matmul import use_fast_matmul
+from alignlib.models.loading import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+
+class EngineFactory:
+    """Loads each model of a layout into its engine, and owns the folders that they swap to."""
+
+    def __init__(self, layout: Layout, ranks: Ranks) -> None:
+        self.layout, self.ranks = layout, ranks
+        self._swap_folders: list[tempfile.TemporaryDirectory[str]] = []
+
+    def start(self, spec: ModelSpec, optimizer: OptimizerSettings | None) -> Engine:
+        """An engine with the model's weights loaded. With no `optimizer`, it only runs the model."""
+        engine = self._build(spec, self.layout.place(spec), optimizer)
+        if spec.generates:
+            with torch.no_grad():
+                engine.run(engine.network.measure_logit_transform)
+        self._speed_up(engine)
+        if engine.placement.is_offloaded:
+            engine.network.to("cpu")
+        return engine
+
+    def close(self) -> None:
+        for folder in self._swap_folders:
+            folder.cleanup()
+
+    def _build(self, spec: ModelSpec, placement: Placement, optimizer: OptimizerSettings | None) -> Engine:
+        if placement.stage is None:
+            return TorchEngine(spec, placement, optimizer, self.ranks)
+        from alignlib.engines.deepspeed.config import deepspeed_config
+        from alignlib.engines.deepspeed.engine import DeepSpeedEngine
+
+        config = deepspeed_config(spec, placement, self.layout.raw_deepspeed, self._swap_folder(placement))
+        return DeepSpeedEngine(spec, placement, optimizer, self.ranks, config, self._may_gather)
+
+    def _speed_up(self, engine: Engine) -> None:
+        spec, settings = engine.spec, self.layout.settings
+        if self.layout.uses_gpu_kernels(spec):
+            use_flex_attention(engine)
+        if settings.compile and spec.packs:
+            compile_blocks(engine.network.model, "parallel.compile")
+            return
+        if settings.compile:
+            logger.warning(f"parallel.compile leaves {spec.source.path} as it is: only packed models are compiled.")
+        if self.ranks.device.type == "cpu":
+            use_fast_matmul(engine.network)
+
+    def _swap_folder(self, placement: Placement) -> Path:
+        """A new folder on the NVMe disk. Each role and rank needs its own, as DeepSpeed's file names would collide."""
+        if "nvme" not in (placement.offload_optimizer, placement.offload_params):
+            return Path()
+        folder = tempfile.TemporaryDirectory(prefix="alignlib-swap-", dir=self.layout.settings.nvme_path)
+        self._swap_folders.append(folder)
+        logger.info(f"Swapping to {folder.name}")
+        return Path(folder.name)
+
+    def _may_gather(self, size: float) -> bool:
+        """Whether `size` bytes of sharded weights may be gathered for a rollout. Every rank gets the same answer."""
+        asked = self.layout.settings.gather_for_sampling
+        if asked != "auto":
+            return asked
+        if self.ranks.any(memory.in_use(self.ranks.device) + size > memory.FOR_GATHERING * self.layout.capacity):
+            logger.warning(
+                "The gathered weights would not fit, so sampling gathers them for each token: slower, same results."
+            )
+            return False
+        return True
+
+
+def use_flex_attention(engine: Engine) -> None:
+    """Turns FlexAttention on if it passes its self-check. Ranks may differ in this, as it uses no collectives."""
+    network, survey = engine.network, Survey()
+    with torch.no_grad():
+        engine.run(lambda: network.packed([[network.pad_id]], survey))
+    if survey.flex_works(engine.spec.learns):
+        network.layout = Flex
