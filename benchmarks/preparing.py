@@ -24,12 +24,12 @@ def write_rows(path: Path, count: int) -> None:
 def measure(arguments: list[str]) -> None:
     """Up to the first batch. Imports are not timed."""
     from alignlib.config.compose.request import Request
-    from alignlib.config.config import build_config
-    from alignlib.training.plan import read_inputs
+    from alignlib.config.build import build_config
+    from alignlib.training.plan import RunPlan
 
-    read_inputs(build_config(Request.parse([*arguments, "data.limit=10"]).compose()))
+    RunPlan(build_config(Request.parse([*arguments, "data.limit=10"]).compose())).read_data()
     started = time.perf_counter()
-    read_inputs(build_config(Request.parse(arguments).compose())).data.batch(1, 16)
+    RunPlan(build_config(Request.parse(arguments).compose())).data.batch(1, 16)
     peaks = [resource.getrusage(who).ru_maxrss / 2**10 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     print(json.dumps([time.perf_counter() - started, *peaks]))
 

@@ -17,11 +17,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import alignlib
 from alignlib.config.compose.request import Request
-from alignlib.config.config import build_config
-from alignlib.distributed.ranks import Ranks
+from alignlib.config.build import build_config
 from alignlib.store.folder import RESULTS
-from alignlib.training.context import Session
-from alignlib.training.plan import read_inputs
+from alignlib.training.context import TrainerRun
+from alignlib.training.models import Models
+from alignlib.training.plan import RunPlan
 
 SUPPORT = Path(__file__).parent
 TOKENS = ["<unk>", "<s>", "</s>", *string.ascii_lowercase, " ", ".", ":"]
@@ -166,16 +166,40 @@ def reward(name):
     return ["reward=function", f"reward.target={SUPPORT / 'reward_functions.py'}:{name}"]
 
 
+def plan(*arguments, **options):
+    """A run's plan, of which nothing has been worked out yet."""
+    return RunPlan(build_config(Request.parse(list(map(str, arguments))).compose()), **options)
+
+
 def session(*arguments):
     """A loaded run that a test can step by hand."""
-    run = Session(build_config(Request.parse(arguments).compose()), Ranks(torch.device("cpu")))
-    run.load()
-    return run
+    settled = plan(*arguments)
+    settled.settle()
+    models = Models(settled)
+    models.load()
+    return _Old(models)
+
+
+class _Old(TrainerRun):  # TEMPORARY
+    def __init__(self, models):
+        super().__init__(models)
+        vars(self.config).update(vars(self.plan.components), step_size=self.plan.step_size)
+        self.data, self.specs, self.inputs = self.plan.data, self.plan.specs, self.plan
+        self.plan.cast = self.plan.roles
+
+    def __getattr__(self, name):
+        if name == "sheet":
+            self.metrics.metrics = self.metrics.values
+            return self.metrics
+        return getattr(self.plan.reward_context, name)
 
 
 def inputs(*arguments):
-    """A run's template and data, with no weights."""
-    return read_inputs(build_config(Request.parse(list(map(str, arguments))).compose()))
+    """A run's plan as far as its template and data, with no weights."""
+    read = plan(*arguments)
+    read.read_data()
+    read.cast = read.roles  # TEMPORARY
+    return read
 
 
 def write_rows(path, rows):
@@ -184,9 +208,9 @@ def write_rows(path, rows):
 
 
 def take_step(run, step):
-    run.sheet, run.steps_done = type(run.sheet)(), step - 1
-    run.config.algorithm.step(run, run.data.batch(step, run.config.step_size))
-    return run.sheet.metrics()
+    run.begin("train", step)
+    run.plan.trainer.step(run, run.plan.data.batch(step, run.plan.step_size))
+    return run.metrics.values()
 
 
 @contextlib.contextmanager

@@ -11,8 +11,7 @@ from functools import partial
 from alignlib.config.compose.request import Request, add_config_arguments, is_file
 from alignlib.config.config import Config
 from alignlib.core.errors import Problems, UserError, first_line
-from alignlib.core.lazy import torch
-from alignlib.distributed.ranks import ImaginedRanks
+from alignlib.distributed.hardware import Hardware
 from alignlib.planning.dry_run import dry_run
 from alignlib.planning.placeholders import describe_models
 from alignlib.reporting.redirect import own_terminal
@@ -61,7 +60,7 @@ def _check_file(given: list[str], words: list[str], config_dir: str | None, term
     except Exception as error:
         problems.add(UserError(f"The check itself failed with {type(error).__name__}: {first_line(error)}"))
     count, name = len(problems.found), "".join(given) or "The settings"
-    verdict = f"{count} problem{'s' * (count > 1)}" if count else "ok"
+    verdict = {0: "ok", 1: "1 problem"}.get(count, f"{count} problems")
     terminal.say(f"{name}: {verdict}", style="red" if count else "green")
     for problem in problems.found:
         terminal.say("  - " + str(problem).replace("\n", "\n    "))
@@ -72,13 +71,14 @@ def _check_job(request: Request, everything: Problems) -> None:
     from alignlib.planning.check import preflight
 
     for _, config, problems, results in dry_run(request, everything):
-        if cast := preflight(config, _machine(config), problems):
-            describe_models(cast, results)
+        if roles := preflight(config, _machine(config), problems):
+            describe_models(roles, results)
         else:
             problems.broken.add("model")
 
 
-def _machine(config: Config) -> ImaginedRanks:
+def _machine(config: Config) -> Hardware:
+    """The machine that a file is checked for: a node of GPUs, whatever this one has."""
     parallel = config.parallel
     usual = 1 if parallel.zero_stage is None else math.lcm(USUAL_NODE, parallel.tensor_parallel)
-    return ImaginedRanks(torch.device("cuda"), size=parallel.devices or usual)
+    return Hardware.of_gpus(parallel.devices or usual)

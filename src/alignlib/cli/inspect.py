@@ -3,7 +3,7 @@
 import argparse
 
 from alignlib.config.compose.request import Request, add_config_arguments
-from alignlib.config.config import build_config
+from alignlib.config.build import build_config
 from alignlib.reporting.redirect import own_terminal
 
 
@@ -15,8 +15,9 @@ def inspect(arguments: list[str]) -> None:
     config = build_config(Request.parse(options.arguments, options.config_dir).compose())
     with own_terminal() as terminal:
         from alignlib.data.preview import preview
-        from alignlib.training.plan import read_inputs
+        from alignlib.training.plan import RunPlan
 
-        inputs = read_inputs(config)
-        for line in preview(inputs.data, inputs.template, config.algorithm.takes, options.rows):
+        plan = RunPlan(config)
+        plan.read_data()
+        for line in preview(plan.data, plan.template, plan.kind, options.rows):
             terminal.say(line)

@@ -3,9 +3,8 @@
 import argparse
 import logging
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.table import Column, Table
@@ -16,13 +15,16 @@ from alignlib.config.config import Config
 from alignlib.core.bounds import GIB
 from alignlib.core.errors import Problems, UserError
 from alignlib.core.lazy import torch
-from alignlib.distributed.ranks import ImaginedRanks
+from alignlib.distributed.hardware import Hardware
 from alignlib.engines.settings import ParallelSettings
 from alignlib.launch.workers import count_gpus
 from alignlib.planning.dry_run import checked, dry_run
 from alignlib.planning.placeholders import describe_models
 from alignlib.reporting.redirect import own_terminal
 from alignlib.reporting.terminal import Terminal
+
+if TYPE_CHECKING:
+    from alignlib.planning.estimate import Estimate
 
 LAYOUTS = ("single", "zero0", "zero1", "zero2", "zero3", "tp2")
 OFFLOADING = ("zero2-offload", "zero3-offload")  # on a CPU they would move nothing
@@ -44,61 +46,82 @@ def plan(arguments: list[str]) -> None:
     checked(request)
     with own_terminal(logging.WARNING) as terminal:
         from alignlib.planning.estimate import Estimate
-        from alignlib.training.context import Session
+        from alignlib.training.plan import RunPlan
 
         for name, config, _, results in dry_run(request, Problems()):
-            ranks = _machine(config, options)
-            own = replace(ranks, size=1) if config.parallel.zero_stage is None else ranks
-            run = Session(replace(config, parallel=replace(config.parallel, devices=None)), own)
-            describe_models(run.cast, results)
+            hardware = _machine(config, options)
+            any_devices = replace(config, parallel=replace(config.parallel, devices=None))
+            run_plan = RunPlan(any_devices, hardware=_used_by(config.parallel, hardware))
+            run_plan.settle()
+            describe_models(run_plan.roles, results)
             if name:
                 terminal.say(f"\nStage {name}", style="bold")
-            _show(Estimate(run), ranks, terminal)
+            _show(Estimate(run_plan), hardware, terminal)
 
 
-def _machine(config: Config, options: argparse.Namespace) -> ImaginedRanks:
+def _machine(config: Config, options: argparse.Namespace) -> Hardware:
+    """The machine that the options describe, which by default is this one."""
     import psutil
 
     gpus = 0 if options.cpu or options.memory else count_gpus()
-    on_cpu = options.cpu or not (options.memory or gpus)
     usual = 1 if config.parallel.zero_stage is None else gpus or config.parallel.tensor_parallel
-    size = options.devices or config.parallel.devices or usual
-    here = torch.cuda.get_device_properties(0).total_memory if gpus else psutil.virtual_memory().total / size
-    return ImaginedRanks(
-        torch.device("cpu" if on_cpu else "cuda"), size=size, memory=(options.memory or 0) * GIB or here
+    devices = options.devices or config.parallel.devices or usual
+    if gpus:
+        return Hardware.of_gpus(devices, torch.cuda.get_device_properties(0).total_memory)
+    if not options.memory:
+        return Hardware("cpu", devices, psutil.virtual_memory().total / devices)
+    if options.cpu:
+        return Hardware("cpu", devices, options.memory * GIB)
+    return Hardware.of_gpus(devices, options.memory * GIB)
+
+
+def _used_by(settings: ParallelSettings, hardware: Hardware) -> Hardware:
+    """The part of a machine that a layout uses: `parallel=single` takes one device."""
+    return replace(hardware, devices=1) if settings.zero_stage is None else hardware
+
+
+def _show(estimate: "Estimate", hardware: Hardware, terminal: Terminal) -> None:
+    run_plan, refusals = estimate.plan, []
+    capacity, chosen = run_plan.layout.capacity, run_plan.layout.settings
+    tokens, about = estimate.examples * estimate.example_tokens, "up to about" if estimate.new_tokens else "about"
+    terminal.say(
+        f"{run_plan.total_steps:,} steps of {run_plan.step_size:,} examples, {about} {tokens:,.0f} tokens in all"
     )
-
-
-def _show(forecast: Any, ranks: ImaginedRanks, terminal: Terminal) -> None:
-    run = forecast.run
-    capacity, refusals = run.layout.capacity, []
-    tokens, about = forecast.examples * forecast.example_tokens, "up to about" if forecast.new_tokens else "about"
-    terminal.say(f"{run.total_steps:,} steps of {run.config.step_size:,} examples, {about} {tokens:,.0f} tokens in all")
-    kind = "CPU process" if ranks.device.type == "cpu" else "GPU"
-    terminal.say(f"GiB on each of {ranks.size} x {kind} with {capacity / GIB:.1f}. * marks the layout that would run.")
-    roles = [spec.source.key for spec in run.specs]
+    kind = "CPU process" if hardware.device_type == "cpu" else "GPU"
+    terminal.say(
+        f"GiB on each of {hardware.devices} x {kind} with {capacity / GIB:.1f}. * marks the layout that would run."
+    )
+    roles = [spec.source.key for spec in run_plan.specs]
     figures = (Column(name, justify="right") for name in (*roles, "working", "peak"))
     table = Table("parallel=", *figures, "fits", box=box.SIMPLE_HEAD, pad_edge=False)
-    for name, settings in _layouts(run.layout.settings, ranks):
+    for name, settings in _layouts(chosen, hardware).items():
         try:
-            memory = forecast.memory(settings, replace(ranks, size=1) if settings.zero_stage is None else ranks)
+            memory = estimate.memory(settings, _used_by(settings, hardware))
         except UserError as error:
             refusals.append(f"{name}: {error}")
             continue
         sizes = (f"{size / GIB:.2f}" for size in (*memory.roles.values(), memory.working, memory.peak))
-        verdict = "yes" if memory.peak <= TIGHT * capacity else "barely" if memory.peak <= capacity else "no"
-        table.add_row(name + " *" * (settings == run.layout.settings), *sizes, verdict)
+        table.add_row(f"{name} *" if settings == chosen else name, *sizes, _fits(memory.peak, capacity))
     terminal.console.print(table)
     for refusal in refusals:
         terminal.say(refusal)
 
 
-def _layouts(own: ParallelSettings, ranks: ImaginedRanks) -> Iterator[tuple[str, ParallelSettings]]:
+def _fits(peak: float, capacity: float) -> str:
+    if peak <= TIGHT * capacity:
+        return "yes"
+    return "barely" if peak <= capacity else "no"
+
+
+def _layouts(own: ParallelSettings, hardware: Hardware) -> dict[str, ParallelSettings]:
     """The presets that the machine allows, with the run's other settings, and the run's own if it is none of them."""
     found = {}
-    for name in (*LAYOUTS, *OFFLOADING * (ranks.device.type == "cuda")):
+    for name in (*LAYOUTS, *OFFLOADING) if hardware.device_type == "cuda" else LAYOUTS:
         preset = load_yaml(SHIPPED / "parallel" / f"{name}.yaml")
-        preset.update({"deepspeed": None} if name == "single" else {})
-        if ranks.size % preset["tensor_parallel"] == 0:
+        if name == "single":
+            preset["deepspeed"] = None
+        if hardware.devices % preset["tensor_parallel"] == 0:
             found[name] = replace(own, **preset)
-    yield from (found if own in found.values() else found | {"(yours)": own}).items()
+    if own not in found.values():
+        found["(yours)"] = own
+    return found

@@ -1,4 +1,4 @@
-"""The built-in components. Importing a module registers those in it."""
+"""Registers the built-in components, by importing their modules. List the module of a new one here."""
 
 import importlib
 

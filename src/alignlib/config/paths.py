@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from alignlib.core.errors import Problems, UserError
+from alignlib.config.sections import ROLES
+from alignlib.core.errors import Problem, Problems, UserError
 from alignlib.data.settings import TEMPLATE_SUFFIXES
 from alignlib.data.sources import check_exists
 from alignlib.models.settings import ADAPTER_FILE
 
-ROLES = ("model", "reference", "critic", "reward_model", "teacher")
 KEYS = (
     "path",
     "eval_path",
@@ -24,9 +24,12 @@ KEYS = (
     "folder",
 )
 WRITTEN = ("cache_dir", "reference_file", "folder")  # these need not exist yet
+# These keys name a file only with such an ending. Otherwise they name a module or a built-in template.
+SUFFIXES: dict[str, str | tuple[str, ...]] = {"target": ".py", "template": TEMPLATE_SUFFIXES}
 
 
 def _sections(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each section by its dotted key, with the parts of a reward and the sources of the data."""
     for section, values in tree.items():
         if isinstance(values, dict):
             yield section, values
@@ -38,12 +41,12 @@ def _sections(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def places(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, str]]:
-    """The section's name and values, the key, and the path with which its value starts."""
+    """Each setting that may name a file: its section's name and values, its key, and the path in its value."""
     for section, values in _sections(tree):
         for key in KEYS:
             if isinstance(value := values.get(key), str) and value:
                 path = value.rpartition(":")[0] if key == "target" else value
-                if path.endswith({"target": ".py", "template": TEMPLATE_SUFFIXES}.get(key, "")):  # type: ignore[arg-type]
+                if path.endswith(SUFFIXES.get(key, "")):
                     yield section, values, key, path
 
 
@@ -58,12 +61,16 @@ def anchor(tree: dict[str, Any], folder: Path = Path()) -> None:
 
 
 def check(tree: dict[str, Any], problems: Problems) -> None:
+    """Adds a problem for each path that must exist and does not."""
     for section, _, key, path in places(tree):
-        if key not in WRITTEN:
-            with problems.noted(
-                section.partition(".")[0] if key in ("path", "target", "adapter") else f"{section}.{key}"
-            ):
-                _check(section, key, path)
+        if key in WRITTEN:
+            continue
+        try:
+            _check(section, key, path)
+        except UserError as error:
+            # Without its model, function or data, a whole section is of no use.
+            broken = section.partition(".")[0] if key in ("path", "target", "adapter") else f"{section}.{key}"
+            problems.add(Problem(f"{section}.{key}", str(error)), broken)
 
 
 def _check(section: str, key: str, path: str) -> None:

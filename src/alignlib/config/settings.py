@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from alignlib.core.bounds import Count, Natural, Period
+from alignlib.evaluation import direction
 
 
 @dataclass
@@ -21,8 +22,14 @@ class CheckpointSettings:
     at_end: bool = True  # which lets a finished run be extended
     keep: Count = 2  # the newest
     best: str | None = None  # an evaluation metric, such as eval/reward, whose best checkpoint is kept too
-    best_is: Literal["highest", "lowest"] = "highest"
+    best_is: Literal["highest", "lowest"] | None = None  # by default lowest for a loss, a KL or a perplexity
     allow_changes: bool = False  # resume although something that affects learning has changed
+
+    @property
+    def best_direction(self) -> str:
+        """Whether the best value of `best` is the `highest` or the `lowest`."""
+        return self.best_is or direction.best_is(self.best or "")
+
 
 
 @dataclass

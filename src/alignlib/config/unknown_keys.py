@@ -1,4 +1,4 @@
-"""The messages for wrong keys."""
+"""Finding the keys that a run does not have, and suggesting the ones that were meant."""
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping
@@ -9,7 +9,7 @@ from alignlib.core.trees import Tree, flatten
 
 
 def known_part(given: Mapping[str, Any], root: Tree, sections: Collection[str], problems: Problems) -> Tree:
-    """What is given, less the keys that `root` does not have."""
+    """The given values whose keys are among the defaults in `root`. Each other key becomes a problem."""
 
     def sift(values: Mapping[str, Any], known: Tree, prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in values.items():
@@ -34,8 +34,9 @@ def known_part(given: Mapping[str, Any], root: Tree, sections: Collection[str], 
 def _unused(section: str, root: Tree) -> str:
     deciders = ("algorithm", "loss" if section == "reference" else "reward")
     users = " and ".join(f"{each}={root[each]['name']}" for each in deciders if each in root)
-    instead = ", or add reward=model" * (section == "reward_model" and "reward" in root)
-    return f"{section} is not used with {users}. Remove it{instead}."
+    if section == "reward_model" and "reward" in root:
+        return f"{section} is not used with {users}. Remove it, or add reward=model."
+    return f"{section} is not used with {users}. Remove it."
 
 
 # What other trainers call our keys.

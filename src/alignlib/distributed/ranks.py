@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import math
 import os
 import re
 import sys
@@ -126,15 +125,5 @@ class Ranks:
         return [merged[index] for index in range(len(merged))]
 
 
-@dataclass(frozen=True)
-class ImaginedRanks(Ranks):
-    """A machine that a run is checked or planned for, and that need not be this one."""
-
-    memory: float = math.inf  # bytes in one device
-
-    @property
-    def has_bf16(self) -> bool:
-        return self.device.type == "cuda"
-
-    def gather(self, value: Value) -> list[Value]:
-        return [value] * self.size
+class ImaginedRanks(Ranks):  # TEMPORARY
+    pass

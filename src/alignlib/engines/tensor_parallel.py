@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from alignlib.core.errors import UserError
+from alignlib.models.architectures import types_that
 from alignlib.models.source import ModelSource
-
-SPLITTABLE = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "opt")
 
 BY_OUTPUT = r".*\.(q_proj|k_proj|v_proj|gate_proj|up_proj|fc1)\."
 BY_INPUT = r".*\.(o_proj|out_proj|down_proj|fc2)\."
@@ -23,10 +22,10 @@ def check_splittable(source: ModelSource, ways: int, frozen: bool) -> None:
     """Refuses a model whose layers cannot be split among `ways` ranks."""
     config = source.config
     instead = f"Set {source.key}.tensor_parallel=1 to keep it whole" if frozen else "Use parallel=zero3"
-    if config.model_type not in SPLITTABLE:
+    if not source.architecture.splits:
         raise UserError(
             f"{source.key}: {config.model_type} models cannot be split by parallel.tensor_parallel, only "
-            f"{', '.join(SPLITTABLE)}. {instead}."
+            f"{', '.join(types_that(lambda each: each.splits))}. {instead}."
         )
     for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "ffn_dim"):
         if (size := getattr(config, name, None)) and size % ways:

@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from alignlib.config import changes
-from alignlib.config.config import build_config
+from alignlib.config.build import build_config
 from alignlib.core.errors import UserError
 from alignlib.core.secrets import redact_file
 from alignlib.core.trees import escaped
@@ -26,7 +26,10 @@ from alignlib.training.job import Job
 
 
 class Run:
-    """One experiment. Making it checks the config, and `train` does the work."""
+    """One experiment. Making it checks the config, and `train` does the work.
+
+    `config` is what `compose` returns, or a dictionary of the keys that differ from their defaults.
+    """
 
     def __init__(self, config: Mapping[Any, Any]) -> None:
         tree: Any = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
@@ -39,16 +42,16 @@ class Run:
         On one device this happens in the calling process, unless `isolated` asks for a worker. On several, it starts
         a worker for each. Under a launcher such as torchrun, every rank calls it and no worker is started.
         """
-        if isinstance(self._config.algorithm, NoTraining):
+        if issubclass(self._config.trainer_type, NoTraining):
             raise UserError("algorithm=none trains nothing. It is for `alignlib eval` and `alignlib generate`.")
-        if self._config.half == "rollout":
-            return self.do(Job("rollout"), isolated).parent
-        return self.do(Job(), isolated)
+        job = Job.for_training(self._config)
+        folder = self.do(job, isolated)
+        return folder.parent if job.name == "rollout" else folder
 
     def precompute(self, *, isolated: bool = False) -> None:
         """Stores the reference's log-probabilities for DPO or KTO, and trains nothing. `output_dir` is not touched."""
         tree = self._config.tree
-        if not (isinstance(self._config.algorithm, OfflineTrainer) and self._config.reference):
+        if not (issubclass(self._config.trainer_type, OfflineTrainer) and self._config.reference):
             raise UserError(
                 "There is nothing to precompute. Use algorithm=dpo or kto, with a loss that has a reference."
             )
@@ -57,6 +60,7 @@ class Run:
         )
 
     def do(self, job: Job, isolated: bool) -> Path:
+        """Does a job in this process or in workers, and returns the job's folder."""
         from alignlib.launch.worker import work
 
         config, launched = self._config, is_launched()
@@ -87,6 +91,7 @@ class Run:
         return folder.path
 
     def _claim(self, held: ExitStack, job: Job) -> tuple[RunFolder, int]:
+        """Locks the job's folder for as long as `held` is open. Returns it with the lock's descriptor."""
         config = self._config
         name = config.tree["algorithm"]["name"] if job.name == "train" else job.name
         path = Path(config.output_dir).expanduser() if config.output_dir else default_path(name, config.tree)
@@ -110,7 +115,7 @@ class Run:
 
 
 def _leave_in_order(folder: RunFolder, job: Job) -> None:
-    """However the job ended."""
+    """Removes secrets from the logs and writes the report, however the job ended."""
     for log in (folder.path / "logs").glob("*.log"):
         with suppress(OSError):
             redact_file(log)

@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from alignlib.config.config import Config, build_config
+from alignlib.config.build import build_config
+from alignlib.config.config import Config
 from alignlib.core import in_memory
 from alignlib.core.errors import Interrupted
 from alignlib.core.signals import STOP_SIGNALS, StopRequest, die_with_parent, handling, not_inherited
@@ -52,37 +53,15 @@ def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job
                 from alignlib.engines.memory import reuse_freed_memory
 
                 reuse_freed_memory()
-            _do(job, config, folder, ranks, terminal, stop)
+            from alignlib.training.jobs import do_job  # slow to import, so after the first line is shown
+
+            do_job(job, config, folder, ranks, terminal, stop)
         except Exception as error:
             if not (explained := failure.record(error, folder, ranks.rank)):
                 if own_process:
                     threading.Event().wait(GRACE_SECONDS)
                 raise LaterFailure from error
             raise explained from error
-
-
-def _do(job: Job, config: Config, folder: RunFolder, ranks: Ranks, terminal: Terminal, stop: StopRequest) -> None:
-    from alignlib.engines.memory import capped
-    from alignlib.training import scoring
-    from alignlib.training.context import Session
-    from alignlib.training.loop import Loop
-
-    session = Session(config, ranks, job)
-    try:
-        with capped(ranks.device, config.parallel.max_memory_gb):
-            if job.name == "train":
-                return Loop(session, folder, terminal, stop).train()
-            if job.name == "rollout":
-                Loop(session, RunFolder(folder.path.parent), terminal, stop).roll_out()
-            elif job.name == "precompute":
-                session.store_reference()
-            elif job.name == "eval":
-                scoring.evaluate(session, folder, terminal)
-            else:
-                scoring.generate(session, folder)
-            ranks.on_main(lambda: folder.end("finished"))
-    finally:
-        session.layout.close()
 
 
 @contextmanager

@@ -1,64 +1,119 @@
-"""Every check that a run makes before it loads weights, on a machine that may be imagined."""
+"""Every check that a run makes before it loads weights, going on past each mistake to find the others."""
 
 import itertools
 from dataclasses import replace
-from pathlib import Path
+from functools import cached_property
 
-from alignlib.config.config import ROLES, Config
+from alignlib.config.config import Config
 from alignlib.core.errors import Problems, UserError
-from alignlib.core.signals import StopRequest
 from alignlib.data.files import Malformed
+from alignlib.data.limits import Limits
 from alignlib.data.loading import train_readers
 from alignlib.data.schemas import Item
-from alignlib.data.settings import DEMO, Columns
-from alignlib.distributed.ranks import Ranks
+from alignlib.data.settings import DEMO, Columns, DataSettings
+from alignlib.data.template import Template
+from alignlib.data.tokenizer_changes import TokenizerChanges
+from alignlib.distributed.hardware import Hardware
 from alignlib.engines.layout import Layout
-from alignlib.models.source import ModelSource
-from alignlib.reporting.terminal import Terminal
-from alignlib.store.folder import RunFolder
-from alignlib.training.context import Session
-from alignlib.training.job import Job
-from alignlib.training.loop import Loop
-from alignlib.training.plan import settle_terms
-from alignlib.training.roles import RolePlan
+from alignlib.training.lengths import USUAL_LENGTH
+from alignlib.training.plan import RunPlan
+from alignlib.training.reward_context import RewardRun
+from alignlib.training.roles import RolePlan, Sources, open_sources
+
+OPTIONAL_SECTIONS = {"reference", "critic", "reward_model", "teacher", "reward", "pretrain"}
+RECOGNISED_ROWS = 1000
 
 
-def preflight(config: Config, ranks: Ranks, problems: Problems) -> RolePlan | None:
-    """Adds what it finds to `problems`, and leaves out only the checks that need something broken."""
-    _open_models(config, problems)
-    config = _without_broken(config, problems.broken)
-    if config.reward:
+def preflight(config: Config, hardware: Hardware, problems: Problems) -> RolePlan | None:
+    """Adds a run's mistakes to `problems`, and skips only the checks that need something broken.
+
+    Returns the run's roles, if they could be settled.
+    """
+    sources = _open_models(config, problems)
+    plan = _LenientPlan(_without_broken(config, problems.broken), hardware, sources, problems)
+    if plan.components.reward:
         with problems.noted():
-            config.reward.fingerprint()  # which finds a function in its file
-    cast = None
-    if "model" not in problems.broken:
+            plan.components.reward.fingerprint()  # which finds a function in its file
+    roles = None if "model" in problems.broken else _check_models(plan, problems)
+    if "data" not in problems.broken:
         with problems.noted():
-            cast = settle_terms(config, Job(), problems.noted)[0]
-            with problems.noted():
-                Layout(config.parallel, cast.specs, ranks, config.optimizer.clip_norm)
-    if "data" in problems.broken:
-        return cast
-    with problems.noted():
-        if cast:
-            session = Session(config, ranks, Job(), problems.noted)
-            Loop(session, RunFolder(Path()), Terminal(None, silent=True), StopRequest())
-        else:
-            _recognise_rows(config)
-    return cast
+            if roles:
+                _check_data(plan, problems)
+            else:
+                _recognise_rows(plan)
+    return roles
 
 
-def _open_models(config: Config, problems: Problems) -> None:
-    for role in ROLES:
-        if (settings := getattr(config, role)) and settings.path and role not in problems.broken:
+class _LenientPlan(RunPlan):
+    """A plan that notes a mistake in a part which later parts need, and puts a placeholder in its place."""
+
+    def __init__(self, config: Config, hardware: Hardware, sources: Sources, problems: Problems) -> None:
+        super().__init__(config, hardware=hardware, sources=sources)
+        self.problems = problems
+
+    def _choose_template(self, settings: DataSettings) -> tuple[Template, TokenizerChanges]:
+        with self.problems.noted():
+            return super()._choose_template(settings)
+        return super()._choose_template(replace(settings, template="plain", end_of_turn=None))
+
+    def _adopt(self, changes: TokenizerChanges) -> None:
+        with self.problems.noted():
+            super()._adopt(changes)
+
+    def _prepare_reward(self, context: RewardRun) -> None:
+        with self.problems.noted():
+            super()._prepare_reward(context)
+
+    @cached_property
+    def teacher_template(self) -> Template:
+        with self.problems.noted():
+            return super().teacher_template
+        return self.template
+
+    @cached_property
+    def limits(self) -> Limits:
+        with self.problems.noted():
+            return super().limits
+        return Limits(USUAL_LENGTH if self.kind == "text" else self.roles.context(self.trainer))
+
+
+def _open_models(config: Config, problems: Problems) -> Sources:
+    """The source of each model whose config and tokenizer load. All later checks share them."""
+    sources = {}
+    for role, source in open_sources(config).items():
+        if role not in problems.broken:
             with problems.noted(role):
-                source = ModelSource(role, settings)
                 _ = source.config, source.tokenizer
+                sources[role] = source
+    return sources
+
+
+def _check_models(plan: RunPlan, problems: Problems) -> RolePlan | None:
+    with problems.noted():
+        _ = plan.template  # no other check can do without the roles and some template
+        for check in plan.checks_of_models():
+            with problems.noted():
+                check()
+        with problems.noted():  # the plan's own layout waits for the data, as the reward may add models
+            Layout(plan.config.parallel, plan.roles.resident_specs, plan.hardware, plan.components.optimizer.clip_norm)
+        return plan.roles
+    return None
+
+
+def _check_data(plan: RunPlan, problems: Problems) -> None:
+    with problems.noted():
+        _ = plan.corpus
+    _ = plan.data  # no other check can do without it
+    for check in plan.checks_of_data():
+        with problems.noted():
+            check()
 
 
 def _without_broken(config: Config, broken: set[str]) -> Config:
-    gone: dict = dict.fromkeys(broken & {"reference", "critic", "reward_model", "teacher", "reward", "pretrain"})
+    """The config with a harmless value in place of each broken one."""
+    gone = broken & OPTIONAL_SECTIONS
     if "reward_model" in gone:
-        gone["reward"] = None
+        gone.add("reward")
     data, parallel = config.data, config.parallel
     if "data" in broken:
         data = replace(data, path=DEMO, subset=None, split="train", sources=[], columns=Columns())
@@ -68,14 +123,15 @@ def _without_broken(config: Config, broken: set[str]) -> Config:
         data = replace(data, template="auto")
     if "parallel.deepspeed" in broken:
         parallel = replace(parallel, deepspeed=None)
-    return replace(config, data=data, parallel=parallel, **gone)
+    return replace(config.without(gone), data=data, parallel=parallel)
 
 
-def _recognise_rows(config: Config) -> None:
-    """All that can be said of the data with no tokenizer."""
-    for reader in train_readers(config.data, config.algorithm.takes):
-        for origin, row in itertools.islice(reader.rows(), 0 if config.data.skip_malformed else 1000):
+def _recognise_rows(plan: RunPlan) -> None:
+    """Checks the schema of the first rows, which is all that can be said of the data with no tokenizer."""
+    settings = plan.config.data
+    for reader in train_readers(settings, plan.trainer.takes):
+        for origin, row in itertools.islice(reader.rows(), 0 if settings.skip_malformed else RECOGNISED_ROWS):
             try:
-                _ = Item(origin, row, reader.columns, config.data.reads_as_written).record
+                _ = Item(origin, row, reader.columns, settings.reads_as_written).record
             except Malformed as error:
                 raise UserError(f"{origin}: {error}") from error

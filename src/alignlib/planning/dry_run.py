@@ -1,4 +1,4 @@
-"""Going through a command's stages with no training, each on stand-ins for the results of those before it."""
+"""Going through a command's stages with no training, each on placeholders for the results of those before it."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,19 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from alignlib.config.compose.request import Request
-from alignlib.config.config import ROLES, Config
+from alignlib.config.config import Config
+from alignlib.config.sections import ROLES
 from alignlib.core.errors import Problems, UserError
 from alignlib.planning.placeholders import leave_folders
 
 
 def dry_run(request: Request, everything: Problems) -> Iterator[tuple[str, Config, Problems, Path]]:
-    """Each stage's name, config and problems, and the folder that stands in for its results.
+    """Each stage's name, config and problems, and the folder of the placeholders for its results.
 
     The problems, with any that the caller adds, go into `everything`.
     """
     with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch:
         stages = request.by_stage()
-        failed: list[str] = []
+        failed: list[str] = []  # the folders of the stages that would give no model
         for name, stage in stages.items():
             problems = Problems()
             config = replace(stage, results=Path(scratch) if len(stages) > 1 else None).examine(problems)
@@ -28,14 +29,15 @@ def dry_run(request: Request, everything: Problems) -> Iterator[tuple[str, Confi
             leave_folders(config, Path(scratch, name or "run"))
             if config:
                 yield name, config, problems, Path(scratch, name or "run")
-            failed += [f"{scratch}/{name}/"] * (not config or "model" in problems.broken)
+            if not config or "model" in problems.broken:
+                failed.append(f"{scratch}/{name}/")
             for problem in problems.found:
                 message = str(problem).replace(f"{scratch}/", "stage:")
                 everything.add(UserError(f"Stage {name}: {message}" if name else message))
 
 
 def checked(request: Request) -> list[Config]:
-    """Of every stage, so that a mistake in the last does not wait for the first to train."""
+    """The checked config of every stage, so that a mistake in the last does not wait for the first to train."""
     problems = Problems()
     configs = [config for _, config, _, _ in dry_run(request, problems)]
     problems.refuse()

@@ -1,4 +1,4 @@
-"""Stand-ins for the results of a stage that has not run, so that the stages after it can be checked."""
+"""Placeholders for the results of a stage that has not run, so that the stages after it can be checked."""
 
 from __future__ import annotations
 
@@ -16,10 +16,13 @@ EMPTY_SAFETENSORS = (2).to_bytes(8, "little") + b"{}"
 
 
 def leave_folders(config: Config | None, folder: Path) -> None:
-    """Enough for the check of paths. Of a config that could not be built, any result may be expected."""
+    """Makes the result folders that a stage would, with just enough in them to pass the check of paths.
+
+    With no config, which could not be built, it makes all that any stage might.
+    """
     for name, wanted in {
         "model": True,
-        "model-ema": not config or config.optimizer.ema_decay is not None,
+        "model-ema": not config or config.tree["optimizer"].get("ema_decay") is not None,
         "adapter": not config or config.model.uses_lora,
         "critic": not config or config.critic,
     }.items():
@@ -29,10 +32,10 @@ def leave_folders(config: Config | None, folder: Path) -> None:
             (folder / name / ADAPTER_FILE).write_bytes(EMPTY_SAFETENSORS)
 
 
-def describe_models(cast: RolePlan, folder: Path) -> None:
+def describe_models(roles: RolePlan, folder: Path) -> None:
     """Puts into those folders the configs and tokenizers that training would."""
     for result in folder.iterdir():
-        spec = cast.critic or cast.policy if result.name == "critic" else cast.policy
+        spec = roles.critic if result.name == "critic" and roles.critic else roles.policy
         config = copy.deepcopy(spec.source.config)
         if not spec.generates:
             config.architectures, config.num_labels = ["AutoModelForSequenceClassification"], 1

@@ -1,1 +1,1 @@
-"""What a run keeps on disk: its folder, its checkpoints, its results and stored model outputs."""
+"""What a run keeps on disk: its folder, its checkpoints, its results, and a sweep's list of jobs."""

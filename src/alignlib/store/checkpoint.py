@@ -28,15 +28,14 @@ Tensors = Iterable[tuple[str, str, "torch.Tensor"]]  # a weight's name, a slot a
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One `step-N` folder: tensors in safetensors files, `state.json`, and a manifest with the hash of each file."""
+
     path: Path
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
         manifest = json.loads((self.path / "manifest.json").read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has format version {manifest['format_version']}. Upgrade alignlib to read it."
-            )
+        storage.check_version(self.path, manifest["format_version"], FORMAT_VERSION)
         return manifest
 
     @cached_property
@@ -44,7 +43,7 @@ class Checkpoint:
         return json.loads((self.path / "state.json").read_bytes())
 
     def damage(self) -> str | None:
-        """What is wrong with it, if anything. Reads every byte."""
+        """What is wrong with the checkpoint, if anything. This reads every byte."""
         try:
             hashes = dict(self.manifest["sha256"])
             for name in {"state.json", *hashes}:
@@ -63,6 +62,7 @@ class Checkpoint:
         return None
 
     def tensors(self, role: str, only: str | None = None) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """A role's tensors one at a time, as (weight's name, slot, tensor). `only` picks a slot."""
         from safetensors import safe_open
 
         for piece in sorted(self.path.glob(f"{role}-*.safetensors")):
@@ -70,6 +70,10 @@ class Checkpoint:
                 for slot, _, name in (key.partition("/") for key in file.keys()):  # noqa: SIM118
                     if only in (None, slot):
                         yield name, slot, file.get_tensor(f"{slot}/{name}")
+
+    def weights(self, role: str, slot: str = "weight") -> Iterator[tuple[str, torch.Tensor]]:
+        """A role's trained weights by name, or another slot's tensors."""
+        return ((name, tensor) for name, _, tensor in self.tensors(role, only=slot))
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,13 @@ class Checkpoints:
     path: Path
 
     def by_step(self) -> dict[int, Checkpoint]:
-        """The newest first."""
+        """Every checkpoint by its step, the newest first."""
         named = [inner for inner in self.path.glob("step-*") if re.fullmatch(r"step-\d+", inner.name)]
         found = {int(inner.name.removeprefix("step-")): Checkpoint(inner) for inner in named}
         return dict(sorted(found.items(), reverse=True))
 
     def newest_sound(self) -> Checkpoint | None:
+        """The newest checkpoint that is not damaged, or None if there is none at all."""
         for unfinished in self.path.glob(".step-*"):
             logger.warning(f"The save of {unfinished.name[1:]} was cut short, and is not used.")
         found = self.by_step()
@@ -107,11 +112,10 @@ class Checkpoints:
                 checkpoint.path.rename(storage.unused(self.path / f"damaged-step-{later}"))
 
     def write(self, step: int, state: Mapping[str, Any], tensors: Mapping[str, Tensors]) -> None:
+        """Saves a checkpoint atomically. `tensors` has those of each trained role."""
         from safetensors.torch import save_file
 
-        unfinished = self.path / f".step-{step}"
-        unfinished.mkdir(parents=True)
-        try:
+        with storage.atomic_folder(self.path / f"step-{step}") as unfinished:
             for role, named in tensors.items():
                 for number, piece in enumerate(_pieces(named), 1):
                     save_file(piece, unfinished / f"{role}-{number:05}.safetensors")
@@ -119,12 +123,9 @@ class Checkpoints:
             hashes = {file.name: _sha256(file) for file in sorted(unfinished.iterdir())}
             manifest = {"format_version": FORMAT_VERSION, "sha256": hashes}
             (unfinished / "manifest.json").write_text(json.dumps(manifest, indent=1))
-            storage.publish(unfinished, self.path / f"step-{step}")
-        except BaseException:
-            shutil.rmtree(unfinished, ignore_errors=True)  # on a full disk, this makes room to say so
-            raise
 
     def prune(self, keep: int, best: int | None) -> None:
+        """Removes all but the newest `keep` checkpoints and that of the step `best`."""
         for step, checkpoint in list(self.by_step().items())[keep:]:
             if step != best:
                 # Renamed first, so that a crash cannot leave half of one under a real name.

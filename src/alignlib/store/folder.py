@@ -36,6 +36,7 @@ RESERVE_BYTES = 2**18  # given up on a failure, so that a full disk can still be
 
 
 def default_path(name: str, tree: Mapping[str, Any]) -> Path:
+    """Makes a new folder under `runs/`, for a run with no `output_dir`."""
     model = re.sub(r"[^\w.-]", "_", Path(tree["model"]["path"]).name)
     stem = f"runs/{name}-{model}-{datetime.now():%Y%m%d-%H%M%S}"
     for number in range(1, 10_000):
@@ -52,6 +53,8 @@ def default_path(name: str, tree: Mapping[str, Any]) -> Path:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The files of one run: `run.json` with its facts, `config.yaml`, lines of metrics and samples, logs and results."""
+
     path: Path
 
     @property
@@ -68,7 +71,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[int]:
-        """Keeps every other process out. Yields the lock's descriptor, which the kernel frees however we end."""
+        """Locks the folder against every other job. Yields the lock's descriptor, which the kernel frees on any exit."""
         if not (self.path / "run.json").exists():
             for name in ("config.yaml", "checkpoints", *LINE_FILES, *RESULTS):
                 if (self.path / name).exists():
@@ -82,8 +85,7 @@ class RunFolder:
             raise UserError(f"output_dir: {self.path} cannot be written to ({error.strerror}).") from error
         with lock, not_inherited(lock.fileno()):
             self._lock(lock.fileno())
-            if (version := self.facts().get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-                raise UserError(f"{self.path} has format version {version}. Upgrade alignlib to resume it.")
+            storage.check_version(self.path, self.facts().get("format_version", FORMAT_VERSION), FORMAT_VERSION)
             self.failure_file.unlink(missing_ok=True)
             try:
                 self.reserve_file.write_bytes(bytes(RESERVE_BYTES))
@@ -118,7 +120,7 @@ class RunFolder:
         return visible
 
     def has_trained(self) -> bool:
-        """Until it has, a folder may be taken over by any config, as after mending a mistake."""
+        """Whether a step has been taken here. Until then any config may take the folder over, as after a typo."""
         return bool(self.checkpoints.by_step()) or any("loss" in line for line in self.lines("metrics.jsonl"))
 
     def begin(self, tree: Tree, step: int) -> None:
@@ -146,7 +148,7 @@ class RunFolder:
             "git": _git(),
         }
         storage.replace_text(self.path / "run.json", json.dumps(facts | kept | {"config": tree}, indent=2) + "\n")
-        # Leave to change a run is given for one resume.
+        # `checkpoint.allow_changes` applies to one resume only, so it is not saved.
         saved = tree | {
             "output_dir": str(self.path.absolute()),
             "checkpoint": tree["checkpoint"] | {"allow_changes": False},
@@ -166,7 +168,7 @@ class RunFolder:
             file.truncate(end)
 
     def set_results_aside(self) -> None:
-        """The models of a run that has since been extended stay, under `earlier/`."""
+        """Moves the exported models to `earlier/`, so that a run which was extended keeps its first results."""
         if results := [self.path / name for name in RESULTS if (self.path / name).exists()]:
             earlier = storage.unused(self.path / "earlier" / "results")
             earlier.mkdir(parents=True)
@@ -174,7 +176,7 @@ class RunFolder:
                 result.rename(earlier / result.name)
 
     def end(self, status: str, **facts: Any) -> None:
-        """Only an attempt that began can end: a refused resume leaves the earlier status."""
+        """Records how an attempt ended. If none began, as when a resume is refused, the earlier status stays."""
         with suppress(OSError):
             if self.facts().get("status") in ("running", status):
                 self.note(status=status, ended=now(), **facts)
@@ -191,6 +193,7 @@ class RunFolder:
         return self.facts()["config"]
 
     def facts(self) -> dict[str, Any]:
+        """The content of `run.json`."""
         file = self.path / "run.json"
         try:
             return json.loads(file.read_bytes()) if file.exists() else {}
@@ -198,6 +201,7 @@ class RunFolder:
             raise UserError(f"{file} is not valid JSON. Restore it, or choose another output_dir.") from error
 
     def note(self, **facts: Any) -> None:
+        """Adds facts to `run.json`."""
         storage.replace_text(self.path / "run.json", json.dumps(self.facts() | facts, indent=2) + "\n")
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
@@ -214,6 +218,10 @@ class RunFolder:
             with (self.path / name).open("rb") as file:
                 yield from (values for _, values in _whole_lines(file))
 
+    def evaluations(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl` that hold results on the held-out rows."""
+        return [line for line in self.lines("metrics.jsonl") if "loss" not in line]
+
     def sync_lines(self) -> None:
         for name in LINE_FILES:
             if (self.path / name).exists():
@@ -224,7 +232,7 @@ class RunFolder:
 
 
 def _whole_lines(file: Iterable[bytes]) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """Up to the first that a crash has torn."""
+    """Each line of a JSONL file with its values, up to the first that a crash has torn."""
     with suppress(ValueError):
         yield from ((line, json.loads(line)) for line in file if line.endswith(b"\n"))
 

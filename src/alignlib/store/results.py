@@ -9,18 +9,21 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from alignlib.core import storage
 from alignlib.core.errors import UserError, suggest
 from alignlib.store.folder import FORMAT_VERSION, RunFolder
 
 Curve = list[tuple[int, float]]
 
-# In the order in which they are taken to stand for a run.
+# The metrics by which runs are ranked when the user names none, in order of preference.
 RANKING = ("eval/reward", "eval/accuracy", "eval/rouge_l", "eval/loss", "reward_smoothed", "loss")
 HEADLINES = ("reward", "accuracy", "loss", "kl", "rouge_l", "perplexity", "length", "entropy", "grad_norm")
 
 
 @dataclass
 class Result:
+    """The facts and the curves of one run, for reports, comparisons and sweeps."""
+
     folder: RunFolder
     facts: dict[str, Any]
 
@@ -29,13 +32,12 @@ class Result:
         facts = RunFolder(path).facts()
         if not (isinstance(facts, dict) and "config" in facts):
             raise UserError(f"{path} is not a run folder: its run.json is missing, or is not a run's.")
-        if facts["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} has format version {facts['format_version']}. Upgrade alignlib to read it.")
+        storage.check_version(path, facts["format_version"], FORMAT_VERSION)
         return cls(RunFolder(path), facts)
 
     @classmethod
     def all_in(cls, path: Path) -> list["Result"]:
-        """The run itself, or those of a sweep or of stages in the order of their starts."""
+        """Every run in a folder, such as a sweep's or a file of stages', in the order in which they started."""
         found = []
         for folder, inner, files in os.walk(path):
             if "run.json" in files:
@@ -55,7 +57,7 @@ class Result:
 
     @cached_property
     def final(self) -> dict[str, float]:
-        """An evaluation from before the first step is no result."""
+        """The last value of each metric. An evaluation from before the first step does not count."""
         return {name: curve[-1][1] for name, curve in self.curves.items() if curve[-1][0]}
 
     @property
@@ -70,6 +72,7 @@ class Result:
 
 
 def by_importance(names: Sequence[str]) -> list[str]:
+    """Metric names with the headline ones first."""
     return sorted(names, key=lambda name: (*HEADLINES, name.removeprefix("eval/")).index(name.removeprefix("eval/")))
 
 
@@ -78,7 +81,7 @@ def usually_best(metric: str) -> str:
 
 
 def ranking_metric(results: Sequence[Result], asked: str | None, key: str) -> str:
-    """By default the first that all the finished runs have."""
+    """The metric to rank runs by: the one that was `asked` for under `key`, or the first that all finished runs have."""
     known = {name for result in results for name in result.final}
     if asked and asked not in known:
         raise UserError(f"{key}: {asked} was not measured. {suggest(asked, known)}")

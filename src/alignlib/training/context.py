@@ -1,98 +1,157 @@
-"""A run on one rank, with its models loaded: the object that trainers are handed."""
+"""The run as its trainer sees it."""
 
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
 import torch
+import transformers
 
-from alignlib.config.config import Config
 from alignlib.core.batch import Batch, Row
-from alignlib.core.errors import RunError, Tolerance
-from alignlib.core.streams import Key
+from alignlib.core.errors import RunError, UserError
+from alignlib.core.streams import Key, stream
 from alignlib.data.examples import as_batch
-from alignlib.distributed.ranks import Ranks
-from alignlib.engines.learner import step_together
+from alignlib.engines.role import Role
 from alignlib.evaluation.rollouts import describe
-from alignlib.losses.base import Loss, Outputs
+from alignlib.losses.base import Loss
 from alignlib.losses.language import cross_entropy
-from alignlib.trainers.base import OnPolicyTrainer, Statistics
-from alignlib.training.job import Job
+from alignlib.trainers.base import Statistics
 from alignlib.training.models import Models
+from alignlib.training.rollouts import FreshRollouts, RolloutSource
 from alignlib.training.step_metrics import StepMetrics
-from alignlib.training.stored_responses import name_of
+from alignlib.training.update import update
 
 logger = logging.getLogger(__name__)
 
 
-class Session(Models):
-    def __init__(self, config: Config, ranks: Ranks, job: Job | None = None, tolerant: Tolerance = nullcontext) -> None:
-        super().__init__(config, ranks, job, tolerant)
-        self.loss: Any = config.loss
-        self.stored_experience: Callable[[Batch], Batch] | None = None
+class MissingRole(UserError, AttributeError):
+    """A trainer asked for a role that the run does not have. Being an AttributeError, it lets `hasattr` ask."""
 
-    def with_responses(self, prompts: Batch) -> Batch:
-        rows = [Row(row.prompt, *each[name_of(row)], row.record) for row in prompts.rows for each in self._responses]
-        batch = Batch(rows, prompts.key, group=len(self._responses))
-        self.sheet.counted["tokens"] += batch.token_count
-        return batch
+
+class TrainerRun:
+    """Implements `TrainerContext`, which documents what a trainer may call. The loop makes one for each job."""
+
+    def __init__(self, models: Models, rollouts: RolloutSource | None = None) -> None:
+        plan = self.plan = models.plan
+        self.models, self.learners = models, models.learners
+        self.rollouts = rollouts or FreshRollouts(plan)
+        self.config, self.ranks, self.template = plan.config, plan.ranks, plan.template
+        self.loss: Any = plan.components.loss
+        self.buffer: Any = plan.components.buffer
+        self.total_steps = plan.total_steps
+        self._progress = plan.reward_context.progress
+        # The rows that `sample` has logged in this step, by `id`, each with its line of samples.jsonl.
+        self._logged: dict[int, tuple[Row, dict[str, Any]]] = {}
+
+    def begin(self, purpose: str, step: int) -> None:
+        """Starts the metrics of a step (`train`), or of the evaluation after it (`eval`).
+
+        This also seeds the global generators, so that a user's reward which draws from them resumes exactly too.
+        """
+        self._progress.steps_done, self._progress.metrics = max(step - 1, 0), StepMetrics()
+        self._logged.clear()
+        key = (self.config.seed, "global", purpose, step, self.ranks.rank)
+        transformers.set_seed(int(stream(*key).integers(2**32)))
+
+    @property
+    def steps_done(self) -> int:
+        return self._progress.steps_done
+
+    @property
+    def metrics(self) -> StepMetrics:
+        """All that has been logged since `begin`."""
+        return self._progress.metrics
+
+    @property
+    def policy(self) -> Role:
+        return self._role("policy")
+
+    @property
+    def reference(self) -> Role:
+        return self._role("reference")
+
+    @property
+    def critic(self) -> Role:
+        return self.models.roles.get("critic") or self.policy
+
+    @property
+    def teacher(self) -> Role:
+        return self._role("teacher")
+
+    def _role(self, name: str) -> Role:
+        if name in self.models.roles:
+            return self.models.roles[name]
+        if name not in self.plan.trainer.sections:
+            raise MissingRole(f"The trainer uses run.{name}, which it has not asked for. Add {name!r} to its sections.")
+        raise MissingRole(
+            f"The trainer uses run.{name}, which is not loaded: the loss does not use it, its outputs are stored, "
+            "or another job samples."
+        )
+
+    def log(self, **metrics: Any) -> None:
+        self.metrics.log(**metrics)
 
     def held_out(self) -> Batch:
-        views = self.data.views
+        views = self.plan.data.views
         return as_batch(views.of_kind("replies")) if views.offers("replies") else Batch([])
 
-    def sample(self, prompts: Batch, teacher_mix: float = 0.0) -> Batch:
-        rollout = self.policy.sample(prompts, teacher_mix=teacher_mix)
-        for row in rollout.rows:
-            self.sheet.samples.append(
-                {"prompt": row.record.prompt, "response": self.template.response_text(row), "reward": None}
-            )
-        self.log(length=fmean(rollout.lengths), stop_rate=fmean(row.stopped for row in rollout.rows))
-        self.sheet.counted["tokens"] += rollout.token_count
-        return rollout
+    def spare_prompts(self, count: int, key: Key) -> Batch:
+        return as_batch(self.plan.data.train.spare(count, key), key)
+
+    def experience(self, prompts: Batch) -> Batch:
+        return self.rollouts.experience(self, prompts)
+
+    def with_responses(self, prompts: Batch) -> Batch:
+        responders = self.models.stored_responses
+        rows = [stored.answered(row) for row in prompts.rows for stored in responders]
+        batch = Batch(rows, prompts.key, group=len(responders))
+        self.metrics.counted["tokens"] += batch.token_count
+        return batch
 
     def with_reference(self, batch: Batch) -> Batch:
         if not getattr(self.loss, "uses_reference", True):
             return batch
-        sums = self._stored(batch) if self._stored else batch.row_sums(self.reference.log_probs(batch))
-        return batch.with_rows(reference_log_probs=sums)
+        if stored := self.models.stored_reference:
+            return batch.with_rows(reference_log_probs=stored.log_probs(batch))
+        return batch.with_rows(reference_log_probs=batch.row_sums(self.reference.log_probs(batch)))
 
-    def spare_prompts(self, count: int, key: Key) -> Batch:
-        return as_batch(self.data.train.spare(count, key), key)
-
-    def experience(self, prompts: Batch) -> Batch:
-        algorithm = self.config.algorithm
-        assert isinstance(algorithm, OnPolicyTrainer)
-        return self.stored_experience(prompts) if self.stored_experience else algorithm.experience(self, prompts)
-
-    def scores(self, rows: Sequence[Row], responses: Sequence[str]) -> Sequence[float | None]:
-        assert self.config.reward
-        with self.ranks.clock.phase("scoring"):
-            scores = self.config.reward(self, rows, responses)
-        for row, score in zip(rows, scores, strict=True):
-            if score is not None and not math.isfinite(score):
-                raise RunError(f"reward={self.config.tree['reward']['name']} gave {score} for {row.record.origin}.")
-        return scores
+    def sample(self, prompts: Batch, teacher_mix: float = 0.0) -> Batch:
+        rollout = self.policy.sample(prompts, teacher_mix=teacher_mix)
+        for row in rollout.rows:
+            self._logged[id(row)] = row, self._log_sample(row, self.template.response_text(row))
+        self._log_lengths(rollout)
+        self.metrics.counted["tokens"] += rollout.token_count
+        return rollout
 
     def score(self, rollout: Batch, logged: bool = True) -> Batch:
-        kept = self.sheet
-        kept.counted["tokens"] += rollout.token_count
-        self.sheet = kept if logged else StepMetrics()
+        unseen = Batch([row for row in rollout.rows if id(row) not in self._logged])  # `sample` counted the others
+        self.metrics.counted["tokens"] += unseen.token_count
         responses = [self.template.response_text(row) for row in rollout.rows]
-        scores = self.scores(rollout.rows, responses)
-        for row, response, score in zip(rollout.rows, responses, scores, strict=True):
-            self.sheet.samples.append({"prompt": row.record.prompt, "response": response, "reward": score})
-        self.log(**describe(rollout, responses, scores))
-        self.sheet = kept
+        if logged:
+            scores = self.scores(rollout.rows, responses)
+            self._log_scored(rollout, unseen, responses, scores)
+        else:
+            with self._unlogged():
+                scores = self.scores(rollout.rows, responses)
         scored = [index for index, score in enumerate(scores) if score is not None]
         if len(scored) < len(scores):
             logger.warning("The reward gave some rows no score. They are left out, and counted as `unscored`.")
         return rollout.select(scored).with_rows(scores=torch.tensor([scores[index] for index in scored]))
+
+    def scores(self, rows: Sequence[Row], responses: Sequence[str]) -> Sequence[float | None]:
+        """The reward's score for each row, or None where it gives none."""
+        reward = self.plan.components.reward
+        if reward is None:
+            raise UserError("The trainer calls run.score, but has not asked for a reward. Add 'reward' to its sections.")
+        with self.ranks.clock.phase("scoring"):
+            scores = reward(self.plan.reward_context, rows, responses)
+        for row, score in zip(rows, scores, strict=True):
+            if score is not None and not math.isfinite(score):
+                raise RunError(f"reward={self.config.tree['reward']['name']} gave {score} for {row.record.origin}.")
+        return scores
 
     def update(
         self,
@@ -103,69 +162,35 @@ class Session(Models):
         **losses: Loss,
     ) -> Statistics:
         with self.ranks.clock.phase("updating"):
-            statistics = self._update(batch, unless, pretraining, losses)
+            statistics = update(self.models, batch, losses, pretraining, unless, self.metrics)
             if self.ranks.device.type == "cuda":
                 torch.cuda.synchronize()  # or the optimizer's time would count towards the next phase
         return statistics
 
-    def _update(
-        self, batch: Batch, unless: Callable[[Statistics], bool] | None, pretraining: Loss, losses: dict[str, Loss]
-    ) -> Statistics:
-        # Two names for one role, as with a value head, share one pass.
-        own_losses: dict[str, list[Loss]] = defaultdict(list)
-        for name, loss in losses.items():
-            own_losses["policy" if getattr(self, name) is self.policy else name].append(loss)
-        head_alone = "policy" in own_losses and "policy" not in losses
-        if head_alone:
-            own_losses["policy"].append(_hold_trunk_still)
-        self.learners["policy"].decays = not head_alone
-        learners = {name: self.learners[name] for name in own_losses}
-        statistics = _added(
-            [learners[name].backward(batch, partial(_joint_loss, own)) for name, own in own_losses.items()]
-        )
-        if (corpus := self.inputs.corpus) and self.config.pretrain and "policy" in losses:
-            weighted = partial(_pretraining_loss, pretraining, self.config.pretrain.coef)
-            statistics = _added([statistics, learners["policy"].backward(corpus.next(len(batch)), weighted)])
-        rates = [learner.lr for learner in learners.values()]
-        finite = math.isfinite(statistics["loss"])
-        applied, norms = step_together(list(learners.values()), finite and not (unless and unless(statistics)))
-        self.sheet.counted["skipped_updates"] += not applied
+    def _log_sample(self, row: Row, response: str) -> dict[str, Any]:
+        line = {"prompt": row.record.prompt, "response": response, "reward": None}
+        self.metrics.samples.append(line)
+        return line
+
+    def _log_lengths(self, rollout: Batch) -> None:
+        self.log(length=fmean(rollout.lengths), stop_rate=fmean(row.stopped for row in rollout.rows))
+
+    def _log_scored(self, rollout: Batch, unseen: Batch, responses: list[str], scores: Sequence[float | None]) -> None:
+        for row, response, score in zip(rollout.rows, responses, scores, strict=True):
+            line = self._logged[id(row)][1] if id(row) in self._logged else self._log_sample(row, response)
+            line["reward"] = score
+        statistics = describe(rollout, responses, scores)
+        if len(unseen) < len(rollout):
+            del statistics["length"], statistics["stop_rate"]
+            if unseen:
+                self._log_lengths(unseen)
         self.log(**statistics)
-        for (name, learner), rate, norm in zip(learners.items(), rates, norms, strict=True):
-            prefix = "" if name == "policy" else f"{name}_"
-            self.sheet.averaged.setdefault(f"{prefix}lr", [rate])  # that of the step's first update
-            if math.isfinite(norm):
-                self.log(**{f"{prefix}grad_norm": norm})
-            if learner.loss_scale:
-                self.log(**{f"{prefix}loss_scale": learner.loss_scale.value})
-                self.sheet.counted[f"{prefix}overflows"] += not math.isfinite(norm)
-                learner.loss_scale.adjust(overflowed=not math.isfinite(norm))
-        # An overflow in fp16 is routine, and the loss scale answers it. Nothing else that is not finite will heal.
-        overflowed = [
-            learner for learner, norm in zip(learners.values(), norms, strict=True) if not math.isfinite(norm)
-        ]
-        if not all(learner.loss_scale for learner in overflowed) or not (finite or overflowed):
-            raise RunError(
-                f"The loss ({statistics['loss']:.4g}) or its gradient is not finite, so training stopped before the "
-                "update. Lower optimizer.lr" + ", and check the scale of the reward" * bool(self.config.reward) + "."
-            )
-        return statistics
 
-
-def _hold_trunk_still(outputs: Any, batch: Batch) -> dict[str, torch.Tensor]:
-    """Every weight gets a gradient, as ZeRO expects, and all but the value head's is zero."""
-    outputs.hidden.register_hook(torch.zeros_like)
-    return {"loss": outputs.log_probs.sum() * 0}
-
-
-def _pretraining_loss(loss: Loss, coef: float, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
-    value = loss(outputs, batch)["loss"]
-    return {"loss": coef * value, "pretrain_loss": value}
-
-
-def _joint_loss(losses: list[Loss], outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
-    return _added([loss(outputs, batch) for loss in losses])
-
-
-def _added(terms: list[dict[str, Any]]) -> dict[str, Any]:
-    return {name: sum(term[name] for term in terms if name in term) for term in terms for name in term}
+    @contextmanager
+    def _unlogged(self) -> Iterator[None]:
+        """Discards what a reward logs in the block."""
+        kept, self._progress.metrics = self.metrics, StepMetrics()
+        try:
+            yield
+        finally:
+            self._progress.metrics = kept

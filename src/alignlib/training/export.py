@@ -3,6 +3,7 @@
 import logging
 import shutil
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter
 from alignlib.core import storage
 from alignlib.core.errors import UserError
 from alignlib.data.tokenizer_changes import TokenizerChanges
+from alignlib.engines.learner import Learner
 from alignlib.engines.stepping import EMA
 from alignlib.models.export import Export
 from alignlib.models.loading import ModelSpec
@@ -19,32 +21,38 @@ from alignlib.models.source import ModelSource
 from alignlib.reporting.model_card import write_card
 from alignlib.store.checkpoint import Checkpoint
 from alignlib.store.folder import RunFolder
-from alignlib.training.context import Session
+from alignlib.training.models import Models
 
 logger = logging.getLogger(__name__)
 
 
-def export_run(run: Session, folder: RunFolder, step: int) -> None:
-    unfinished = folder.path / ".export"
-    if run.ranks.is_main:
-        shutil.rmtree(unfinished, ignore_errors=True)
-        unfinished.mkdir()
+def export_run(models: Models, folder: RunFolder, step: int) -> None:
+    """Writes every trained role into the run folder. Every rank must call this."""
+    if not models.plan.ranks.is_main:
+        for _, learner, averaged in _results(models):
+            deque(learner.weights(averaged), maxlen=0)  # every rank joins each gather
+        return
+    unfinished = folder.path / ".export"  # all results are written before any earlier one is set aside
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir()
     try:
-        for role, learner in run.learners.items():
-            for averaged in (False, True)[: 1 + (learner.settings.ema_decay is not None)]:
-                if run.ranks.is_main:
-                    _save(Export(learner.role.spec, learner.weights(averaged)), role, unfinished, "-ema" * averaged)
-                else:
-                    deque(learner.weights(averaged), maxlen=0)  # every rank joins each gather
-        if run.ranks.is_main:
-            for result in (*unfinished.glob("model*"), *unfinished.glob("adapter*")):
-                write_card(result, run.config.tree, step, folder.path, averaged=result.name.endswith("-ema"))
-            folder.set_results_aside()
-            for result in list(unfinished.iterdir()):
-                storage.publish(result, folder.path / result.name)
+        for role, learner, averaged in _results(models):
+            _save(Export(learner.role.spec, learner.weights(averaged)), role, unfinished, "-ema" if averaged else "")
+        for result in (*unfinished.glob("model*"), *unfinished.glob("adapter*")):
+            write_card(result, models.plan.config.tree, step, folder.path, averaged=result.name.endswith("-ema"))
+        folder.set_results_aside()
+        for result in list(unfinished.iterdir()):
+            storage.publish(result, folder.path / result.name)
     finally:
-        if run.ranks.is_main:
-            shutil.rmtree(unfinished, ignore_errors=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _results(models: Models) -> Iterator[tuple[str, Learner, bool]]:
+    """Each trained role with its learner, once for its weights and once more if it has their moving average."""
+    for role, learner in models.learners.items():
+        yield role, learner, False
+        if learner.settings.ema_decay is not None:
+            yield role, learner, True
 
 
 def _save(export: Export, role: str, folder: Path, suffix: str) -> None:
@@ -58,7 +66,7 @@ def _save(export: Export, role: str, folder: Path, suffix: str) -> None:
 def export_checkpoint(
     checkpoint: Checkpoint, target: Path, role: str, adapter: bool, base: str | None, averaged: bool = False
 ) -> None:
-    """`base` is where the starting model is now, if it has moved."""
+    """Writes a role's model, or its adapter, to `target`. `base` is where the starting model is, if it has moved."""
     if not (saved := checkpoint.state["learners"].get(role)):
         raise UserError(f"{checkpoint.path} has no separate {role}, only {' and '.join(checkpoint.state['learners'])}.")
     settings = TypeAdapter(TrainedModelSettings).validate_python(saved["model"])
@@ -76,17 +84,13 @@ def export_checkpoint(
             )
         logger.warning(f"A hub model and a folder cannot be compared: make sure that {source.path} is {settings.path}.")
     source.adopt(TokenizerChanges(**saved["dialect"]))
-    weights = (
-        (name, weight)
-        for name, _, weight in checkpoint.tensors(role, only=EMA if averaged and saved["updates"] else "weight")
-    )
+    weights = checkpoint.weights(role, EMA if averaged and saved["updates"] else "weight")
     export = Export(ModelSpec(source, saved["task"]), weights)
-    unfinished = storage.unused(target.with_name(f".{target.name}"))
-    try:
-        (export.save_adapter if adapter else export.save_model)(unfinished)
+    with storage.atomic_folder(target) as unfinished:
+        if adapter:
+            export.save_adapter(unfinished)
+        else:
+            export.save_model(unfinished)
         if role == "policy":
             state = checkpoint.state
             write_card(unfinished, state["config"], state["step"], checkpoint.path.absolute().parents[1], averaged)
-        storage.publish(unfinished, target)
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)

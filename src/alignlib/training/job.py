@@ -3,14 +3,28 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from alignlib.config.config import Config
+
 
 @dataclass(frozen=True)
 class Job:
+    """The task that `Run` hands to its workers, beside the config. Its fields must be plain JSON values."""
+
     name: Literal["train", "rollout", "precompute", "eval", "generate"] = "train"
     weights: str | None = None  # a model's folder that takes the place of `model`, which is then its reference
     label: str | None = None  # what the user called that model
     trained_on: str | None = None  # the fingerprint of its training rows
+    # It trains on what a rollout job has stored, and so holds neither the reward nor the reference.
+    from_stored_rollouts: bool = False
+
+    @classmethod
+    def for_training(cls, config: Config) -> "Job":
+        """The job that `Run.train` does: the whole of training, or the half that `buffer.job` names."""
+        if config.buffer_job == "rollout":
+            return cls("rollout")
+        return cls("train", from_stored_rollouts=config.buffer_job == "train")
 
     @property
-    def only_reads(self) -> bool:
+    def is_inference(self) -> bool:
+        """Whether it runs a finished model, and needs nothing that is only for training."""
         return self.name in ("eval", "generate")

@@ -1,149 +1,276 @@
-"""A run's models, template and data: all that is settled before any weights load."""
+"""All that is settled about a run before any weights load: its roles, template, data, steps and layout."""
 
-import math
+import logging
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
+
+import torch
 
 from alignlib.config.config import Config
-from alignlib.core.errors import Tolerance, UserError
+from alignlib.core.errors import UserError
 from alignlib.data.corpus import Corpus
 from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.limits import Limits
 from alignlib.data.loading import Data, first_layout, load_data, train_readers
-from alignlib.data.settings import Kind
+from alignlib.data.settings import DataSettings, Kind
 from alignlib.data.template import Template
-from alignlib.data.tokenizer_changes import TokenizerChanges, choose_tokenizer_changes
+from alignlib.data.tokenizer_changes import TokenizerChanges
+from alignlib.distributed.hardware import Hardware
+from alignlib.distributed.ranks import Ranks
+from alignlib.engines.layout import Layout
+from alignlib.evaluation.evaluation import Metric
 from alignlib.evaluation.settings import ALL_METRICS
-from alignlib.models.source import ModelSource
+from alignlib.generation.stopping import extra_stop_tokens
+from alignlib.models.loading import ModelSpec
+from alignlib.trainers.base import OnPolicyTrainer
 from alignlib.trainers.nothing import NoTraining
+from alignlib.training import lengths, templates
 from alignlib.training.job import Job
-from alignlib.training.roles import RolePlan, choose_cast
+from alignlib.training.metric_choice import choose_metrics
+from alignlib.training.reward_context import RewardRun
+from alignlib.training.roles import RolePlan, Sources, open_sources, plan_roles
+from alignlib.training.step_metrics import Progress
 
-USUAL_LENGTH = 1024  # of a block of text, and of a row where the model sets no limit
+logger = logging.getLogger(__name__)
 
+MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}  # by default
 
-@dataclass(frozen=True)
-class Inputs:
-    cast: RolePlan
-    template: Template
-    limits: Limits
-    data: Data
-    corpus: Corpus | None
-    teacher_template: Template  # the policy's, unless the teacher has other tokens
+Check = Callable[[], object]  # raises a UserError, or passes
 
 
-def read_inputs(config: Config, job: Job | None = None, tolerant: Tolerance = nullcontext) -> Inputs:
-    job = job or Job()
-    cast, builder, teacher_template = settle_terms(config, job, tolerant)
-    corpus = None
-    with tolerant():
-        corpus = None if job.only_reads else _corpus(config, cast, builder)
-    data = load_data(train_readers(config.data, builder.kind), builder, config.seed, _all_held_out(config, job))
-    return Inputs(cast, builder.template, builder.limits, data, corpus, teacher_template)
+class RunPlan:
+    """One job's plan, made from configs, tokenizers and data. `train`, `check`, `plan` and `inspect` all use it.
 
+    Each part is worked out when it is first read, and raises a `UserError` if it cannot be. A real job calls `settle`,
+    which reads every part, so that no mistake waits for the weights to load.
+    """
 
-def settle_terms(config: Config, job: Job, tolerant: Tolerance) -> tuple[RolePlan, ExampleBuilder, Template]:
-    """The roles, how rows become tokens, and the teacher's template. At most the first rows are read."""
-    settings, kind, all_held_out = config.data, config.algorithm.takes, _all_held_out(config, job)
-    cast = choose_cast(config, job)
-    layout = partial(first_layout, train_readers(settings, kind)[0], settings)
-    if all_held_out and not cast.policy.generates:
-        kind = "whole pairs"
-    elif all_held_out and layout() == "plain text" and set(config.eval.metrics) <= {ALL_METRICS, "perplexity"}:
-        kind = "text"
-    with tolerant():
-        if settings.eval_limit and not (settings.eval_fraction or settings.held_out_sources or all_held_out):
+    def __init__(
+        self,
+        config: Config,
+        job: Job | None = None,
+        ranks: Ranks | None = None,
+        hardware: Hardware | None = None,
+        sources: Sources | None = None,
+    ) -> None:
+        """By default it plans training in this process. `hardware` describes another machine to plan for."""
+        self.config = config
+        self.job = job or Job.for_training(config)
+        self.ranks = ranks or Ranks(torch.device("cpu"))
+        self.hardware = hardware or Hardware.measure(self.ranks)
+        self.components = config.build_components()
+        self.trainer = self.components.algorithm
+        self._sources = open_sources(config) if sources is None else sources
+
+    def settle(self) -> None:
+        """Works the whole plan out, and raises its first mistake."""
+        self.read_data()
+        for check in self.checks_of_data():
+            check()
+
+    def read_data(self) -> None:
+        """Works the plan out as far as the tokenised data."""
+        for check in self.checks_of_models():
+            check()
+        _ = self.corpus, self.data
+
+    def checks_of_models(self) -> list[Check]:
+        """The checks that read at most the first rows of the data."""
+        return [
+            self._warn_of_settings,
+            lambda: self.roles,
+            self._check_eval_limit,
+            lambda: self.teacher_template,
+            lambda: self.limits,
+            self._check_stop_tokens,
+        ]
+
+    def checks_of_data(self) -> list[Check]:
+        """The checks that need all the rows to have been read."""
+        checks: list[Check] = [self._check_validation, lambda: self.reward_context, lambda: self.layout]
+        if self.job.name in ("train", "rollout"):
+            checks += [self._check_best, self._check_profile_step]
+        if self.job.name in ("train", "rollout", "eval"):
+            checks.append(lambda: self.metrics)
+        return checks
+
+    def check_machine(self) -> None:
+        """Refuses a run for which this very machine lacks something. A dry run, made for another, leaves this out."""
+        self.layout.check_machine()
+        if self.uses_reward and (check := getattr(self.components.reward, "check_environment", None)):
+            check()
+
+    # The models
+
+    @cached_property
+    def roles(self) -> RolePlan:
+        return plan_roles(self.config, self.components, self.job, self._sources)
+
+    @property
+    def specs(self) -> list[ModelSpec]:
+        """Every model that stays loaded, the reward's included. The policy is the first."""
+        return [*self.roles.resident_specs, *self.reward_context.classifier_specs]
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.config.parallel, self.specs, self.hardware, self.components.optimizer.clip_norm)
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[self.hardware.device_type]
+
+    # From rows to tokens
+
+    @cached_property
+    def kind(self) -> Kind:
+        """What is made of each row: what the trainer takes, or for a model with no run, what can be measured."""
+        if not self._holds_all_out:
+            return self.trainer.takes
+        if not self.roles.policy.generates:
+            return "whole pairs"
+        if self._row_schema() == "plain text" and set(self.config.eval.metrics) <= {ALL_METRICS, "perplexity"}:
+            return "text"
+        return self.trainer.takes
+
+    @cached_property
+    def template(self) -> Template:
+        """The policy's template. Reading this also gives the models' tokenizers any tokens that it adds."""
+        template, changes = self._choose_template(self.config.data)
+        self._adopt(changes)
+        return template
+
+    def _choose_template(self, settings: DataSettings) -> tuple[Template, TokenizerChanges]:
+        return templates.policy_template(settings, self.roles, self.trainer, self.kind, self._row_schema)
+
+    def _adopt(self, changes: TokenizerChanges) -> None:
+        self.roles.adopt(changes)
+
+    @cached_property
+    def teacher_template(self) -> Template:
+        """The policy's template, unless the teacher has other tokens."""
+        return templates.teacher_template(self.config.data, self.roles, self.trainer, self.template, self._row_schema)
+
+    @cached_property
+    def limits(self) -> Limits:
+        return lengths.row_limits(self.config, self.roles.context(self.trainer), self.kind)
+
+    @cached_property
+    def builder(self) -> ExampleBuilder:
+        settings = self.config.data
+        stage = settings.share or self.trainer.stage
+        return ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage)
+
+    def _row_schema(self) -> str:
+        return first_layout(train_readers(self.config.data, self.trainer.takes)[0], self.config.data)
+
+    # The data and the steps
+
+    @cached_property
+    def data(self) -> Data:
+        readers = train_readers(self.config.data, self.kind)
+        return load_data(readers, self.builder, self.config.seed, self._holds_all_out)
+
+    @cached_property
+    def corpus(self) -> Corpus | None:
+        """The pretraining text that is mixed into each update, if there is any."""
+        pretrain = self.config.pretrain
+        if self.job.is_inference or not (pretrain and pretrain.path):
+            return None
+        length = lengths.block_length(pretrain, self.config, self.roles.context(self.trainer))
+        return Corpus(pretrain, self.builder, length, self.config.seed)
+
+    @property
+    def _holds_all_out(self) -> bool:
+        """Whether every row is for evaluation, as when `alignlib eval` is given a model and some data."""
+        return self.job.name == "eval" and isinstance(self.trainer, NoTraining)
+
+    @property
+    def step_size(self) -> int:
+        """The examples of one step."""
+        return self.config.train.batch_size * self.trainer.batches_per_step
+
+    @cached_property
+    def total_steps(self) -> int:
+        train = self.config.train
+        return train.max_steps or train.epochs * self.data.steps_per_epoch(self.step_size)
+
+    def is_due(self, every: int | str | None, step: int) -> bool:
+        """Whether something that happens `every` so many steps, or every `epoch`, follows this step."""
+        period = self.data.steps_per_epoch(self.step_size) if isinstance(every, str) else every
+        return period is not None and step % period == 0
+
+    def updates_in(self, steps: int) -> int:
+        """The number of optimizer updates in the first `steps` steps, assuming that every row gets a score."""
+        buffer, size = self.components.buffer, self.step_size
+        if not buffer:
+            return steps
+        responses = self.trainer.responses_per_prompt if isinstance(self.trainer, OnPolicyTrainer) else 1
+        in_full_step = buffer.updates(size * responses)
+        if not self.data.train.size:
+            return steps * in_full_step
+        epochs, more_steps = divmod(steps, self.data.steps_per_epoch(size))
+        full_steps, rest = divmod(self.data.train.size, size)
+        in_last_step = buffer.updates(rest * responses) if rest else 0
+        return (epochs * full_steps + more_steps) * in_full_step + epochs * in_last_step
+
+    # The reward and the metrics
+
+    @property
+    def uses_reward(self) -> bool:
+        return self.components.reward is not None and not self.job.from_stored_rollouts
+
+    @cached_property
+    def reward_context(self) -> RewardRun:
+        """What the reward is called with. Reading this prepares the reward, which may ask for models."""
+        new_tokens = (self.config.sampling or self.config.eval.sampling).max_new_tokens
+        context = RewardRun(
+            self.ranks, self.template, self.total_steps, new_tokens, self.data, self.roles.sources, Progress()
+        )
+        self._prepare_reward(context)
+        return context
+
+    def _prepare_reward(self, context: RewardRun) -> None:
+        if self.components.reward and self.uses_reward:
+            self.components.reward.prepare(context, self.data.columns)
+
+    @cached_property
+    def metrics(self) -> list[Metric]:
+        own_tokens = self.teacher_template is not self.template
+        return choose_metrics(self.config, self.data, self.roles.policy.generates, own_tokens)
+
+    # Checks that no part above needs
+
+    def _warn_of_settings(self) -> None:
+        for warning in self.config.warnings:
+            if not self.job.is_inference or warning.key.startswith(("eval.", "parallel.")):  # the rest is the run's
+                logger.warning(str(warning))
+        sampling = self.config.sampling
+        if "reward" in self.trainer.sections and sampling and (sampling.top_k or sampling.top_p < 1):
+            logger.warning(
+                "With sampling.top_k or sampling.top_p the samples do not follow the policy, so the KL penalty is "
+                "biased and may turn negative. Leave them at 0 and 1 for training."
+            )
+
+    def _check_eval_limit(self) -> None:
+        data = self.config.data
+        if data.eval_limit and not (data.eval_fraction or data.held_out_sources or self._holds_all_out):
             raise UserError("data.eval_limit needs held-out rows. Set data.eval_path, .eval_split or .eval_fraction.")
 
-    chosen = None
-    with tolerant():
-        chosen = _template(config, cast, layout, kind)
-    plain = replace(config, data=replace(settings, template="plain", end_of_turn=None))
-    template, dialect = chosen or _template(plain, cast, layout, kind)
-    teacher_template, limits = template, Limits(cast.context(config) if kind != "text" else USUAL_LENGTH)
-    with tolerant():
-        cast.adopt(dialect)
-    with tolerant():
-        teacher_template = _teacher_template(config, cast, template, layout)
-    with tolerant():
-        limits = _limits(config, cast.context(config), kind)
-    stage = settings.share or config.algorithm.stage
-    return cast, ExampleBuilder(kind, template, limits, settings, stage=stage), teacher_template
+    def _check_stop_tokens(self) -> None:
+        for settings in filter(None, (self.config.sampling, self.config.eval.sampling)):
+            extra_stop_tokens(settings, self.template.tokenizer)
 
+    def _check_validation(self) -> None:
+        if self.trainer.validates and not (self.job.is_inference or self.data.held_out):
+            raise UserError(
+                "The schedule follows the loss on held-out rows. Set data.eval_path or data.eval_fraction, or keep "
+                "the threshold fixed with algorithm.validate_every=null."
+            )
 
-def _all_held_out(config: Config, job: Job) -> bool:
-    return job.name == "eval" and isinstance(config.algorithm, NoTraining)
+    def _check_best(self) -> None:
+        if self.config.checkpoint.best and not self.data.held_out:
+            raise UserError("checkpoint.best needs held-out rows. Set data.eval_path or data.eval_fraction.")
 
-
-def _template(
-    config: Config, cast: RolePlan, layout: Callable[[], str], kind: Kind
-) -> tuple[Template, TokenizerChanges]:
-    settings, policy, teacher = config.data, cast.policy.source, cast.teacher and cast.teacher.source
-    own_template = policy.tokenizer.chat_template
-    dialect = choose_tokenizer_changes(settings, policy.tokenizer, layout, policy.is_causal)
-    taught = teacher and "teacher" in config.algorithm.sections and _has_same_tokens(teacher, policy)
-    if teacher and taught and settings.template == "auto" and not own_template:
-        dialect = replace(dialect, chat_template=teacher.tokenizer.chat_template or dialect.chat_template)
-    policy.adopt(dialect)
-    template = Template(policy.tokenizer, settings.formatted, encoder_decoder=not policy.is_causal)
-    dialect = replace(dialect, stop_token=template.end)
-    if settings.end_of_turn not in (None, template.end):
-        raise UserError(
-            f"data.end_of_turn is {settings.end_of_turn}, but the template ends a reply with {template.end}. "
-            "Remove the key, or use a template that writes `eos_token`, such as data.template=hh."
-        )
-    if kind == "text" and settings.template == "auto" and not own_template:
-        dialect = replace(dialect, chat_template=None)  # it has learnt no way to chat, so the next stage chooses
-    return template, dialect
-
-
-def _has_same_tokens(teacher: ModelSource, student: ModelSource) -> bool:
-    return teacher.is_causal == student.is_causal and teacher.tokenizer.get_vocab() == student.tokenizer.get_vocab()
-
-
-def _teacher_template(config: Config, cast: RolePlan, students: Template, layout: Callable[[], str]) -> Template:
-    if not cast.teacher:
-        return students
-    teacher, student = cast.teacher.source, cast.policy.source
-    if _has_same_tokens(teacher, student):
-        teacher.adopt(student.dialect)
-        return students
-    if config.algorithm.reads_teacher_logits and student.new_tokens:
-        raise UserError("data.template or data.end_of_turn adds tokens that the teacher does not know. Choose others.")
-    if config.algorithm.reads_teacher_logits:
-        raise UserError(
-            f"teacher.path: {teacher.path} has other tokens than the student, so their distributions cannot be "
-            "compared. Use algorithm=seqkd, which learns from the teacher's text, or a teacher of the same family."
-        )
-    own = replace(config.data, template="auto", end_of_turn=None)
-    dialect = choose_tokenizer_changes(own, teacher.tokenizer, layout, teacher.is_causal)
-    teacher.adopt(dialect)
-    template = Template(teacher.tokenizer, encoder_decoder=not teacher.is_causal, key="teacher.path")
-    teacher.adopt(replace(dialect, stop_token=template.end))
-    return template
-
-
-def _corpus(config: Config, cast: RolePlan, builder: ExampleBuilder) -> Corpus | None:
-    if not (config.pretrain and config.pretrain.path):
-        return None
-    context = cast.context(config)
-    length = config.pretrain.max_length or config.data.max_length or min(context, USUAL_LENGTH)
-    if not 2 <= length <= context:
-        raise UserError(f"pretrain.max_length must be from 2 to the {context} tokens that the models read.")
-    return Corpus(config.pretrain, builder, length, config.seed)
-
-
-def _limits(config: Config, context: float, kind: Kind) -> Limits:
-    data = config.data
-    new_tokens = config.sampling.max_new_tokens if config.sampling else 1
-    needed = max(data.max_length or 0, (data.max_prompt_length or 1) + new_tokens)
-    if needed > context:
-        keys = "sampling.max_new_tokens, " * bool(config.sampling) + "data.max_prompt_length or data.max_length"
-        raise UserError(f"Rows could reach {needed} tokens, but the models read at most {context}. Lower {keys}.")
-    unbounded = kind == "text" or math.isinf(context)
-    row = data.max_length or (min(context, max(USUAL_LENGTH, needed)) if unbounded else context)
-    # Where samples only sometimes take the place of replies, the model's context is all that they must fit.
-    room = row - new_tokens if kind == "prompts" else context - new_tokens if config.sampling else math.inf
-    return Limits(row, min(data.max_prompt_length or math.inf, room))
+    def _check_profile_step(self) -> None:
+        if (self.config.log.profile_step or 0) > self.total_steps:
+            raise UserError(f"log.profile_step is past the run's {self.total_steps} steps. Lower it.")

@@ -1,0 +1,150 @@
+"""From a tree of plain values to a checked `Config`. Nothing heavy is imported, so a mistake is reported at once."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic_core import to_jsonable_python
+
+from alignlib.config import paths
+from alignlib.config.config import Components, Config
+from alignlib.config.contradictions import contradictions
+from alignlib.config.no_effect import keys_without_effect
+from alignlib.config.sections import ALWAYS, COMPONENTS, ROLES, SCALARS, SETTINGS, Schema, schema_for
+from alignlib.config.unknown_keys import known_part
+from alignlib.core import secrets
+from alignlib.core.errors import Problem, Problems, UserError, first_line, separate
+from alignlib.core.registry import load_listed
+from alignlib.core.trees import Tree, flatten
+from alignlib.core.validation import validated
+from alignlib.models.settings import LoraSettings, TrainedModelSettings
+
+DEFAULT_TEACHERS = {"distilbert/distilgpt2": "openai-community/gpt2"}
+
+
+def build_config(given: Mapping[str, Any]) -> Config:
+    """Fills in the defaults and resolves interpolations. One error lists every wrong key, value and path."""
+    problems = Problems()
+    with problems.noted():
+        config = examine(given, problems)
+    problems.refuse()
+    return config
+
+
+def examine(given: Mapping[str, Any], problems: Problems) -> Config:
+    """Builds the config, and adds each mistake to `problems`. A wrong value's default takes its place.
+
+    It raises only a mistake that leaves nothing to check, such as an unknown algorithm.
+    """
+    load_listed(given.get("plugins"))
+    schema = schema_for(given)
+    known = known_part(given, schema.defaults, [*COMPONENTS, *SETTINGS], problems)
+    tree = _resolved(known, schema.defaults, problems)
+    if "teacher" in tree and not tree["teacher"]["path"]:
+        tree["teacher"]["path"] = DEFAULT_TEACHERS.get(str(tree["model"]["path"]))
+    paths.anchor(tree)
+    for leak in secrets.leaks(tree):
+        problems.add(UserError(str(leak)))
+    paths.check(tree, problems)
+    built = _build_sections(tree, schema, problems)
+    warnings = _turn_lora_off(built, known)
+    components = {section: built.pop(section) for section in COMPONENTS if section in built}
+    types = {section: type(component) for section, component in components.items()}
+    config = Config(tree, types, **built)
+    _add_contradictions(config, Components(**components), problems)
+    if not (getattr(components.get("loss"), "uses_reference", True) or "reference" in config.metric_sections):
+        config = config.without(["reference"])  # a value has turned it off, such as loss.beta=0
+    return dataclasses.replace(config, warnings=[*warnings, *keys_without_effect(config)])
+
+
+def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:
+    """The given values over the defaults, with interpolations resolved. One that fails is left at its default."""
+    try:
+        tree: Any = OmegaConf.to_container(OmegaConf.merge(defaults, given), resolve=True)
+    except OmegaConfBaseException as error:
+        key = str(error.full_key)
+        problems.add(Problem(key.partition("[")[0], f"{key}: {first_line(error)}"))
+        *parents, last = key.partition("[")[0].split(".")
+        holder = functools.reduce(lambda values, name: values.get(name) or {}, parents, given)
+        if holder.pop(last, None) is None:
+            problems.refuse()
+        if last == "path":
+            problems.broken.update(parents[:1])
+        return _resolved(given, defaults, problems)
+    return tree
+
+
+def _build_sections(tree: Tree, schema: Schema, problems: Problems) -> dict[str, Any]:
+    """The object of each section that can be built. Writes the values back as they were understood.
+
+    That way "0.1" and 0.1 are one setting to a resume or a sweep.
+    """
+    built = {}
+    for section, kind in schema.types.items():
+        value = _build_section(section, kind, tree[section], schema.defaults[section], problems)
+        if section in SCALARS:
+            built[section] = tree[section] = value
+        elif value is not None:
+            built[section] = value
+            tree[section] = tree[section] | _plain_values(value)
+    if not all(section in built for section in ALWAYS):
+        problems.refuse()
+    return built
+
+
+def _build_section(section: str, kind: Any, values: Any, defaults: Any, problems: Problems) -> Any:
+    """A section's object, with the default for each key that has a problem. It is None if that does not help."""
+    if section in COMPONENTS:
+        values = {key: value for key, value in values.items() if key != "name"}
+    while True:
+        try:
+            return validated(section, kind, values)
+        except UserError as error:
+            problems.add(error)
+            if section in SCALARS:
+                return defaults
+            wrong = _fields_named(section, error)
+            replaced = {key: defaults[key] for key in wrong if key in values and values[key] != defaults[key]}
+            if not replaced or "path" in replaced or "sources" in replaced:  # a default would be another model or data
+                problems.broken.add(section)
+            if not replaced:
+                return None
+            values = values | replaced
+
+
+def _fields_named(section: str, error: UserError) -> set[str]:
+    """The fields of a section that the keys of an error's problems lie in."""
+    keys = [key.split(".") for each in separate(error) if isinstance(each, Problem) for key in each.keys]
+    return {key[1] for key in keys if key[0] == section and len(key) > 1}
+
+
+def _plain_values(settings: Any) -> Tree:
+    fields = [field.name for field in dataclasses.fields(settings) if field.init]
+    return {name: to_jsonable_python(getattr(settings, name)) for name in fields}
+
+
+def _turn_lora_off(built: dict[str, Any], given: Tree) -> list[Problem]:
+    """An explicit `lora.rank=0` turns off the LoRA keys of a file beneath it. Returns a warning for each such role."""
+    warnings, typed = [], flatten(given)
+    for role in ROLES:
+        settings, key = built.get(role), f"{role}.lora.rank"
+        if not isinstance(settings, TrainedModelSettings) or settings.uses_lora or key not in typed:
+            continue
+        if settings.lora != LoraSettings():
+            built[role] = dataclasses.replace(settings, lora=LoraSettings())
+            warnings.append(Problem(key, f"{key}=0 turns LoRA off, so the other {role}.lora keys have no effect."))
+    return warnings
+
+
+def _add_contradictions(config: Config, components: Components, problems: Problems) -> None:
+    """Leaves out one that involves a wrong key, since it may follow from the default that took that key's place."""
+    wrong = problems.keys
+    for problem in contradictions(config, components):
+        if not wrong.intersection(problem.keys):
+            section, _, name = problem.key.partition(".")
+            problems.add(problem)
+            if section in ROLES and name == "path":
+                problems.broken.add(section)

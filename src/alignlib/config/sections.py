@@ -1,0 +1,195 @@
+"""The config's schema: which sections a run has, the dataclass of each, and its default values.
+
+There is no fixed schema. The trainer's `sections`, the loss, the reward and the metrics each ask for what they use, so a
+run has no keys of another algorithm.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import OmegaConf
+from pydantic_core import to_jsonable_python
+
+from alignlib.config import built_ins  # noqa: F401
+from alignlib.config.settings import CheckpointSettings, LogSettings, TrainSettings
+from alignlib.core.bounds import Natural
+from alignlib.core.errors import Problem, suggest
+from alignlib.core.registry import registered
+from alignlib.core.trees import Tree
+from alignlib.data.settings import DataSettings, PretrainSettings
+from alignlib.engines.settings import ParallelSettings
+from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
+from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TrainedModelSettings
+from alignlib.rewards.mix import Mix, part_schema
+
+# The sections that name a registered class, with its kind in the registry.
+COMPONENTS = {
+    "algorithm": "trainer",
+    "loss": "loss",
+    "buffer": "buffer",
+    "reward": "reward",
+    "optimizer": "optimizer",
+    "critic_optimizer": "optimizer",
+}
+# The sections that are plain settings.
+SETTINGS: dict[str, type] = {
+    "model": TrainedModelSettings,
+    "reference": FrozenModelSettings,
+    "critic": TrainedModelSettings,
+    "reward_model": FrozenModelSettings,
+    "teacher": FrozenModelSettings,
+    "data": DataSettings,
+    "pretrain": PretrainSettings,
+    "parallel": ParallelSettings,
+    "train": TrainSettings,
+    "sampling": SamplingSettings,
+    "eval": EvalSettings,
+    "checkpoint": CheckpointSettings,
+    "log": LogSettings,
+}
+# The keys at the top level, with their types and defaults.
+SCALARS: dict[str, tuple[Any, Any]] = {
+    "seed": (Natural, 0),
+    "output_dir": (str | None, None),
+    "plugins": (list[str], []),
+}
+ROLES = ("model", "reference", "critic", "reward_model", "teacher")  # the sections that describe a model
+ALWAYS = ("algorithm", "model", "data", "parallel", "train", "optimizer", "eval", "checkpoint", "log")
+FOR_METRICS = ("teacher", "reference", "reward")  # the sections that a metric may add to a run
+
+# The component of a section for which neither the user nor the trainer names one.
+DEFAULT_NAMES = {"algorithm": "ppo", "reward": "sentiment", "optimizer": "adamw", "critic_optimizer": "adamw"}
+
+Wanted = dict[str, Mapping[str, Any]]  # sections, each with the values that the trainer prefers to its defaults
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The sections and top-level keys of one run."""
+
+    types: dict[str, Any]
+    defaults: Tree
+
+
+def schema_for(given: Mapping[str, Any]) -> Schema:
+    """The schema that follows from the components and metrics which `given` names."""
+    trainer = _component("algorithm", given, {}, None)[1]
+    wanted = _wanted_sections(given, trainer)
+    parts = _reward_parts(given, wanted, trainer)
+    if "reward" in wanted:
+        rewards = [_component("reward", given, wanted["reward"], trainer)[1], *(kind for _, kind in parts.values())]
+        wanted |= {role: {} for reward in rewards for role in reward.roles}
+    types: dict[str, Any] = {}
+    defaults: Tree = {}
+    for section in filter(wanted.__contains__, COMPONENTS):
+        name, types[section] = _component(section, given, wanted[section], trainer)
+        preferred = _preferred_values(section, wanted[section], name, types[section])
+        defaults[section] = {"name": name} | defaults_of(types[section]) | preferred
+    for section in filter(wanted.__contains__, SETTINGS):
+        types[section] = SETTINGS[section]
+        defaults[section] = defaults_of(types[section]) | dict(wanted[section])
+    for label, (name, kind) in parts.items():
+        defaults["reward"]["parts"][label] = {"name": name, "weight": 1.0} | defaults_of(kind)
+    for key, (kind, default) in SCALARS.items():
+        types[key], defaults[key] = kind, default
+    return Schema(types, defaults)
+
+
+def sections_of(given: Mapping[str, Any]) -> set[str]:
+    """The sections and top-level keys that a run of these settings uses."""
+    return set(schema_for(given).types)
+
+
+def with_defaults(tree: Tree) -> Tree:
+    """A saved config, with any keys that a later release has added."""
+    filled: Any = OmegaConf.to_container(OmegaConf.merge(schema_for(tree).defaults, tree))
+    return filled
+
+
+def defaults_of(kind: Any) -> Tree:
+    """The default of each field of a dataclass, as plain values. A field without one is None."""
+    values: Tree = {}
+    for field in dataclasses.fields(kind):
+        if field.init:
+            value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            values[field.name] = None if value is dataclasses.MISSING else to_jsonable_python(value)
+    return values
+
+
+def metric_sections(given: Mapping[str, Any]) -> Iterator[str]:
+    """The sections that the metrics of `eval.metrics` read."""
+    known: Any = registered("metric")
+    for name in _metric_names(given):
+        if name == ALL_METRICS:
+            yield from FOR_METRICS
+        elif name in known:
+            yield from getattr(known[name], "sections", ())
+        else:
+            raise Problem("eval.metrics", f"eval.metrics: {name} is not registered. {suggest(name, known)}")
+
+
+def _metric_names(given: Mapping[str, Any]) -> list[str]:
+    """`eval.metrics` as the user gave it, before it is validated."""
+    section = given.get("eval")
+    names = section.get("metrics") if isinstance(section, Mapping) else None
+    if isinstance(names, str):
+        return names.split(",")
+    return list(map(str, names)) if isinstance(names, list) else []
+
+
+def _wanted_sections(given: Mapping[str, Any], trainer: Any) -> Wanted:
+    wanted: Wanted = {section: {} for section in ALWAYS}
+    wanted |= trainer.sections
+    if "loss" in wanted and not getattr(_component("loss", given, wanted["loss"], trainer)[1], "uses_reference", True):
+        wanted.pop("reference", None)
+    # `all` means the metrics that can be measured, so it adds only the roles that the user has named.
+    takes_any = ALL_METRICS in _metric_names(given)
+    for section in metric_sections(given):
+        if section in given or not takes_any:
+            wanted.setdefault(section, {})
+    return wanted
+
+
+def _reward_parts(given: Mapping[str, Any], wanted: Wanted, trainer: Any) -> dict[str, tuple[str, Any]]:
+    """The name and class of each part of a mixed reward, by label."""
+    if "reward" not in wanted or _component("reward", given, wanted["reward"], trainer)[1] is not Mix:
+        return {}
+    section = given.get("reward")
+    parts = (section.get("parts") if isinstance(section, Mapping) else None) or {}
+    if not (isinstance(parts, Mapping) and all(isinstance(values, Mapping) for values in parts.values())):
+        raise Problem(
+            "reward.parts",
+            "reward.parts must give each label its keys, as in {number: {weight: 1}, length: {weight: 0.1}}.",
+        )
+    return {label: part_schema(label, values) for label, values in parts.items()}
+
+
+def _preferred_values(section: str, wanted: Mapping[str, Any], name: str, kind: type) -> Tree:
+    """A trainer's values are for the component that it names. If it names none, they are for any."""
+    usual = wanted.get("name", name)
+    extends_usual = section == "buffer" and issubclass(kind, registered("buffer").get(usual, kind))
+    if name != usual and not extends_usual:
+        return {}
+    return {key: value for key, value in wanted.items() if key != "name"}
+
+
+def _component(section: str, given: Mapping[str, Any], wanted: Mapping[str, Any], trainer: Any) -> tuple[str, Any]:
+    """The name and class of a section's component: the user's choice, the trainer's, or the usual one."""
+    choices = known = registered(COMPONENTS[section])
+    # Two families may each have a component of one name, as `hinge` and `ranking/hinge`.
+    if family := getattr(trainer, f"{section}_family", None):
+        suited = {key: each for key, each in known.items() if getattr(each, "family", family) == family}
+        choices = {key.removeprefix(f"{family}/"): each for key, each in suited.items()}
+    default = wanted.get("name", DEFAULT_NAMES.get(section, family if section == "buffer" else None))
+    values, key = given.get(section), f"{section}.name"
+    listed = ", ".join(sorted(choices))
+    if default is None and not (isinstance(values, Mapping) and "name" in values):
+        raise Problem(key, f"This algorithm has no default {section}, so set {section}=NAME. Choose from: {listed}.")
+    name = str(values.get("name", default) if isinstance(values, Mapping) else default)
+    if name in known and name not in choices:
+        raise Problem(key, f"{section}={name} does not suit this algorithm. Choose from: {listed}.")
+    if name not in choices:
+        raise Problem(key, f"{section}={name} is not registered. {suggest(name, choices)}")
+    return name, choices[name]

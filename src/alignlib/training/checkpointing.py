@@ -1,0 +1,71 @@
+"""What of a running job goes into a checkpoint, and how it comes back."""
+
+import dataclasses
+from collections import deque
+from typing import Any
+
+from alignlib.core.errors import UserError
+from alignlib.engines.learner import Learner, LossScale
+from alignlib.store.checkpoint import Checkpoint, Checkpoints
+from alignlib.training import component_state
+from alignlib.training.models import Models
+
+
+def save(models: Models, checkpoints: Checkpoints, step: int, best: dict[str, Any] | None) -> None:
+    """Writes the checkpoint of a step. Every rank must call this. Random streams follow from the step alone."""
+    plan = models.plan
+    tensors = {name: learner.tensors() for name, learner in models.learners.items()}
+    if not plan.ranks.is_main:
+        for each in tensors.values():
+            deque(each, maxlen=0)  # every rank joins each gather
+        return
+    state = {
+        "step": step,
+        "best": best,
+        "config": plan.config.tree,
+        "data": plan.data.train.fingerprint,
+        "components": component_state.capture(plan),
+        "learners": {name: _describe(learner) for name, learner in models.learners.items()},
+    }
+    checkpoints.write(step, state, tensors)
+
+
+def restore(models: Models, checkpoint: Checkpoint) -> None:
+    """Puts a checkpoint's weights, optimizer state and components' state into loaded models."""
+    state = checkpoint.state
+    shapes = {name: _shapes(learner) for name, learner in models.learners.items()}
+    if shapes != {name: saved["shapes"] for name, saved in state["learners"].items()}:
+        raise UserError(
+            f"{checkpoint.path} holds other trained weights than this run has. The architecture, the kind of critic "
+            "and the LoRA settings cannot change in a resume. Choose a new output_dir."
+        )
+    for name, learner in models.learners.items():
+        saved = state["learners"][name]
+        if saved["slots"] != learner.slots:
+            raise UserError(
+                f"{checkpoint.path} holds the state of another optimizer. Its name, and whether it has momentum or "
+                "an ema_decay, cannot change in a resume. Choose a new output_dir."
+            )
+        learner.restore(checkpoint.tensors(name), saved["updates"])
+        if learner.loss_scale and saved["loss_scale"]:
+            learner.loss_scale = LossScale(**saved["loss_scale"])
+    component_state.restore(models.plan, state["components"])
+
+
+def _shapes(learner: Learner) -> dict[str, list[int]]:
+    return {name: list(shape) for name, shape in learner.engine.shapes.items()}
+
+
+def _describe(learner: Learner) -> dict[str, Any]:
+    spec = learner.role.spec
+    return {
+        "updates": learner.updates,
+        "loss_scale": dataclasses.asdict(learner.loss_scale) if learner.loss_scale else None,
+        "shapes": _shapes(learner),
+        "slots": learner.slots,
+        # Enough to build the network again, which is all that an export needs.
+        "task": spec.task,
+        "model": dataclasses.asdict(spec.source.settings),
+        "dialect": dataclasses.asdict(spec.source.tokenizer_changes),
+        "fingerprint": spec.source.fingerprint,
+    }

@@ -1,0 +1,45 @@
+"""Doing a job on one rank: from its config to the function that does its work."""
+
+from alignlib.config.config import Config
+from alignlib.core.signals import StopRequest
+from alignlib.distributed.ranks import Ranks
+from alignlib.engines.memory import capped
+from alignlib.reporting.terminal import Terminal
+from alignlib.store.folder import RunFolder
+from alignlib.training import inference_jobs
+from alignlib.training.job import Job
+from alignlib.training.loop import Loop
+from alignlib.training.models import Models
+from alignlib.training.plan import RunPlan
+from alignlib.training.resuming import find_start
+from alignlib.training.rollout_job import roll_out
+
+
+def do_job(job: Job, config: Config, folder: RunFolder, ranks: Ranks, terminal: Terminal, stop: StopRequest) -> None:
+    """Every rank calls this. `folder` is the job's own, which for a rollout job lies inside the run's."""
+    plan = RunPlan(config, job, ranks)
+    plan.settle()
+    plan.check_machine()
+    with Models(plan) as models, capped(ranks.device, config.parallel.max_memory_gb):
+        if job.name == "precompute":
+            models.store_reference()
+        elif job.name == "eval":
+            inference_jobs.evaluate(models, folder, terminal)
+        elif job.name == "generate":
+            inference_jobs.generate(models, folder)
+        else:
+            _go_on_with_run(models, folder, terminal, stop)
+    if job.name != "train":  # the loop records its own end, which may be a wait for a rollout job
+        ranks.on_main(lambda: folder.end("finished"))
+
+
+def _go_on_with_run(models: Models, folder: RunFolder, terminal: Terminal, stop: StopRequest) -> None:
+    only_samples = models.plan.job.name == "rollout"
+    run_folder = RunFolder(folder.path.parent) if only_samples else folder
+    start = find_start(models.plan, run_folder)
+    if start.is_finished:
+        terminal.say(f"This run has already finished. The model is in {run_folder.path / 'model'}")
+    elif only_samples:
+        roll_out(models, start, run_folder, terminal)
+    else:
+        Loop(models, start, run_folder, terminal, stop).train()

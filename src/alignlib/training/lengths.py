@@ -1,0 +1,44 @@
+"""How long a run's rows may be, given the `context` that all its models can read."""
+
+import math
+
+from alignlib.config.config import Config
+from alignlib.core.errors import UserError
+from alignlib.data.limits import Limits
+from alignlib.data.settings import Kind, PretrainSettings
+
+USUAL_LENGTH = 1024  # of a block of text, and of a row where the model sets no limit
+
+
+def row_limits(config: Config, context: float, kind: Kind) -> Limits:
+    """The most tokens of a row and of its prompt. Refuses settings that would exceed the context."""
+    data, sampling = config.data, config.sampling
+    new_tokens = sampling.max_new_tokens if sampling else 1
+    needed = max(data.max_length or 0, (data.max_prompt_length or 1) + new_tokens)
+    if needed > context:
+        keys = "data.max_prompt_length or data.max_length"
+        if sampling:
+            keys = f"sampling.max_new_tokens, {keys}"
+        raise UserError(f"Rows could reach {needed} tokens, but the models read at most {context}. Lower {keys}.")
+    row: float
+    if data.max_length:
+        row = data.max_length
+    elif kind == "text" or math.isinf(context):
+        row = min(context, max(USUAL_LENGTH, needed))
+    else:
+        row = context
+    if kind == "prompts":
+        room = row - new_tokens
+    elif sampling:  # samples only sometimes take the place of replies, so the context is all that they must fit
+        room = context - new_tokens
+    else:
+        room = math.inf
+    return Limits(row, min(data.max_prompt_length or math.inf, room))
+
+
+def block_length(pretrain: PretrainSettings, config: Config, context: float) -> float:
+    """The tokens in a block of the pretraining corpus."""
+    length = pretrain.max_length or config.data.max_length or min(context, USUAL_LENGTH)
+    if not 2 <= length <= context:
+        raise UserError(f"pretrain.max_length must be from 2 to the {context} tokens that the models read.")
+    return length

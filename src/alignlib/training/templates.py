@@ -1,0 +1,63 @@
+"""Choosing the chat template of the policy, and that of a teacher."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from alignlib.core.errors import UserError
+from alignlib.data.settings import DataSettings, Kind
+from alignlib.data.template import Template
+from alignlib.data.tokenizer_changes import TokenizerChanges, choose_tokenizer_changes
+from alignlib.models.tokenizers import has_same_tokens
+from alignlib.trainers.base import Trainer
+from alignlib.training.roles import RolePlan
+
+RowSchema = Callable[[], str]  # names the schema of the data's first row, which is read only if the choice needs it
+
+
+def policy_template(
+    settings: DataSettings, roles: RolePlan, trainer: Trainer, kind: Kind, row_schema: RowSchema
+) -> tuple[Template, TokenizerChanges]:
+    """The template that rows are rendered with, and the changes that the exported tokenizer needs to match it."""
+    policy = roles.policy.source
+    has_no_template = settings.template == "auto" and not policy.tokenizer.chat_template
+    changes = choose_tokenizer_changes(settings, policy.tokenizer, row_schema, policy.is_causal)
+    if has_no_template and roles.teacher and "teacher" in trainer.sections:
+        teacher = roles.teacher.source
+        if has_same_tokens(teacher, policy):  # the student learns to chat as its teacher does
+            changes = replace(changes, chat_template=teacher.tokenizer.chat_template or changes.chat_template)
+    policy.adopt(changes)
+    template = Template(policy.tokenizer, settings.formatted, encoder_decoder=not policy.is_causal)
+    changes = replace(changes, stop_token=template.end)
+    if settings.end_of_turn not in (None, template.end):
+        raise UserError(
+            f"data.end_of_turn is {settings.end_of_turn}, but the template ends a reply with {template.end}. "
+            "Remove the key, or use a template that writes `eos_token`, such as data.template=hh."
+        )
+    if kind == "text" and has_no_template:
+        changes = replace(changes, chat_template=None)  # it has learnt no way to chat, so the next stage chooses
+    return template, changes
+
+
+def teacher_template(
+    settings: DataSettings, roles: RolePlan, trainer: Trainer, students: Template, row_schema: RowSchema
+) -> Template:
+    """The template in which a teacher is asked: the student's own object, unless the teacher has other tokens."""
+    if not roles.teacher:
+        return students
+    teacher, student = roles.teacher.source, roles.policy.source
+    if has_same_tokens(teacher, student):
+        teacher.adopt(student.tokenizer_changes)
+        return students
+    if trainer.reads_teacher_logits and student.new_tokens:
+        raise UserError("data.template or data.end_of_turn adds tokens that the teacher does not know. Choose others.")
+    if trainer.reads_teacher_logits:
+        raise UserError(
+            f"teacher.path: {teacher.path} has other tokens than the student, so their distributions cannot be "
+            "compared. Use algorithm=seqkd, which learns from the teacher's text, or a teacher of the same family."
+        )
+    own = replace(settings, template="auto", end_of_turn=None)
+    changes = choose_tokenizer_changes(own, teacher.tokenizer, row_schema, teacher.is_causal)
+    teacher.adopt(changes)
+    template = Template(teacher.tokenizer, encoder_decoder=not teacher.is_causal, key="teacher.path")
+    teacher.adopt(replace(changes, stop_token=template.end))
+    return template
