@@ -11,28 +11,21 @@ import transformers
 from support import tiny
 
 from alignlib import UserError, compose
-from alignlib.config.compose.request import Request
-from alignlib.config.config import build_config
 from alignlib.core.batch import Batch, Row
-from alignlib.distributed.ranks import Ranks
+from alignlib.distributed.hardware import Hardware
 from alignlib.engines import auto
 from alignlib.engines.memory import GIB
 from alignlib.engines.settings import ParallelSettings
 from alignlib.models.loading import ModelSpec
 from alignlib.models.settings import FrozenModelSettings, LoraSettings, TrainedModelSettings
 from alignlib.models.source import ModelSource
-from alignlib.training.context import Session
-
-
-class Alike(Ranks):
-    """Stands for several ranks where only their number matters: nothing is loaded or trained."""
-
-    def gather(self, value):
-        return [value] * self.size
 
 
 def planned(*arguments, ranks=2):
-    return Session(build_config(Request.parse(arguments).compose()), Alike(torch.device("cpu"), size=ranks))
+    plan = tiny.plan(*arguments, hardware=Hardware("cpu", ranks, 64 * GIB))
+    plan.settle()
+    plan.check_machine()
+    return plan
 
 
 @pytest.mark.parametrize(
@@ -154,5 +147,5 @@ def test_auto_takes_the_first_layout_that_fits_and_says_why(ranks, gib, lora, ex
     assert sum(policy.weight_sizes) == 1_315_758_080  # OPT-1.3B
     roles = [ModelSpec(policy, "lm"), ModelSpec(ModelSource("reference", FrozenModelSettings(str(tmp_path))), "lm")]
     with caplog.at_level(logging.INFO, "alignlib"):
-        auto.choose(ParallelSettings(), roles, Alike(torch.device("cuda"), size=ranks), gib * GIB)
+        auto.choose(ParallelSettings(), roles, Hardware("cuda", ranks), gib * GIB)
     assert re.search(rf"chose {expected}: the models need [\d.]+ GiB", caplog.text)

@@ -11,13 +11,13 @@ from support.temporary_plugins import temporary_plugin
 from alignlib import UserError
 from alignlib.core import text
 from alignlib.core.batch import Batch, Row
-from alignlib.training import scoring
+from alignlib.training import held_out
 
 
 def test_the_metrics_equal_naive_ones(measured, model):
     run = tiny.session(*measured)
     results, student, teacher = (
-        scoring.measure(run, scoring.chosen_metrics(run)),
+        held_out.measure(run, run.plan.metrics),
         tiny.plain_generator(model()),
         tiny.plain_generator(model("llama", seed=1)),
     )
@@ -27,7 +27,7 @@ def test_the_metrics_equal_naive_ones(measured, model):
     ]
     lengths = [len(pair["chosen"]) + 1 for pair in tiny.PAIRS]
     by_seed = [[each["response"] for each in run.sheet.samples if each["seed"] == seed] for seed in (10, 20)]
-    evaluation = scoring._evaluation(run)
+    evaluation = held_out.evaluation_of(run)
 
     def kls(rollout, first, second):
         return [kl(distributions(first, row), distributions(second, row)).detach() for row in rollout.rows]
@@ -61,7 +61,7 @@ def test_rouge_takes_the_best_reference_and_says_what_it_cannot_read(offline, mo
         f"data.eval_path={tiny.write_rows(tmp_path / 'a.jsonl', rows)}",
         "eval.metrics=[rouge-l,exact-match]",
     )
-    assert scoring.measure(run, scoring.chosen_metrics(run)) == {
+    assert held_out.measure(run, run.plan.metrics) == {
         "rouge_l": 50,
         "exact_match": 50,
         "rouge_l_unreadable": 1,

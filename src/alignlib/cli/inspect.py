@@ -2,8 +2,8 @@
 
 import argparse
 
-from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.config.build import build_config
+from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.reporting.redirect import own_terminal
 
 

@@ -1,7 +1,7 @@
 """The config's schema: which sections a run has, the dataclass of each, and its default values.
 
-There is no fixed schema. The trainer's `sections`, the loss, the reward and the metrics each ask for what they use, so a
-run has no keys of another algorithm.
+There is no fixed schema. The trainer's `sections`, the loss, the reward and the metrics each ask for what they use, so
+a run has no keys of another algorithm.
 """
 
 import dataclasses

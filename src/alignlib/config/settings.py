@@ -31,7 +31,6 @@ class CheckpointSettings:
         return self.best_is or direction.best_is(self.best or "")
 
 
-
 @dataclass
 class LogSettings:
     samples: Natural = 16  # responses of each step that go to samples.jsonl

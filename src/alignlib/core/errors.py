@@ -1,9 +1,8 @@
 """Failures that are reported as a message, with no traceback."""
 
 import difflib
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -14,7 +13,7 @@ class UserError(Exception):
 class Problem(UserError):
     """A mistake in one setting. It carries its dotted `key`, so that no code has to read the message.
 
-    `also` lists any other keys that take part in it. The message is complete without them: it names the key and the fix.
+    `also` lists any other keys that take part in it. The message stands alone: it names the key and the fix.
     """
 
     def __init__(self, key: str, message: str, also: Iterable[str] = ()) -> None:
@@ -63,19 +62,6 @@ def suggest(wrong: object, choices: Iterable[object]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
-
-
-@contextmanager
-def under_key(usual: str, actual: str) -> Iterator[None]:
-    """A component's messages name its usual section. This makes them name the one where it stands."""
-    try:
-        yield
-    except (UserError, RunError) as error:
-        error.args = (re.sub(rf"(?<![\w./-]){usual}\.(?!parts\.)(?=[a-z]{{3}})", lambda _: f"{actual}.", str(error)),)
-        raise
-
-
-Tolerance = Callable[[], AbstractContextManager[Any]]  # around work that later checks can do without
 
 
 def separate(error: UserError) -> list[UserError]:

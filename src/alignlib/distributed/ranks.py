@@ -41,7 +41,7 @@ def is_launched() -> bool:
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process among all those of a run. Its methods that exchange values are collectives: every rank calls them."""
+    """This process among all those of a run. Every rank must call a method that exchanges values."""
 
     device: torch.device
     rank: int = 0
@@ -123,7 +123,3 @@ class Ranks:
         """The results of all rows in order, from each rank's results by row index."""
         merged = {index: value for share in self.gather(mine) for index, value in share.items()}
         return [merged[index] for index in range(len(merged))]
-
-
-class ImaginedRanks(Ranks):  # TEMPORARY
-    pass

@@ -28,7 +28,9 @@ LADDER: list[tuple[str, Literal[0, 1, 2, 3] | None, tuple[str, ...]]] = [
 ]
 
 
-def choose(asked: ParallelSettings, specs: Sequence[ModelSpec], hardware: Hardware, capacity: float) -> ParallelSettings:
+def choose(
+    asked: ParallelSettings, specs: Sequence[ModelSpec], hardware: Hardware, capacity: float
+) -> ParallelSettings:
     """The first layout of the ladder that fits in `capacity` bytes a device, or else the smallest."""
     budget = FOR_MODELS * capacity
     tried: list[tuple[str, ParallelSettings, float]] = []

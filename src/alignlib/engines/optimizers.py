@@ -20,7 +20,7 @@ Groups = list[dict[str, Any]]
 class OptimizerSettings:
     """The base class of an optimizer: the keys that all of them have, and `build`, which makes the torch optimizer.
 
-    Register a subclass with `@register("optimizer", NAME)`. Clipping, the schedule and the moving average are done for it.
+    Register a subclass with `@register("optimizer", NAME)`. It gets clipping, schedules and a moving average.
     """
 
     # Whether each number is updated by itself. If not, flat shards and split layers would change the result.

@@ -12,7 +12,7 @@ Share = Callable[[int], float]  # of the full learning rate, after so many updat
 
 
 class Schedule:
-    """The base class of a schedule. Register a subclass with `@register("schedule", NAME)`; its fields are its options."""
+    """The base class of a schedule. Register a subclass with `@register("schedule", NAME)`."""
 
     decays: ClassVar[bool] = True
 

@@ -131,7 +131,9 @@ class Sampler:
             )
         ]
 
-    def _hit_stop_string(self, prompts: Tokens, written: Tensor, live: Tensor, ends: Tensor, stopped_by_string: set[int]) -> Tensor:
+    def _hit_stop_string(
+        self, prompts: Tokens, written: Tensor, live: Tensor, ends: Tensor, stopped_by_string: set[int]
+    ) -> Tensor:
         """Which rows have just written a stop string. They are added to `stopped_by_string`."""
         strings = self.stop_strings
         assert strings

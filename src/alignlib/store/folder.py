@@ -53,7 +53,7 @@ def default_path(name: str, tree: Mapping[str, Any]) -> Path:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The files of one run: `run.json` with its facts, `config.yaml`, lines of metrics and samples, logs and results."""
+    """The files of one run: `run.json`, `config.yaml`, lines of metrics and samples, logs and results."""
 
     path: Path
 
@@ -71,7 +71,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[int]:
-        """Locks the folder against every other job. Yields the lock's descriptor, which the kernel frees on any exit."""
+        """Locks the folder against every other job. Yields the lock's descriptor, which any exit frees."""
         if not (self.path / "run.json").exists():
             for name in ("config.yaml", "checkpoints", *LINE_FILES, *RESULTS):
                 if (self.path / name).exists():

@@ -81,7 +81,7 @@ def usually_best(metric: str) -> str:
 
 
 def ranking_metric(results: Sequence[Result], asked: str | None, key: str) -> str:
-    """The metric to rank runs by: the one that was `asked` for under `key`, or the first that all finished runs have."""
+    """The metric to rank runs by: the one `asked` for under `key`, or the first that all finished runs have."""
     known = {name for result in results for name in result.final}
     if asked and asked not in known:
         raise UserError(f"{key}: {asked} was not measured. {suggest(asked, known)}")

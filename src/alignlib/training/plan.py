@@ -11,7 +11,7 @@ from alignlib.core.errors import UserError
 from alignlib.data.corpus import Corpus
 from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.limits import Limits
-from alignlib.data.loading import Data, first_layout, load_data, train_readers
+from alignlib.data.loading import Data, first_schema, load_data, train_readers
 from alignlib.data.settings import DataSettings, Kind
 from alignlib.data.template import Template
 from alignlib.data.tokenizer_changes import TokenizerChanges
@@ -161,7 +161,7 @@ class RunPlan:
         return ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage)
 
     def _row_schema(self) -> str:
-        return first_layout(train_readers(self.config.data, self.trainer.takes)[0], self.config.data)
+        return first_schema(train_readers(self.config.data, self.trainer.takes)[0], self.config.data)
 
     # The data and the steps
 
