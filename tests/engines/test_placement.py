@@ -6,7 +6,6 @@ import logging
 import re
 
 import pytest
-import torch
 import transformers
 from support import tiny
 
@@ -138,8 +137,7 @@ def test_zero3_gathers_once_for_a_rollout_unless_the_weights_would_not_fit(setti
         (1, 16, 8, "single"),
     ],
 )
-def test_auto_takes_the_first_layout_that_fits_and_says_why(ranks, gib, lora, expected, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+def test_auto_takes_the_first_layout_that_fits_and_says_why(ranks, gib, lora, expected, tmp_path, caplog):
     transformers.OPTConfig(
         hidden_size=2048, ffn_dim=8192, num_hidden_layers=24, num_attention_heads=32
     ).save_pretrained(tmp_path)
@@ -147,5 +145,5 @@ def test_auto_takes_the_first_layout_that_fits_and_says_why(ranks, gib, lora, ex
     assert sum(policy.weight_sizes) == 1_315_758_080  # OPT-1.3B
     roles = [ModelSpec(policy, "lm"), ModelSpec(ModelSource("reference", FrozenModelSettings(str(tmp_path))), "lm")]
     with caplog.at_level(logging.INFO, "alignlib"):
-        auto.choose(ParallelSettings(), roles, Hardware("cuda", ranks), gib * GIB)
+        auto.choose(ParallelSettings(), roles, Hardware.of_gpus(ranks), gib * GIB)
     assert re.search(rf"chose {expected}: the models need [\d.]+ GiB", caplog.text)
