@@ -59,6 +59,7 @@ nav:
       - checkpoints.md
       - staged.md
       - performance.md
+      - gpu-testing.md
   - reference.md
   - api.md
   - architecture.md
