@@ -17,7 +17,11 @@ EXPECTED = {row["prompt"]: [row.get("gold", row["response"])] for row in USUAL +
 @pytest.fixture
 def two_sources(tmp_path):
     """The second source maps `completion` to `gold`, and also has a `response`, which is a usual name for one."""
-    usual, mapped = tiny.write_rows(tmp_path / "u.jsonl", USUAL), tiny.write_rows(tmp_path / "m.jsonl", MAPPED)
+    usual, mapped = tmp_path / "usual", tmp_path / "mapped"
+    for folder, rows in ((usual, USUAL), (mapped, MAPPED)):
+        folder.mkdir()
+        for split in ("train", "test"):
+            tiny.write_rows(folder / f"{split}.jsonl", rows)
     return f"data.sources=[{{path:{usual},weight:1}},{{path:{mapped},weight:1,columns:{{completion:gold}}}}]"
 
 
@@ -33,15 +37,12 @@ def test_training_rows_have_their_own_sources_references(algorithm, streaming, t
 
 
 def test_a_reward_and_a_metric_compare_with_the_mapped_column(two_sources, model):
-    arguments = ["algorithm=grpo", f"model.path={model('bytes')}", "reward=exact-match", "data.eval_fraction=0.4"]
+    arguments = ["algorithm=grpo", f"model.path={model('bytes')}", "reward=exact-match", "data.eval_split=test"]
     run = tiny.session(*arguments, two_sources)
-    rows = [*run.data.batch(1, 100).rows, *run.data.held_out_batch().rows]
-    assert len(rows) == 8
-    assert list(run.scores(rows, [EXPECTED[row.record.prompt][0] for row in rows])) == [1] * 8
-    assert list(run.scores(rows, ["wrong"] * 8)) == [0] * 8
-    held_out = references(run.data.views.of_kind("prompts", Limits(prompt=50)))
-    assert {prompt[0] for prompt in held_out} == {"u", "m"}
-    assert held_out.items() <= EXPECTED.items()
+    assert references(run.data.views.of_kind("prompts", Limits(prompt=50))) == EXPECTED  # what metrics sample from
+    for rows in (run.data.batch(1, 100).rows, run.data.held_out_batch().rows):
+        assert list(run.scores(rows, [EXPECTED[row.record.prompt][0] for row in rows])) == [1] * 8
+        assert list(run.scores(rows, ["wrong"] * 8)) == [0] * 8
 
 
 def test_one_file_that_is_listed_twice_is_held_out_under_each_mapping(read, tmp_path):

@@ -57,10 +57,6 @@ class Views:
             self._made[kind, limits] = self._make(replace(self.builder, kind=kind, limits=limits, stage=None))
         return self._made[kind, limits]
 
-    def references(self, record: Record) -> list[str]:
-        """A held-out row's reference answers, as a list."""
-        return list(record.references)
-
     def _count_replies(self, record: Record, columns: Columns) -> int:
         item = Item(record.origin, record.columns, columns, self.builder.settings.reads_as_written)
         return sum(1 for reply in item.replies if reply)
