@@ -1,6 +1,5 @@
 """Loading a model's weights into a `Network`, with the head that its role needs."""
 
-from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -42,8 +41,6 @@ class ModelSpec:
     whole_weights_for: str | None = None  # the setting that chose an optimizer which cannot work on shards, if any
     keeps_start: bool = False  # it holds a copy of the layers above its frozen ones, and so is its own reference
     frozen: bool = False  # a trained role in a job that only runs it
-    # For a trained role in a job that only runs it: the trained weights as they now are, by name.
-    frozen_at: Callable[[], Iterable[tuple[str, torch.Tensor]]] | None = None
 
     @property
     def generates(self) -> bool:
@@ -63,7 +60,7 @@ class ModelSpec:
     @property
     def learns(self) -> bool:
         """Whether this job updates the role's weights."""
-        return self.trained is not None and not (self.frozen or self.frozen_at)
+        return self.trained is not None and not self.frozen
 
 
 def load_network(
@@ -103,9 +100,6 @@ def load_network(
     network_class = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network
     pad_id = source.tokenizer.pad_token_id or 0
     network = network_class(model, source.architecture, pad_id, value_head, adapter, start, device)
-    for name, whole in spec.frozen_at() if spec.frozen_at else ():
-        with writable([parameter := network.get_parameter(name)]):
-            parameter.data.copy_(whole)
     return network if spec.learns else network.requires_grad_(False)
 
 

@@ -62,11 +62,6 @@ class ModelSource:
         self.tokenizer_changes = changes
 
     @property
-    def dialect(self) -> TokenizerChanges:
-        """The former name of `tokenizer_changes`."""
-        return self.tokenizer_changes
-
-    @property
     def path(self) -> str:
         assert self.settings.path
         return self.settings.path
@@ -173,12 +168,6 @@ class ModelSource:
             return positions
         # Encoders such as RoBERTa reserve positions, which only their tokenizer's limit allows for.
         return min(positions, self.tokenizer.model_max_length)
-
-    def shares_tokens_with(self, other: "ModelSource") -> bool:
-        """Superseded by `tokenizers.reads_tokens_of`."""
-        mine, theirs = self.tokenizer.get_vocab(), other.tokenizer.get_vocab()
-        extra = {token for token, _ in mine.items() - theirs.items()}
-        return theirs.items() <= mine.items() and extra <= {self.tokenizer.pad_token}
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
         """Calls `loader.from_pretrained`, and never runs the repository's code. `what` names the part, for messages."""
