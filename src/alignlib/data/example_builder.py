@@ -8,7 +8,8 @@ from typing import Any, get_args
 
 from alignlib.core.batch import Record, Row
 from alignlib.core.errors import UserError
-from alignlib.data.examples import Example, as_blocks, hash_of, with_mismatches
+from alignlib.core.hashing import hash_of
+from alignlib.data.examples import Example, as_blocks, with_mismatches
 from alignlib.data.files import Malformed, Passage
 from alignlib.data.limits import Limits
 from alignlib.data.messages import is_blank
