@@ -33,8 +33,9 @@ def test_a_row_draws_the_same_text_in_any_company(architecture, model, ppo):
     policy = tiny.session(*ppo, f"model.path={model(architecture)}").policy
     prompts = Batch([Row(row.prompt) for row in random_rows()] * 3, key=(0,))
     together = policy.sample(prompts).rows
-    assert replace(policy, micro_batch_tokens=1).sample(prompts).rows == together
-    assert replace(policy, micro_batch_tokens=16).sample(prompts).rows == together
+    for budget in (1, 16):
+        policy.micro_batch_tokens = budget
+        assert policy.sample(prompts).rows == together
     assert policy.sample(prompts.select([0])).rows == together[:1]
     assert together[1] != together[5], "equal prompts share a random stream"
     assert policy.sample(replace(prompts, key=(1,))).rows != together

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from alignlib.core.batch import Batch, Row
-from alignlib.engines.layout import use_gpu_kernels
+from alignlib.engines.factory import use_flex_attention
 from alignlib.generation import static_decoding
 from alignlib.generation.static_decoding import StaticDecoding
 from alignlib.models.kernels.attention import Packed
@@ -39,7 +39,7 @@ def test_the_static_step_is_one_graph_and_draws_the_same_text(architecture, back
 def test_a_kernel_that_is_wrong_or_fails_is_not_used_and_says_so(ppo, caplog):
     policy = tiny.session(*ppo).policy
     expected, network = policy.sample(PROMPTS), policy.engine.network
-    use_gpu_kernels(policy.engine, policy.spec)  # a CPU has no backward pass for FlexAttention
+    use_flex_attention(policy.engine)  # a CPU has no backward pass for FlexAttention
     torch._dynamo.reset()
     network.static_decoding = StaticDecoding(
         network,
