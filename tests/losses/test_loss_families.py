@@ -122,6 +122,15 @@ def test_a_loss_that_lacks_what_its_trainer_needs_is_refused(algorithm, loss, me
     assert refusal.value.key == "loss.name"
 
 
+alignlib.register("loss", "my-bare")(loss_class(__call__=reinforce))
+
+
+@pytest.mark.parametrize(("algorithm", "base"), [("grpo", "GroupLoss"), ("kd", "Divergence")])
+def test_such_a_loss_is_refused_when_the_config_is_built(algorithm, base):
+    with pytest.raises(UserError, match=rf"Derive it from alignlib\.{base}"):
+        alignlib.compose([f"algorithm={algorithm}", "loss=my-bare"])
+
+
 def test_trying_out_a_divergence_leaves_its_state_alone_and_passes_one_that_needs_a_real_vocabulary():
     @dataclass
     class TopK:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from alignlib.core.batch import Batch
 from alignlib.core.bounds import BelowOne, Fraction, Positive
+from alignlib.core.errors import Problem
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.advantages import discounted_returns, whiten
@@ -43,11 +44,15 @@ class MiniLLM(Distiller, OnPolicyTrainer):
     single_step: bool = True  # add the exact reverse KL at each token to the loss
     kd_ratio: Fraction = 0.5  # on pretraining text, the weight of the forward KL against the cross-entropy
 
-    def contradiction(self, config: Mapping[str, Any]) -> str | None:
-        if config["sampling"]["top_k"] or config["sampling"]["top_p"] < 1:
-            return "The importance weights need samples of the whole distribution. Remove sampling.top_k and .top_p."
+    def contradiction(self, config: Mapping[str, Any]) -> Problem | str | None:
+        message = "The importance weights need samples of the whole distribution. Remove sampling.top_k and .top_p."
+        if config["sampling"]["top_k"]:
+            return Problem("sampling.top_k", message, also=["sampling.top_p"])
+        if config["sampling"]["top_p"] < 1:
+            return Problem("sampling.top_p", message)
         if self.kd_ratio != MiniLLM.kd_ratio and not config["pretrain"]["path"]:
-            return "Here algorithm.kd_ratio acts only on pretraining text. Set pretrain.path."
+            message = "Here algorithm.kd_ratio acts only on pretraining text. Set pretrain.path."
+            return Problem("algorithm.kd_ratio", message, also=["pretrain.path"])
         return None
 
     def check_loss(self, loss: Any) -> None:
