@@ -1,14 +1,16 @@
 """Layout does not change learning. A layout joins with a line in LAYOUTS."""
 
 import functools
+import shutil
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import tiny
-from support.experiments import EXPERIMENTS, NVME, SAMPLED, SPLITTABLE, UNSHARDED, assert_same_run
+from support.experiments import EXPERIMENTS, NVME, SAMPLED, SPLITTABLE, UNSHARDED, WIDE, assert_same_run
 from support.together import run_together
 
 SMALL = "train.micro_batch_tokens=20"  # a row or two, so four or more micro-batches in a step
+ONE_ROW = "train.micro_batch_tokens=1"
 MIXED = "critic.zero_stage=1 critic.offload_optimizer=cpu reference.zero_stage=0 parallel.offload_frozen=true"
 RAW = "parallel.deepspeed={zero_optimization:{zero_hpz_partition_size:2,sub_group_size:2000}}"
 
@@ -23,6 +25,9 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-critic", "dpo", "wide"]),
     "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded", "ppo-lora"]),
     "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded", "ppo-lora"]),
+    # GRPO's mini-batches of eight rows, a row at a time: four micro-batches on each rank.
+    "zero1-offload-rows": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {ONE_ROW}", ["grpo"]),
+    "zero2-offload-rows": (2, f"parallel=zero2-offload {ONE_ROW}", ["grpo"]),
     "zero3-offload": (2, f"parallel=zero3-offload {SMALL}", ["ppo-guarded", "ppo-lora", "ppo-extras"]),
     "zero3-ungathered": (
         2,
@@ -92,8 +97,8 @@ def test_layout_does_not_change_learning(name, layout, oracle, trained):
     assert_same_run(trained(name, layout), oracle(name))
 
 
-@pytest.mark.parametrize("name", EXPERIMENTS)
-def test_the_comparison_could_fail(name, oracle, experiment):
+@pytest.mark.parametrize("name", EXPERIMENTS | UNSHARDED | WIDE)
+def test_each_experiment_moves_its_weights_far_more_than_the_tolerance(name, oracle, experiment):
     start = next(word for word in experiment(name) if word.startswith("model.path=")).partition("=")[2]
     before, after = load_file(f"{start}/model.safetensors"), load_file(oracle(name) / "model/model.safetensors")
     alike = [key for key in before.keys() & after.keys() if after[key].shape == before[key].shape]
@@ -102,6 +107,32 @@ def test_the_comparison_could_fail(name, oracle, experiment):
         name not in SAMPLED
         or len({len(sample["response"]) for sample in tiny.read_lines(oracle(name) / "samples.jsonl")}) > 1
     )
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "change"),
+    [
+        ("samples.jsonl", "response", lambda text: text + "a"),
+        ("metrics.jsonl", "loss", lambda value: value + 2e-4),
+        ("metrics.jsonl", "lr", lambda value: value * 1.001),
+        ("metrics.jsonl", "kl", lambda value: value + 2e-5),  # the first step's is about 0
+        ("model/model.safetensors", "transformer.ln_f.bias", lambda weight: weight + 2e-4),
+    ],
+)
+def test_the_comparison_notices_a_small_difference(file, key, change, oracle, tmp_path):
+    original = oracle("ppo-value-head")
+    copy = shutil.copytree(original, tmp_path / "copy")
+    assert_same_run(copy, original)
+    if file.endswith(".jsonl"):
+        lines = tiny.read_lines(copy / file)
+        first = next(line for line in lines if key in line)
+        first[key] = change(first[key])
+        tiny.write_rows(copy / file, lines)
+    else:
+        weights = load_file(original / file)
+        save_file(weights | {key: change(weights[key])}, copy / file)
+    with pytest.raises(AssertionError):
+        assert_same_run(copy, original)
 
 
 def test_the_guarded_experiment_skips_an_update_and_then_goes_on(oracle):

@@ -1,9 +1,7 @@
-"""check, plan, doctor, help and completion."""
+"""`alignlib check` and `alignlib plan`, which load no weights."""
 
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +9,11 @@ import transformers
 from support import tiny
 
 from alignlib.cli.main import main
+from alignlib.config.build import build_config
+from alignlib.config.compose.request import Request
+from alignlib.core.errors import Problems
+from alignlib.distributed.hardware import Hardware
+from alignlib.planning.check import preflight
 
 
 @pytest.fixture
@@ -106,28 +109,16 @@ def test_plan_needs_only_configs_and_follows_zeros_arithmetic(no_weights, prompt
     assert int(said[1].replace(",", "")) == pytest.approx(tokens, rel=0.05)
 
 
-def test_help_fits_a_screen_and_lists_the_choices(capsys):
-    assert main(["--help"]) == 0
-    shown = capsys.readouterr().out
-    assert len(shown.splitlines()) <= 30 and max(map(len, shown.splitlines())) <= 100
-    assert all(word in shown for word in ("minillm-kd", "zero3-nvme", "hh-rlhf", "opt-{1.3b,", "distilgpt2", "doctor"))
+def test_check_loads_each_tokenizer_once(no_weights, prompts_file, monkeypatch):
+    loaded, load = [], transformers.AutoTokenizer.from_pretrained
 
+    def counted(path, **options):
+        loaded.append(Path(path).name)
+        return load(path, **options)
 
-@pytest.mark.parametrize(
-    ("typed", "offered"),
-    [
-        ("comp", "compare completion"),
-        ("algorithm=di", "distillm distillm2"),
-        ("plan a.yaml optimizer.cl", "optimizer.clip_norm="),
-        ("parallel.precision=f", "fp16 fp32"),
-    ],
-)
-def test_bash_completes(typed, offered):
-    script = f"""
-        PATH={Path(sys.executable).parent}:$PATH
-        eval "$(alignlib completion bash)"
-        COMP_LINE="alignlib {typed}" COMP_TYPE=9 COMP_WORDBREAKS=' =:'; COMP_POINT=${{#COMP_LINE}}
-        _python_argcomplete alignlib; echo "${{COMPREPLY[@]}}"
-    """
-    result = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
-    assert sorted(result.stdout.split()) == offered.split()
+    policy, scorer = no_weights("policy", "gpt2"), no_weights("scorer", "bert", labels=1)
+    words = [f"model.path={policy}", f"data.path={prompts_file}", "reward=model", f"reward_model.path={scorer}"]
+    config, problems = build_config(Request.parse(words).compose()), Problems()
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", counted)
+    roles = preflight(config, Hardware.of_gpus(8), problems)
+    assert (problems.found, bool(roles.reference), sorted(loaded)) == ([], True, ["policy", "scorer"])

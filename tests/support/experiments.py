@@ -71,7 +71,8 @@ UNSHARDED = {
     "lamb": "algorithm=sft model.path={gpt2} optimizer=lamb optimizer.lr=1e-2 optimizer.weight_decay=0.1",
 }
 DROPOUT = {"dropout": "algorithm=sft model.path={gpt2} model.dropout=0.2 model.lora.rank=2 model.lora.dropout=0.2"}
-WIDE = {"wide": "algorithm=dpo model.path={wide_gpt2} optimizer.lr=1e-5"}  # matrices large enough for oneDNN
+# Matrices large enough for oneDNN. SGD moves each weight by its gradient, so a wrong product shows in proportion.
+WIDE = {"wide": "algorithm=dpo model.path={wide_gpt2} ~optimizer.eps optimizer=sgd optimizer.lr=0.05"}
 SPLITTABLE = [
     "ppo-critic",
     "ppo-guarded",
@@ -119,6 +120,13 @@ def assert_same_run(actual, expected, tolerance=1e-4):
         if (expected / name).exists():
             for lines in zip(tiny.read_lines(actual / name), tiny.read_lines(expected / name), strict=True):
                 mine, theirs = ({key: line[key] for key in line if not UNCOMPARED.search(key)} for line in lines)
-                assert mine == pytest.approx(theirs, abs=tolerance)
+                assert mine == {key: _close_to(key, value, tolerance) for key, value in theirs.items()}
     assert tiny.weights(expected)
     assert_close(tiny.weights(actual), tiny.weights(expected), atol=tolerance, rtol=0)
+
+
+def _close_to(key, value, tolerance):
+    """A small metric, such as an early KL, must also agree within 2%, down to fp32's rounding of a sum."""
+    if not isinstance(value, float) or key in ("lr", "critic_lr"):  # no rounding enters a schedule
+        return value if not isinstance(value, list) else pytest.approx(value, abs=tolerance)
+    return pytest.approx(value, abs=min(tolerance, 0.02 * abs(value) + tolerance / 20))

@@ -24,10 +24,14 @@ def test_three_alternations_equal_three_steps_of_one_job(name, experiment, tmp_p
 
 
 def test_the_two_jobs_may_have_different_layouts(experiment, tmp_path):
-    arguments = [*experiment("ppo-critic"), "~data.eval_path"]
-    jobs = [[*arguments, *job, f"parallel={layout}"] for job, layout in ((ROLLOUT, "zero3"), (TRAIN, "zero2"))]
-    staged = run_together(2, {"staged": [word for job in jobs * 3 for word in (*job, "then")][:-1]}, tmp_path)("staged")
-    assert_same_run(staged, tiny.train(*arguments, f"output_dir={tmp_path / 'whole'}"))
+    """From its second turn, a rollout job copies a checkpoint's weights into its shards or split layers."""
+    arguments, jobs = [*experiment("ppo-critic"), "~data.eval_path"], {}
+    for layout in ("zero3", "tp2"):
+        turn = [*arguments, *ROLLOUT, f"parallel={layout}", "then", *arguments, *TRAIN, "parallel=zero2"]
+        jobs[layout] = [*turn, "then", *turn, "then", *turn]
+    staged, whole = run_together(2, jobs, tmp_path), tiny.train(*arguments, f"output_dir={tmp_path / 'whole'}")
+    for layout in jobs:
+        assert_same_run(staged(layout), whole)
 
 
 def test_the_training_job_loads_neither_the_reference_nor_the_reward_model(small, model, tmp_path, caplog):

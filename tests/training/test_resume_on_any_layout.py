@@ -23,7 +23,8 @@ LAYOUTS = {  # all on two ranks, but for `single`
 ELSEWHERE = ["ppo-value-head", "ppo-saved-adapter", "ppo-t5", "grpo", "lm-stream", "distillm"]
 SLOW_RESUMES = [(name, "single", "zero3") for name in EXPERIMENTS if name not in ELSEWHERE]
 RESUMES = [  # the experiment, the layout that saves, and the layout that resumes
-    *((name, "single", then) for name in EXPERIMENTS for then in ["single", *["zero3"] * (name in ELSEWHERE)]),
+    *((name, "single", "single") for name in EXPERIMENTS),
+    *((name, "single", "zero3") for name in ELSEWHERE),
     *((name, "zero3", then) for name in ("ppo-value-head", "ppo-critic") for then in ("zero3", "single")),
     *(("ppo-guarded", layout, layout) for layout in ("zero0", "zero2", "zero2-offload", "tp2")),
     *(("ppo-value-head", layout, layout) for layout in ("zero0-bf16", "zero2-fp16", "zero3-bf16")),
