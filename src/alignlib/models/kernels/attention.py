@@ -13,11 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from alignlib.models.architectures import types_that
-
 IMPLEMENTATION = "alignlib_packed"  # the `attn_implementation` under which transformers knows our function
-
-PACKABLE = frozenset(types_that(lambda architecture: architecture.packs))
 
 
 @dataclass(frozen=True)
