@@ -60,15 +60,6 @@ class Network(nn.Module):
     def packs(self) -> bool:
         return self.architecture.packs
 
-    @property
-    def layout(self) -> type[Packed]:
-        """The former name of `packed_pattern`."""
-        return self.packed_pattern
-
-    @layout.setter
-    def layout(self, pattern: type[Packed]) -> None:
-        self.packed_pattern = pattern
-
     def forward(self, work: Callable[[], Result]) -> Result:
         """Runs `work`, which holds all that reads the weights, loss included: ZeRO-3 gathers them only in this call."""
         return work()

@@ -104,8 +104,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    attention_pattern: Any = None,
-    layout: Any = None,  # the former name of `attention_pattern`
+    attention_pattern: AttentionPattern,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -113,8 +112,6 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """The function that transformers calls in each layer. It returns no attention weights."""
-    if attention_pattern is None:
-        attention_pattern = layout
     attend = _attend if getattr(attention_pattern, "static", False) else _attend_uncompiled
     kernel = Kernel(scaling, sliding_window, softcap, dropout)
     return attend(attention_pattern, module, kernel, query, key, value), None
