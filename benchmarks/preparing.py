@@ -23,8 +23,8 @@ def write_rows(path: Path, count: int) -> None:
 
 def measure(arguments: list[str]) -> None:
     """Up to the first batch. Imports are not timed."""
-    from alignlib.config.compose.request import Request
     from alignlib.config.build import build_config
+    from alignlib.config.compose.request import Request
     from alignlib.training.plan import RunPlan
 
     RunPlan(build_config(Request.parse([*arguments, "data.limit=10"]).compose())).read_data()

@@ -78,7 +78,7 @@ def first_step(arguments, responses):
     """The metrics of a run's first step, and the (score, row) of each prompt's `responses` in it."""
     run = tiny.session(*arguments, "train.micro_batch_tokens=40")
     # A batch's key decides its samples, so these are the ones that the step draws.
-    rollout = run.score(run.policy.sample(run.data.batch(1, 5).repeated(responses)))
+    rollout = run.score(run.policy.sample(run.plan.data.batch(1, 5).repeated(responses)))
     groups = {}
     for score, row in zip(rollout["scores"].tolist(), rollout.rows, strict=True):
         groups.setdefault(row.record.prompt, []).append((score, row))
@@ -137,7 +137,7 @@ def test_the_divergence_is_the_squared_hellinger_distance(offline, model):
     folders = model(), model("llama", seed=1)
     own = [plugin("hellinger.py"), "algorithm=kd", "algorithm.kd_ratio=1", "loss=hellinger"]
     run = tiny.session(*offline, *own, f"model.path={folders[0]}", f"teacher.path={folders[1]}")
-    rows, (student, teacher) = run.data.batch(1, 5).rows, map(tiny.plain_model, folders)
+    rows, (student, teacher) = run.plan.data.batch(1, 5).rows, map(tiny.plain_model, folders)
     q, p = (torch.cat([distributions(plain, row) for row in rows]).exp() for plain in (student, teacher))
     loss = ((p.detach().sqrt() - q.sqrt()) ** 2).sum(-1).mean() / 2
     metrics = tiny.take_step(run, 1)

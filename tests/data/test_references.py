@@ -39,8 +39,8 @@ def test_training_rows_have_their_own_sources_references(algorithm, streaming, t
 def test_a_reward_and_a_metric_compare_with_the_mapped_column(two_sources, model):
     arguments = ["algorithm=grpo", f"model.path={model('bytes')}", "reward=exact-match", "data.eval_split=test"]
     run = tiny.session(*arguments, two_sources)
-    assert references(run.data.views.of_kind("prompts", Limits(prompt=50))) == EXPECTED  # what metrics sample from
-    for rows in (run.data.batch(1, 100).rows, run.data.held_out_batch().rows):
+    assert references(run.plan.data.views.of_kind("prompts", Limits(prompt=50))) == EXPECTED  # what metrics sample from
+    for rows in (run.plan.data.batch(1, 100).rows, run.plan.data.held_out_batch().rows):
         assert list(run.scores(rows, [EXPECTED[row.record.prompt][0] for row in rows])) == [1] * 8
         assert list(run.scores(rows, ["wrong"] * 8)) == [0] * 8
 

@@ -49,7 +49,7 @@ def test_three_steps_match_a_plain_loop(arguments, build, pairs_file, model):
     optimizer = build([{"params": [w for w in weights if w.dim() == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)])
     for step in (1, 2, 3):
         tiny.take_step(run, step)
-        rows = run.data.batch(step, 16).rows
+        rows = run.plan.data.batch(step, 16).rows
         (-torch.cat([tiny.at_targets(tiny.plain_log_probs(plain, row), row) for row in rows]).mean()).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()

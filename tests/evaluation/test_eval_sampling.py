@@ -24,7 +24,7 @@ def test_searches_equal_transformers(architecture, ours, theirs, offline, model)
         tiny.session(*offline, "algorithm=sft", f"model.path={model(architecture)}"),
         tiny.plain_generator(model(architecture)),
     )
-    batch = run.data.batch(1, 5)
+    batch = run.plan.data.batch(1, 5)
     before = run.policy.log_probs(batch)
     for row in run.policy.sample(batch, DecodingSettings(max_new_tokens=9, **ours)).rows:
         ids = torch.tensor([row.prompt])
@@ -37,5 +37,5 @@ def test_searches_equal_transformers(architecture, ours, theirs, offline, model)
 
 def test_a_total_length_bounds_each_row_by_itself(offline, model):
     run = tiny.session(*offline, "algorithm=sft", f"model.path={model()}")
-    rows = run.policy.sample(run.data.batch(1, 5), DecodingSettings(max_length=26)).rows
+    rows = run.policy.sample(run.plan.data.batch(1, 5), DecodingSettings(max_length=26)).rows
     assert {len(row) for row in rows if not row.stopped} == {26}

@@ -26,7 +26,7 @@ def test_the_metrics_equal_naive_ones(measured, model):
         for side in ("chosen", "rejected")
     ]
     lengths = [len(pair["chosen"]) + 1 for pair in tiny.PAIRS]
-    by_seed = [[each["response"] for each in run.sheet.samples if each["seed"] == seed] for seed in (10, 20)]
+    by_seed = [[each["response"] for each in run.metrics.samples if each["seed"] == seed] for seed in (10, 20)]
     evaluation = held_out.evaluation_of(run)
 
     def kls(rollout, first, second):

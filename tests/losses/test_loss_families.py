@@ -160,7 +160,7 @@ def test_sampled_pairs_train_only_once_they_are_grouped(micro_batch_tokens, offl
     run = tiny.session(
         *offline, "algorithm=dpo", f"model.path={model()}", f"train.micro_batch_tokens={micro_batch_tokens}"
     )
-    pairs = run.with_reference(run.policy.sample(run.data.batch(1, 5).side(0).repeated(2)))
+    pairs = run.with_reference(run.policy.sample(run.plan.data.batch(1, 5).side(0).repeated(2)))
     with pytest.raises(UserError, match="not grouped in pairs"):
         run.update(pairs, policy=run.loss)
     assert run.update(pairs.grouped(2), policy=run.loss)["loss"] == pytest.approx(math.log(2), abs=1e-5)

@@ -87,7 +87,7 @@ def test_a_critics_adapter_brings_its_head_and_serves_as_a_reward_model(ppo, sma
     merged = tiny.plain_model(folder / "critic", transformers.AutoModelForSequenceClassification)
     expected = merged(torch.tensor([[tiny.BOS, 3, 4]])).logits.item()
     assert abs(expected) > 1e-2
-    assert run.config.reward(run, [Row([], record=Record("a"))], ["b"]) == pytest.approx([expected], abs=1e-5)
+    assert run.scores([Row([], record=Record("a"))], ["b"]) == pytest.approx([expected], abs=1e-5)
 
 
 @pytest.mark.parametrize(

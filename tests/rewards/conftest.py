@@ -8,7 +8,7 @@ def scored(small, model):
 
     def score(*arguments):
         run = tiny.session(*small, f"model.path={model()}", *arguments)
-        run.score(run.policy.sample(run.data.batch(1, 7)))
-        return run.sheet
+        run.score(run.policy.sample(run.plan.data.batch(1, 7)))
+        return run.metrics
 
     return score

@@ -48,6 +48,7 @@ def test_each_rule_gives_the_scores_worked_out_by_hand(arguments, expected, mode
     path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
     run = tiny.session(f"model.path={model('bytes')}", f"data.path={path}", "data.shuffle=false", *arguments.split())
     answered = [
-        Row([], [3] * count, record=row.record) for count, row in zip((9, 1, 3), run.data.batch(1, 3).rows, strict=True)
+        Row([], [3] * count, record=row.record)
+        for count, row in zip((9, 1, 3), run.plan.data.batch(1, 3).rows, strict=True)
     ]
     assert run.scores(answered, ["so 1000", "7", "paris."]) == pytest.approx(expected)

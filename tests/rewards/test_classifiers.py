@@ -20,8 +20,8 @@ def logits_alone(folder, texts, special_tokens=True):
 
 def scored(small, model, *arguments):
     run = tiny.session(*small, f"model.path={model()}", *arguments)
-    scores = run.score(run.policy.sample(run.data.batch(1, 5)))["scores"]
-    return scores.tolist(), run.sheet.samples
+    scores = run.score(run.policy.sample(run.plan.data.batch(1, 5)))["scores"]
+    return scores.tolist(), run.metrics.samples
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "bloom", "bert"])
@@ -51,9 +51,7 @@ def test_the_score_is_read_at_the_last_token_whatever_the_padding_id(architectur
         "reward.append_eos=true",
         "data.formatted=true",
     )
-    scores = run.config.reward(
-        run, [Row([], record=Record(text)) for text in ("a</s>", "a much longer one")], ["b", "c"]
-    )
+    scores = run.scores([Row([], record=Record(text)) for text in ("a</s>", "a much longer one")], ["b", "c"])
     plain = tiny.plain_model(folder, transformers.AutoModelForSequenceClassification)
     hidden = plain.base_model(torch.tensor([[tiny.BOS, 3, tiny.EOS, 4, tiny.EOS]])).last_hidden_state
     assert scores[0] == pytest.approx(plain.score(hidden[0, -1]).item(), abs=1e-5)
@@ -69,7 +67,7 @@ def test_sentiment_is_the_probability_of_the_positive_label(small, model):
 def test_a_text_beyond_the_classifiers_context_is_scored_by_its_end_with_a_warning(small, model, caplog):
     folder = model("bert", labels=1)
     run = tiny.session(*small, f"model.path={model()}", "reward=model", f"reward_model.path={folder}")
-    score = run.config.reward(run, [Row([], record=Record("x" * 100))], ["the end"])
+    score = run.scores([Row([], record=Record("x" * 100))], ["the end"])
     assert score == pytest.approx(logits_alone(folder, ["x" * 32 + "the end"])[0].tolist(), abs=1e-5)
     assert "longer than the 40 tokens" in caplog.text
 

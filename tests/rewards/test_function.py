@@ -42,7 +42,7 @@ def test_unscored_rows_are_left_out_and_counted(ppo):
     kept = run.score(Batch(rows).with_tokens(entropy=torch.arange(15.0)))
     assert kept["scores"].tolist() == pytest.approx([1, 0.2])
     assert kept["entropy"].tolist() == [*range(10), 13, 14]
-    assert (run.sheet.metrics()["reward"], run.sheet.metrics()["unscored"]) == (0.6, 1)
+    assert (run.metrics.values()["reward"], run.metrics.values()["unscored"]) == (0.6, 1)
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,8 @@ def server():
 
 def test_a_server_gets_batches_the_token_and_only_the_columns_that_were_named(scored, server, monkeypatch):
     monkeypatch.setenv("JUDGE", "secret")
-    sheet = scored(*server.keys, "reward.batch_size=3", "reward.columns=[stars]", "reward.token_variable=JUDGE")
-    assert all(each["reward"] == len(each["response"]) for each in sheet.samples)
+    logged = scored(*server.keys, "reward.batch_size=3", "reward.columns=[stars]", "reward.token_variable=JUDGE")
+    assert all(each["reward"] == len(each["response"]) for each in logged.samples)
     assert [(sorted(body), len(body["stars"]), token) for body, token in server.requests] == [
         (["prompts", "responses", "stars"], count, "Bearer secret") for count in (3, 3, 1)
     ]
@@ -50,7 +50,7 @@ def test_a_server_gets_batches_the_token_and_only_the_columns_that_were_named(sc
 
 def test_a_busy_or_slow_server_is_asked_again_but_not_for_ever(scored, server):
     server.troubles = [503, "slow", 429]
-    assert scored(*server.keys, "reward.timeout=0.5").metrics()["unscored"] == 0
+    assert scored(*server.keys, "reward.timeout=0.5").values()["unscored"] == 0
     server.requests, server.troubles = [], [500] * 9
     with pytest.raises(RunError, match="failed 3 times, last with status 500"):
         scored(*server.keys, "reward.retries=2")

@@ -16,27 +16,27 @@ def test_a_mix_is_the_weighted_sum_of_the_parts_that_scored_and_logs_each(scored
         f"reward.parts.{label}={{target:'{FUNCTIONS}:{name}',weight:{weight}}}"
         for label, (name, weight) in parts.items()
     ]
-    sheet = scored("reward=mix", *keys, "sampling.stop_tokens=[b,c]")
-    lengths = {each["prompt"]: len(each["response"]) / 10 for each in sheet.samples}
+    logged = scored("reward=mix", *keys, "sampling.stop_tokens=[b,c]")
+    lengths = {each["prompt"]: len(each["response"]) / 10 for each in logged.samples}
     long = {prompt: length for prompt, length in lengths.items() if length > 0.8}
     expected = {prompt: -long[prompt] if prompt in long else None for prompt in lengths}
     expected["the soup"] = 2 * lengths["the soup"] + (expected["the soup"] or 0)
     assert None in expected.values()
-    assert {each["prompt"]: each["reward"] for each in sheet.samples} == pytest.approx(expected)
-    assert sheet.metrics()["reward/long"] == pytest.approx(sum(long.values()) / len(long))
-    assert sheet.metrics()["unscored/soup"] == 6
+    assert {each["prompt"]: each["reward"] for each in logged.samples} == pytest.approx(expected)
+    assert logged.values()["reward/long"] == pytest.approx(sum(long.values()) / len(long))
+    assert logged.values()["unscored/soup"] == 6
 
 
 def test_a_mix_may_hold_several_classifiers(scored, model):
     paths = [model(labels=1), model("llama", labels=1)]
-    alone = [scored("reward=classifier", f"reward.path={path}").metrics()["reward"] for path in paths]
+    alone = [scored("reward=classifier", f"reward.path={path}").values()["reward"] for path in paths]
     mixed = scored(
         "reward=mix",
         "reward.parts.model.weight=2",
         f"reward_model.path={paths[0]}",
         f"reward.parts.classifier.path={paths[1]}",
     )
-    assert mixed.metrics()["reward"] == pytest.approx(2 * alone[0] + alone[1])
+    assert mixed.values()["reward"] == pytest.approx(2 * alone[0] + alone[1])
 
 
 @pytest.mark.parametrize(

@@ -177,28 +177,13 @@ def session(*arguments):
     settled.settle()
     models = Models(settled)
     models.load()
-    return _Old(models)
-
-
-class _Old(TrainerRun):  # TEMPORARY
-    def __init__(self, models):
-        super().__init__(models)
-        vars(self.config).update(vars(self.plan.components), step_size=self.plan.step_size)
-        self.data, self.specs, self.inputs = self.plan.data, self.plan.specs, self.plan
-        self.plan.cast = self.plan.roles
-
-    def __getattr__(self, name):
-        if name == "sheet":
-            self.metrics.metrics = self.metrics.values
-            return self.metrics
-        return getattr(self.plan.reward_context, name)
+    return TrainerRun(models)
 
 
 def inputs(*arguments):
     """A run's plan as far as its template and data, with no weights."""
     read = plan(*arguments)
     read.read_data()
-    read.cast = read.roles  # TEMPORARY
     return read
 
 

@@ -47,7 +47,7 @@ def test_kd_equals_plain_transformers(student, teacher, offline, model):
         f"teacher.path={folders[1]}",
         "train.micro_batch_tokens=40",
     )
-    rows, (mine, theirs) = run.data.batch(1, 5).rows, map(tiny.plain_generator, folders)
+    rows, (mine, theirs) = run.plan.data.batch(1, 5).rows, map(tiny.plain_generator, folders)
     log_q, log_p = (torch.cat([distributions(plain, row) for row in rows]) for plain in (mine, theirs))
     targets = torch.tensor([token for row in rows for token in row.response])
     loss = (torch.nn.functional.nll_loss(log_q, targets) + kl(log_p.detach(), log_q).mean()) / 2
@@ -70,7 +70,7 @@ def test_the_student_learns_from_a_teacher_with_its_adapter_or_quantised(change,
     # The student is the teacher's base model, so the loss would be 0 if the setting were ignored.
     own = ["algorithm=kd", "algorithm.kd_ratio=1", f"model.path={folder}", f"teacher.path={folder}", setting]
     run, student = tiny.session(*offline, *own), tiny.plain_model(folder)
-    rows = run.data.batch(1, 5).rows
+    rows = run.plan.data.batch(1, 5).rows
     with torch.no_grad():
         log_p = torch.cat([distributions(teacher.eval(), row) for row in rows])
     loss = kl(log_p, torch.cat([distributions(student, row) for row in rows])).mean()
@@ -100,8 +100,8 @@ def test_a_teacher_with_other_tokens_is_refused_but_for_seqkd(offline, model, tm
     with pytest.raises(UserError, match="Use algorithm=seqkd"):
         tiny.inputs(*arguments, "algorithm=kd")
     run = tiny.session(*arguments, "algorithm=seqkd", SHORT, "sampling.top_k=1")
-    plain, tokenizer = tiny.plain_model(teacher), run.inputs.teacher_template.tokenizer
-    for row in run.with_responses(run.data.batch(1, 5)).rows:
+    plain, tokenizer = tiny.plain_model(teacher), run.plan.teacher_template.tokenizer
+    for row in run.with_responses(run.plan.data.batch(1, 5)).rows:
         asked = tokenizer(row.record.prompt, return_tensors="pt")
         written = plain.generate(**asked, max_new_tokens=8, do_sample=False)[0, asked.input_ids.shape[1] :]
         assert run.template.response_text(row) == tokenizer.decode(written, skip_special_tokens=True)
@@ -118,7 +118,7 @@ def test_a_student_with_no_template_takes_the_teachers(algorithm, offline, model
     if algorithm == "seqkd":
         own.append(SHORT)
     run = tiny.session(*offline, *own)
-    assert {tiny.TOKENS[row.prompt[-1]] for row in run.data.batch(1, 5).rows} == {":"}
+    assert {tiny.TOKENS[row.prompt[-1]] for row in run.plan.data.batch(1, 5).rows} == {":"}
 
 
 def test_seqkd_ignores_gold_replies_and_reuses_the_teachers(pair, tmp_path, caplog):
@@ -198,7 +198,7 @@ def test_minillm_equals_a_naive_one(switches, pair, model, tmp_path):
     (tmp_path / "a.txt").write_text("some text to read")
     corpus = [f"pretrain.path={tmp_path / 'a.txt'}", "pretrain.coef=0.3", "pretrain.batch_size=1"]
     run = tiny.session(*pair, "algorithm=minillm-kd", SHORT, "buffer.epochs=1", *corpus, *switches.split())
-    settings, seen = run.config.algorithm, spied(run)
+    settings, seen = run.plan.trainer, spied(run)
     metrics, student, teacher = (
         tiny.take_step(run, 1),
         tiny.plain_generator(model()),
@@ -270,7 +270,7 @@ def test_an_encoder_decoder_samples_what_its_own_forward_pass_scores(tied, offli
     run = tiny.session(
         *offline, "algorithm=gkd", f"model.path={folder}", f"teacher.path={folder}", "sampling.max_new_tokens=30"
     )
-    prompts = Batch(list(run.data.batch(1, 5).rows) * 3)
+    prompts = Batch(list(run.plan.data.batch(1, 5).rows) * 3)
     rollout, plain = run.policy.sample(prompts), tiny.plain_generator(folder)
     expected = torch.cat([tiny.at_targets(distributions(plain, row), row) for row in rollout.rows])
     torch.testing.assert_close(rollout["old_log_probs"], expected.detach(), atol=1e-4, rtol=0)
@@ -295,7 +295,7 @@ def test_no_tensor_grows_with_tokens_times_a_vocabulary_of_150000(offline, tmp_p
     sizes = []
     for rows in (1, 3):
         with Largest() as largest:
-            run.config.algorithm.step(run, Batch([Row([at], [5] * 60) for at in range(rows)]))
+            run.plan.trainer.step(run, Batch([Row([at], [5] * 60) for at in range(rows)]))
         sizes.append(largest.size)
     assert sizes[0] == sizes[1] <= 2**23
 

@@ -14,7 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from alignlib import UserError
 from alignlib.core.batch import Batch, Row
-from alignlib.models.kernels.attention import PACKABLE
+from alignlib.models.architectures import types_that
 
 
 @pytest.mark.parametrize(("architecture", "options"), MODELS)
@@ -39,7 +39,7 @@ def test_dpo_and_kto_equal_plain_transformers(algorithm, architecture, options, 
         assert first_step(*offline, *arguments) == loss_and_norm(policy, loss)
 
 
-@pytest.mark.parametrize("architecture", sorted(PACKABLE))
+@pytest.mark.parametrize("architecture", types_that(lambda each: each.packs))
 def test_a_shared_prompt_runs_once_and_changes_nothing(architecture, offline, model):
     run = tiny.session(*offline, "algorithm=dpo", "loss=simpo", f"model.path={model(architecture)}")
     network, seen = run.policy.engine.network, []
@@ -57,7 +57,7 @@ def test_a_shared_prompt_runs_once_and_changes_nothing(architecture, offline, mo
 @pytest.mark.parametrize("lora", ["model.lora.rank=2", "model.adapter={}"])
 def test_the_reference_is_the_policy_as_it_started(lora, offline, model, adapter):
     run = tiny.session(*offline, "algorithm=dpo", f"model.path={model('llama')}", lora.format(adapter))
-    batch = run.data.batch(1, 5)
+    batch = run.plan.data.batch(1, 5)
     before = run.with_reference(batch)["reference_log_probs"]
     losses = [tiny.take_step(run, 1)["loss"] for _ in range(3)]
     assert losses[0] == pytest.approx(0.693147, abs=1e-5)
@@ -68,7 +68,7 @@ def test_the_reference_is_the_policy_as_it_started(lora, offline, model, adapter
 @pytest.mark.parametrize("loss", ["simpo", "orpo"])
 def test_a_loss_that_needs_no_reference_loads_none(loss, offline, model):
     run = tiny.session(*offline, "algorithm=dpo", f"loss={loss}", f"model.path={model()}")
-    assert (len(run.specs), hasattr(run, "reference")) == (1, False)
+    assert (len(run.plan.specs), hasattr(run, "reference")) == (1, False)
     assert tiny.take_step(run, 1)["loss"] > tiny.take_step(run, 1)["loss"]
 
 

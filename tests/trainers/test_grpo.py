@@ -114,7 +114,7 @@ def test_responses_that_were_cut_off_count_in_the_mean_but_are_not_trained_on(gr
     assert 0 < sum(stopped) < len(stopped)
     assert masked["advantages"].tolist() == list(itertools.compress(whole["advantages"].tolist(), stopped))
     expected = -(masked["advantages"] * torch.tensor(masked.lengths)).sum() / (len(whole) * 12)
-    assert runs[1].sheet.metrics()["loss"] == pytest.approx(expected.item(), abs=1e-5)
+    assert runs[1].metrics.values()["loss"] == pytest.approx(expected.item(), abs=1e-5)
 
 
 def test_a_run_whose_responses_are_all_masked_says_so(grpo, caplog):

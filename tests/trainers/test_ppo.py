@@ -84,7 +84,7 @@ def test_three_steps_match_a_naive_ppo(separate, estimator, temperature, model, 
     )
     naive = NaivePPO(model(), critic, estimator, temperature)
     for step in (1, 2, 3):
-        rollout = run.score(run.policy.sample(run.data.batch(step, 5)))
+        rollout = run.score(run.policy.sample(run.plan.data.batch(step, 5)))
         expected, metrics = naive.step(rollout.rows, rollout["scores"].tolist()), tiny.take_step(run, step)
         assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-4)
     for name, weight in run.policy.engine.network.model.named_parameters():
@@ -101,7 +101,7 @@ def test_the_first_update_starts_at_ratio_one_and_no_kl_despite_dropout(ppo):
 def test_sampler_and_trainer_agree_after_updates(ppo):
     run = tiny.session(*ppo, "buffer.epochs=2")
     assert max(tiny.take_step(run, step)["sampler_gap"] for step in (1, 2, 3)) < 1e-5
-    rollout = run.policy.sample(run.data.batch(4, 5))
+    rollout = run.policy.sample(run.plan.data.batch(4, 5))
     assert_close(run.policy.log_probs(rollout), rollout["old_log_probs"], atol=1e-4, rtol=0)
     assert (run.reference.log_probs(rollout) - rollout["old_log_probs"]).abs().max() > 1e-2
 
@@ -117,7 +117,7 @@ def test_a_skipped_update_moves_neither_weights_nor_momentum_nor_schedule(model,
         )
 
     before = state()
-    run.config.algorithm.ratio_threshold = 0.5
+    run.plan.trainer.ratio_threshold = 0.5
     assert tiny.take_step(run, 2)["skipped_updates"] == 1
     assert_close(state(), before, atol=0, rtol=0)
     assert tiny.take_step(run, 3)["lr"] == pytest.approx(1e-3 * 2 / 3)

@@ -28,7 +28,7 @@ def test_t5_samples_and_values_rows_of_any_length_as_transformers_does_each_alon
     head = run.policy.engine.network.value_head
     torch.nn.init.normal_(head.weight)
     with tiny.tokens_through(run.policy.engine.network.model.encoder.final_layer_norm) as encoded:
-        rollout = run.policy.sample(run.data.batch(1, 5))
+        rollout = run.policy.sample(run.plan.data.batch(1, 5))
     assert len(encoded) == 1
     expected = torch.cat([tiny.at_targets(tiny.plain_log_probs(plain, row), row) for row in rollout.rows])
     assert_close(rollout["old_log_probs"], expected, atol=1e-5, rtol=0)
@@ -63,7 +63,7 @@ def test_frozen_layers_exist_once_and_run_once_for_the_reference_the_values_and_
     assert size == sum(
         w.numel() for part in (plain, plain.h[1], plain.ln_f, network.value_head) for w in part.parameters()
     )
-    rollout = run.policy.sample(run.data.batch(1, 5))
+    rollout = run.policy.sample(run.plan.data.batch(1, 5))
     with tiny.tokens_through(network.model.transformer.h[0].mlp) as counts:
         tiny.take_step(run, 1)
     assert sum(counts) == 2 * (rollout.token_count - len(rollout))  # in sampling, and once more
@@ -146,7 +146,7 @@ def test_max_updates_ends_a_run_early(ppo):
 def test_a_response_ends_at_its_first_stop_string_or_token(architecture, ppo, model):
     def sample(*arguments):
         run = tiny.session(*ppo, f"model.path={model(architecture)}", *arguments)
-        rows = run.policy.sample(run.data.batch(1, 7)).rows
+        rows = run.policy.sample(run.plan.data.batch(1, 7)).rows
         return [run.template.response_text(row) for row in rows], rows
 
     texts, free = sample()

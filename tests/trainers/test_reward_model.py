@@ -60,9 +60,7 @@ def test_a_reward_model_scores_alike_in_training_in_transformers_and_in_ppo(
     for arguments in models:
         run = tiny.session(*small, f"model.path={start}", "reward=model", *arguments)
         records = [Record(pair["prompt"]) for pair in tiny.PAIRS]
-        in_ppo = run.config.reward(
-            run, [Row([], record=record) for record in records], [pair["chosen"] for pair in tiny.PAIRS]
-        )
+        in_ppo = run.scores([Row([], record=record) for record in records], [pair["chosen"] for pair in tiny.PAIRS])
         assert in_ppo == pytest.approx(scores[::2].tolist(), abs=1e-5)
         assert run.critic is not run.policy
         assert tiny.take_step(run, 1)["critic_grad_norm"] > 0
@@ -84,8 +82,8 @@ def test_one_template_serves_training_sampling_and_scoring(offline, model, tmp_p
     scorer = tiny.train(*offline, data, "algorithm=reward-model", tuned, f"output_dir={tmp_path / 'b'}") / "model"
     (tmp_path / "prompts.txt").write_text("a")
     run = tiny.session(tuned, f"data.path={tmp_path / 'prompts.txt'}", "reward=model", f"reward_model.path={scorer}")
-    (row,) = run.data.batch(1, 1).rows
+    (row,) = run.plan.data.batch(1, 1).rows
     assert tokenizer.decode(row.prompt) == asked
     plain = AutoModelForSequenceClassification.from_pretrained(scorer), AutoTokenizer.from_pretrained(scorer)
     expected = plain_scores(*plain, [pairs[1]["chosen"]]).tolist()
-    assert run.config.reward(run, [row], [" fine day"]) == pytest.approx(expected, abs=1e-5)
+    assert run.scores([row], [" fine day"]) == pytest.approx(expected, abs=1e-5)

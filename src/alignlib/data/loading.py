@@ -86,9 +86,6 @@ def first_schema(reader: Reader, settings: DataSettings) -> str:
     return "plain text"
 
 
-first_layout = first_schema
-
-
 def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all_by_default: bool = False) -> Data:
     """Tokenises the sources or opens their streams, sets the held-out rows aside, and logs what was read.
 

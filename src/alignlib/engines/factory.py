@@ -92,4 +92,4 @@ def use_flex_attention(engine: Engine) -> None:
     with torch.no_grad():
         engine.run(lambda: network.packed([[network.pad_id]], survey))
     if survey.flex_works(engine.spec.learns):
-        network.layout = Flex
+        network.packed_pattern = Flex

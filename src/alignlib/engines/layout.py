@@ -56,9 +56,3 @@ class Layout:
                 from alignlib.engines.deepspeed.config import check_precision
 
                 check_precision(placement)
-
-
-def use_gpu_kernels(engine: Any, spec: ModelSpec) -> None:  # TEMPORARY
-    import importlib
-
-    importlib.import_module("alignlib.engines.factory").use_flex_attention(engine)

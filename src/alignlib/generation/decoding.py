@@ -44,13 +44,13 @@ class PackedDecoder:
         positions = [position for length in lengths for position in range(length)]
         self.lengths += lengths
         ends = tensor(lengths).cumsum(0) - 1
-        layout = _Prefill(self, tensor(slots), tensor(positions), self.network.layout(lengths), ends)
-        return self.network.packed(prompts, layout)[ends]
+        pattern = _Prefill(self, tensor(slots), tensor(positions), self.network.packed_pattern(lengths), ends)
+        return self.network.packed(prompts, pattern)[ends]
 
     def step(self, tokens: Tensor) -> Tensor:
-        layout = self.next_step(max(self.lengths) + 1)
+        pattern = self.next_step(max(self.lengths) + 1)
         self.lengths = [length + 1 for length in self.lengths]
-        return self.network.trunk(tokens, layout.positions, layout)
+        return self.network.trunk(tokens, pattern.positions, pattern)
 
     def next_step(self, width: int, static: bool = False) -> "Step":
         count = len(self.lengths)
@@ -187,4 +187,4 @@ class RereadingDecoder:
 def decoder_for(network: Network, rows: int, capacity: int, lockstep: bool) -> Decoder:
     if isinstance(network, EncoderDecoderNetwork):
         return RereadingDecoder(network) if lockstep else CrossDecoder(network)
-    return PackedDecoder(network, rows, capacity) if network.packs else NativeDecoder(network)
+    return PackedDecoder(network, rows, capacity) if network.architecture.has_packed_cache else NativeDecoder(network)

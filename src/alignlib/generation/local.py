@@ -134,7 +134,7 @@ class _Rollout:
         longest = batch[0][0]
         if self._cache_needed(sum(map(len, batch)) + len(unit), longest) > self.cache_tokens:
             return False
-        if all(network.packs for network in self.networks):
+        if all(network.architecture.has_packed_cache for network in self.networks):
             return True
         # Other decoders take one prefill, in which a causal model's prompts must be equally long.
         alike = self.lengths[unit[0]] == self.lengths[longest] or not self.source.is_causal

@@ -15,9 +15,9 @@ from alignlib.models.network import Network, Tokens
 Forward = Callable[[Any, Tensor, Step], Tensor]
 
 
-def _forward(model: Any, tokens: Tensor, layout: Step) -> Tensor:
-    inputs = {"input_ids": tokens[None], "position_ids": layout.positions[None]}
-    return model(**inputs, use_cache=False, layout=layout).last_hidden_state[0]
+def _forward(model: Any, tokens: Tensor, pattern: Step) -> Tensor:
+    inputs = {"input_ids": tokens[None], "position_ids": pattern.positions[None]}
+    return model(**inputs, use_cache=False, attention_pattern=pattern).last_hidden_state[0]
 
 
 class StaticDecoder(PackedDecoder):
@@ -30,14 +30,14 @@ class StaticDecoder(PackedDecoder):
 
     def step(self, tokens: Tensor) -> Tensor:
         if not self._replay:
-            self._tokens, self._layout = tokens.clone(), self.next_step(self.capacity, static=True)
-            work = partial(self.forward, self.network.model.base_model, self._tokens, self._layout)
+            self._tokens, self._pattern = tokens.clone(), self.next_step(self.capacity, static=True)
+            work = partial(self.forward, self.network.model.base_model, self._tokens, self._pattern)
             with torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS):
                 self._replay = _recorded(work) if tokens.is_cuda else work
         self._tokens.copy_(tokens)
         hidden = self._replay()
         # A row that has finished runs on until it is dropped, and must stay inside the cache.
-        self._layout.positions.add_(1).clamp_(max=self.capacity - 1)
+        self._pattern.positions.add_(1).clamp_(max=self.capacity - 1)
         self.lengths = [min(length + 1, self.capacity - 1) for length in self.lengths]
         return hidden
 

@@ -10,12 +10,20 @@ from typing import TextIO
 
 from alignlib.reporting.terminal import Terminal
 
-# These stop the Hugging Face libraries from sending anything that the user did not ask for.
-PRIVATE = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "DISABLE_SAFETENSORS_CONVERSION": "1"}
+# These stop the Hugging Face libraries from sending or fetching anything that the user did not ask for.
+PRIVATE = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    "USE_HUB_KERNELS": "0",  # some models, such as RWKV, download code for a GPU whatever `use_kernels` says
+}
 
 
 def keep_private() -> None:
-    """Turns off telemetry, unless the user has set these variables. Call it before the libraries are imported."""
+    """Turns off telemetry and downloaded kernels, unless the user has set these variables.
+
+    Call it before the libraries are imported.
+    """
     for name, value in PRIVATE.items():
         os.environ.setdefault(name, value)
 

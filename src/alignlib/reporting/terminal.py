@@ -132,5 +132,6 @@ class Terminal(logging.Handler):
                 self.say(f"{name:<20}{_figure(before[key]):>9}{_figure(after[key]):>9}")
 
 
-def _figure(value: float) -> str:
-    return f"{value:z.3f}"
+def _figure(value: float | None) -> str:
+    """A value that was not finite is None when it has been read back from metrics.jsonl."""
+    return "-" if value is None else f"{value:z.3f}"

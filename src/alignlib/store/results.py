@@ -1,7 +1,6 @@
 """What a run folder says of its run. Nothing that the config names is opened or imported."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,10 +73,6 @@ class Result:
 def by_importance(names: Sequence[str]) -> list[str]:
     """Metric names with the headline ones first."""
     return sorted(names, key=lambda name: (*HEADLINES, name.removeprefix("eval/")).index(name.removeprefix("eval/")))
-
-
-def usually_best(metric: str) -> str:
-    return "lowest" if re.search(r"loss|perplexity|(\b|_)(kl|nll)$|bias|^seconds|memory", metric) else "highest"
 
 
 def ranking_metric(results: Sequence[Result], asked: str | None, key: str) -> str:

@@ -145,9 +145,7 @@ class TrainerRun:
         """The reward's score for each row, or None where it gives none."""
         reward = self.plan.components.reward
         if reward is None:
-            raise UserError(
-                "The trainer calls run.score, but has no reward. Add 'reward' to its sections."
-            )
+            raise UserError("The trainer calls run.score, but has no reward. Add 'reward' to its sections.")
         with self.ranks.clock.phase("scoring"):
             scores = reward(self.plan.reward_context, rows, responses)
         for row, score in zip(rows, scores, strict=True):
