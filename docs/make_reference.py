@@ -2,7 +2,7 @@
 
 import json
 
-from alignlib.cli.keys import REQUIRED, Key, classes, keys_of, scalar_keys
+from alignlib.config.keys import REQUIRED, Key, classes, keys_of, scalar_keys
 
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 OPENING = """\

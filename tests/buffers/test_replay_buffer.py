@@ -31,3 +31,10 @@ def test_a_checkpoint_with_tokens_alone_still_loads_and_its_key_keeps_its_form()
     assert contents(buffer) == [Row([1], [3, 2], stopped=True), Row([2], [4])]
     assert buffer.full
     assert buffer.state_dict()["rows"] == rows
+
+
+def test_the_replay_buffer_forgets_the_oldest_and_draws_without_replacement():
+    buffer = ReplayBuffer(capacity=4)
+    buffer.add(Batch([Row([at], [1]) for at in range(6)]))
+    assert buffer.full
+    assert sorted(row.prompt[0] for row in buffer.draw(4, (0,)).rows) == [2, 3, 4, 5]

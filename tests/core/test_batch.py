@@ -5,6 +5,8 @@ from dataclasses import fields, replace
 
 import pytest
 import torch
+from support.worked import batch_of, near
+from torch import tensor
 
 from alignlib import UserError
 from alignlib.core.batch import Batch, Record, Row
@@ -44,12 +46,12 @@ def test_an_extended_row_trains_its_replies_and_only_reads_the_rest():
     assert (first.response, first.targets) == ([3, 4], [3, 4])
 
 
-def batch_of(*prompts):
+def prompted(*prompts):
     return Batch([Row([prompt], [10 + at]) for at, prompt in enumerate(prompts)])
 
 
 def test_a_grouped_batch_has_sides_and_averages_over_its_groups():
-    pairs = batch_of(1, 1, 2, 2).with_rows(scores=torch.arange(4.0)).grouped(2)
+    pairs = prompted(1, 1, 2, 2).with_rows(scores=torch.arange(4.0)).grouped(2)
     assert (pairs.group_size, pairs.group, pairs.grouped(1).group_size) == (2, 2, 1)
     assert [row.response for row in pairs.side(1).rows] == [[11], [13]]
     assert pairs.side(1)["scores"].tolist() == [1, 3]
@@ -57,7 +59,7 @@ def test_a_grouped_batch_has_sides_and_averages_over_its_groups():
 
 
 def test_group_ids_and_the_group_size_are_independent():
-    copies = batch_of(1, 2).repeated(2, first=5)
+    copies = prompted(1, 2).repeated(2, first=5)
     assert (copies["group"].tolist(), copies.group_size) == ([5, 5, 6, 6], 1)
     assert copies.grouped(2)["group"].tolist() == [5, 5, 6, 6]
 
@@ -73,4 +75,19 @@ def test_group_ids_and_the_group_size_are_independent():
 )
 def test_rows_that_do_not_form_groups_are_refused(prompts, size, message):
     with pytest.raises(UserError, match=message):
-        batch_of(*prompts).grouped(size)
+        prompted(*prompts).grouped(size)
+
+
+def test_a_mean_is_over_the_whole_step_however_it_is_split():
+    batch = batch_of(100, 900).with_tokens(loss=tensor([2.0] * 100 + [0.5] * 900))
+    parts = [batch.part([index], torch.device("cpu")) for index in (0, 1)]
+    assert sum(part.token_mean(part["loss"]) for part in parts).item() == near(0.65)
+    assert batch.select([0]).token_mean(batch.select([0])["loss"]).item() == 2
+    assert Batch([]).token_mean(tensor([])).item() == 0
+
+
+def test_half_precision_is_summed_in_fp32():
+    values = tensor([1.0] * 1000 + [2.0], dtype=torch.bfloat16)  # bf16 would round their sum to 1000, and mean to 1
+    assert batch_of(1001).token_mean(values).item() == near(1002 / 1001)
+    assert batch_of(*[1] * 1001).row_mean(values).item() == near(1002 / 1001)
+    assert batch_of(1001).row_sums(values).item() == 1002

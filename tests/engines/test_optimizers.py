@@ -7,10 +7,11 @@ import pytest
 import torch
 import transformers
 from support import tiny
+from support.worked import near
 from torch.testing import assert_close
 
 from alignlib import UserError, compose
-from alignlib.engines.optimizers import AdamW
+from alignlib.engines.optimizers import AdamW, OptimizerSettings
 
 
 class PaperLamb(torch.optim.Optimizer):
@@ -100,3 +101,11 @@ def test_decay_steps_end_a_decay_before_the_run():
 def test_a_key_without_effect_is_refused(arguments, message):
     with pytest.raises(UserError, match=re.escape(message)):
         compose(arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "halfway"), [("linear", 0.55), ("cosine", 0.55), ("noam", 0.1 + 0.9 * 0.5**0.5), ("exponential", 0.1**0.5)]
+)
+def test_a_schedule_warms_up_and_decays_to_its_floor(name, halfway):
+    share = OptimizerSettings(lr=1, min_lr=0.1, schedule=name, warmup_steps=2).shares(12)
+    assert list(map(share, (0, 1, 2, 7, 12))) == near([0, 0.5, 1, halfway, 0.1])

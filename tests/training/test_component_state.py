@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from support import tiny
@@ -9,6 +10,7 @@ from support.experiments import assert_same_run
 from support.together import crashed_copy
 
 from alignlib import Run, UserError, compose
+from alignlib.core.registry import registered
 
 COUNTING_REWARD = """
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ from dataclasses import dataclass
 import alignlib
 
 
-@alignlib.register("reward", "NAME")
+@alignlib.register("reward", "counting")
 @dataclass
 class Counting(alignlib.Reward):
     def __post_init__(self):
@@ -44,9 +46,11 @@ def test_training_a_run_object_again_equals_a_fresh_run(name, experiment, tmp_pa
 @pytest.fixture
 def mixed(small, model, tmp_path):
     """A file with a reward that has state, and the arguments of a run that has it as a part of a mix."""
-    name, file = f"counting-{tmp_path.name}", tmp_path / "counting.py"
-    file.write_text(COUNTING_REWARD.replace("NAME", name))
-    return file, [*small, f"model.path={model()}", f"plugins=[{file}]", "reward=mix", f"reward.parts.own.name={name}"]
+    file = tmp_path / "counting.py"
+    file.write_text(COUNTING_REWARD)
+    mix = ["reward=mix", "reward.parts.own.name=counting"]
+    with mock.patch.dict(registered("reward")):
+        yield file, [*small, f"model.path={model()}", f"plugins=[{file}]", *mix]
 
 
 def test_a_part_of_a_mix_resumes_with_its_state_and_its_code_is_compared(mixed, tmp_path):

@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from statistics import fmean
 from typing import ClassVar
+from unittest import mock
 
 import pytest
 from support import tiny
 
 from alignlib import Trainer, UserError, compose, register
+from alignlib.core.registry import registered
 
 
-@register("trainer", "samples-and-scores")
 @dataclass
 class SamplesAndScores(Trainer):
     sections: ClassVar = {"reward": {}, "sampling": {}, "buffer": {}}
@@ -23,10 +24,17 @@ class SamplesAndScores(Trainer):
         run.score(rollout.select(range(self.scored_rows)))
 
 
-@register("trainer", "needs-a-loss")
 @dataclass
 class NeedsALoss(Trainer):
     sections: ClassVar = {"loss": {}}
+
+
+@pytest.fixture(autouse=True)
+def trainers():
+    with mock.patch.dict(registered("trainer")):
+        register("trainer", "samples-and-scores")(SamplesAndScores)
+        register("trainer", "needs-a-loss")(NeedsALoss)
+        yield
 
 
 def one_step(ppo, *arguments):

@@ -6,7 +6,7 @@ Each table has a row for each group of keys: a section, then the names of its ke
 import re
 from collections.abc import Sequence
 
-from alignlib.config.config import ROLES
+from alignlib.config.sections import ROLES
 
 Table = Sequence[tuple[str, Sequence[str]]]
 

@@ -115,12 +115,3 @@ def as_one_job(tree: Tree) -> Tree:
     if "job" not in tree.get("buffer", {}):
         return tree
     return tree | {"buffer": tree["buffer"] | {"job": "both", "steps": 1, "folder": None}}
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY
-    import importlib
-
-    for module in ("sections", "build"):
-        if not name.startswith("__") and hasattr(found := importlib.import_module(f"alignlib.config.{module}"), name):
-            return getattr(found, name)
-    raise AttributeError(name)

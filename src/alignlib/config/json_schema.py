@@ -6,8 +6,8 @@ from typing import Any
 
 from alignlib.config.compose.experiment import GROUPS
 from alignlib.config.compose.request import Request
-from alignlib.config.config import COMPONENTS
 from alignlib.config.keys import REQUIRED, Key, all_keys, choices
+from alignlib.config.sections import COMPONENTS
 
 Schema = dict[str, Any]
 

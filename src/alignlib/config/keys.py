@@ -12,7 +12,7 @@ from pydantic import PydanticUserError, TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from alignlib.config.compose.request import Request
-from alignlib.config.config import COMPONENTS, SCALARS, SETTINGS
+from alignlib.config.sections import COMPONENTS, SCALARS, SETTINGS
 from alignlib.config.sweep_settings import SweepSettings
 from alignlib.core.registry import registered
 

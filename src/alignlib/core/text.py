@@ -26,7 +26,7 @@ def rouge_can_read(text: str) -> bool:
 
 def exact_match(response: str, references: Sequence[str]) -> float:
     """100 if the response equals any reference, ignoring case, punctuation and spacing, and otherwise 0."""
-    return 100.0 * (_normalised(response) in map(_normalised, references))
+    return 100.0 if _normalised(response) in map(_normalised, references) else 0.0
 
 
 def _normalised(text: str) -> list[str]:

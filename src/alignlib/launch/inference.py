@@ -10,7 +10,8 @@ from pathlib import Path
 from omegaconf import OmegaConf
 
 from alignlib.config.compose.request import Request
-from alignlib.config.config import ROLES, as_one_job, sections_of
+from alignlib.config.config import as_one_job
+from alignlib.config.sections import ROLES, sections_of
 from alignlib.core.errors import Problem, UserError
 from alignlib.core.trees import Tree, escaped
 from alignlib.evaluation.settings import ALL_METRICS

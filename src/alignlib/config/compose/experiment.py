@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from alignlib.config import paths
-from alignlib.config.config import COMPONENTS, ROLES
+from alignlib.config.sections import COMPONENTS, ROLES
 from alignlib.core.errors import UserError, first_line, suggest
 from alignlib.core.registry import registered
 from alignlib.core.trees import Tree, merged

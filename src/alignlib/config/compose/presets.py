@@ -20,7 +20,7 @@ from alignlib.config import paths
 from alignlib.config.compose.experiment import SHIPPED, Experiment, load_yaml
 from alignlib.config.compose.hydra_state import own_hydra
 from alignlib.config.compose.overrides import forced, is_for_sweep, picks_preset, text_of
-from alignlib.config.config import COMPONENTS, ROLES
+from alignlib.config.sections import COMPONENTS, ROLES
 from alignlib.core.errors import Problem, Problems, UserError, suggest
 from alignlib.core.registry import load_listed, registered
 from alignlib.core.trees import Tree, escaped

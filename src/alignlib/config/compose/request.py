@@ -16,11 +16,12 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from alignlib.config.build import build_config, examine
 from alignlib.config.compose import stages
 from alignlib.config.compose.experiment import SHIPPED, Experiment, read_experiment
 from alignlib.config.compose.overrides import forced, parse_override, text_of
 from alignlib.config.compose.presets import find_presets, merge_with_presets
-from alignlib.config.config import Config, build_config, examine
+from alignlib.config.config import Config
 from alignlib.core import in_memory
 from alignlib.core.errors import Problem, Problems, UserError, suggest
 from alignlib.core.trees import Tree, escaped, merged
