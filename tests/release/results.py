@@ -7,8 +7,10 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-# The release ran on another processor, which may round otherwise. An update moves a weight by about 1e-3.
+# The release ran on another processor, which may round otherwise.
 ROUNDING = {"rel": 1e-4, "abs": 1e-5}
+# A tenth of one update. Attention's key bias has a gradient of pure rounding, which Adam scales up to about 1e-5.
+WEIGHT_ROUNDING = 1e-4
 COSTS = re.compile("second|peak_memory")
 
 
@@ -38,7 +40,7 @@ def _is_same(actual, released):
 
 def assert_same_weights(actual, released):
     name = "model.safetensors"
-    assert_close(load_file(actual / name), load_file(released / name), rtol=0, atol=ROUNDING["abs"])
+    assert_close(load_file(actual / name), load_file(released / name), rtol=0, atol=WEIGHT_ROUNDING)
 
 
 def assert_same_results(actual, released):
