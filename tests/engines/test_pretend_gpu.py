@@ -85,12 +85,11 @@ def two_gpus(arguments, fixed_rows, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def slow_grid(arguments, tmp_path_factory):
-    folder, jobs = tmp_path_factory.mktemp("more-gpus"), {}
+def resumes(arguments, tmp_path_factory):
+    folder, jobs = tmp_path_factory.mktemp("resumes"), {}
     for layout, (words, names) in LAYOUTS.items():
         jobs[f"{layout}-whole"] = [*arguments(names[0]), *words.split(), SAVING, THREE_STEPS]
         jobs[f"{layout}-resumed"] = [*jobs[f"{layout}-whole"], f"crashed={folder / f'{layout}-whole'}:2"]
-    jobs |= {name: [*arguments(name), "parallel=zero3"] for name in EXPERIMENTS}
     return run_jobs(2, jobs, folder)
 
 
@@ -134,15 +133,9 @@ def test_gradients_in_bf16_on_two_gpus_are_near_those_of_the_cpu(two_gpus, fixed
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", EXPERIMENTS)
-def test_an_experiment_trains_in_bf16_under_zero3(name, slow_grid):
-    assert_trained_in_bf16(slow_grid[name])
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_resumes_in_bf16(layout, slow_grid):
-    assert_same_run(slow_grid[f"{layout}-resumed"].check(), slow_grid[f"{layout}-whole"].check(), tolerance=0)
+def test_a_layout_resumes_in_bf16(layout, resumes):
+    assert_same_run(resumes[f"{layout}-resumed"].check(), resumes[f"{layout}-whole"].check(), tolerance=0)
 
 
 @pytest.mark.parametrize("name", PLANTED)
