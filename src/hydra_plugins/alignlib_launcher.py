@@ -12,9 +12,6 @@ from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
-# The override that puts `SweepLauncher` in front of whichever launcher was chosen.
-IN_FRONT = "hydra.launcher._target_=hydra_plugins.alignlib_launcher.SweepLauncher"
-
 
 class SweepLauncher(Launcher):
     """Hands each batch of jobs to alignlib before the chosen launcher gets it.
@@ -27,7 +24,9 @@ class SweepLauncher(Launcher):
         """The settings under `hydra.launcher` are for the chosen launcher."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
-        overrides = [word for word in (*config.hydra.overrides.hydra, *config.hydra.overrides.task) if word != IN_FRONT]
+        # alignlib selects this class by overriding the launcher's target. Without that, the config is the user's.
+        ours = f"hydra.launcher._target_={config.hydra.launcher['_target_']}"
+        overrides = [word for word in (*config.hydra.overrides.hydra, *config.hydra.overrides.task) if word != ours]
         as_chosen = hydra_context.config_loader.load_configuration(
             config.hydra.job.config_name, overrides, RunMode.MULTIRUN
         )

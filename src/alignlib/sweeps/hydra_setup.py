@@ -25,9 +25,10 @@ from alignlib.core.errors import Problem, UserError
 from alignlib.core.trees import Tree, escaped, merged
 from alignlib.evaluation.direction import best_is
 from alignlib.sweeps.request import SweepRequest
-from hydra_plugins.alignlib_launcher import IN_FRONT
 
 PRIMARY = "alignlib_sweep"  # the name of the config that Hydra starts from
+# The override that puts our launcher in front of whichever one was chosen.
+IN_FRONT = "hydra.launcher._target_=hydra_plugins.alignlib_launcher.SweepLauncher"
 EXTRAS = {"optuna": "hydra_optuna_sweeper", "submitit": "hydra_submitit_launcher"}  # each extra's Hydra plugin
 DIRECTIONS = {"highest": "maximize", "lowest": "minimize"}  # sweep.best_is in Optuna's words
 
