@@ -1,0 +1,16 @@
+"""Writes the arguments of every test experiment to a file, for benchmarks/same_as_release.py.
+
+Their models and data are pytest's fixtures, so that script runs this file under pytest. The suite does not collect it.
+"""
+
+import json
+
+from support.experiments import DROPOUT, EXPERIMENTS, UNSHARDED, WIDE
+
+
+def test_write_the_list(experiment, tmp_path_factory):
+    listed = {
+        name: {"arguments": experiment(name), "shards": name not in UNSHARDED}
+        for name in EXPERIMENTS | UNSHARDED | DROPOUT | WIDE
+    }
+    (tmp_path_factory.getbasetemp() / "experiments.json").write_text(json.dumps(listed))
