@@ -1,4 +1,4 @@
-"""The keys that may change without making a run, or a sweep's job, another one.
+"""The keys that a resume may change, and those that a sweep may change and still find its jobs.
 
 Each table has a row for each group of keys: a section, then the names of its keys. Both are regular expressions.
 """

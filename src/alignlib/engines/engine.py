@@ -37,7 +37,8 @@ class Engine(ABC):
     """Holds one role's weights, runs its micro-batches, and steps its optimizer. `EngineFactory` makes one per role.
 
     All ranks make the same calls in the same order, unless `decoding` allows otherwise. A subclass implements the
-    abstract methods. One that schedules micro-batches itself, as a pipeline would, also overrides the two loops.
+    abstract methods. One that interleaves micro-batches, as a pipeline would, also overrides `forward` and
+    `forward_backward`.
     """
 
     network: Network
@@ -102,7 +103,10 @@ class Engine(ABC):
 
     @abstractmethod
     def write(self, name: str, slot: str, whole: Tensor) -> None:
-        """Sets what `read` gives. The optimizer's state exists only after a `step`, and weights change at the next."""
+        """Sets a weight's fp32 master, or one of its optimizer's tensors, from a whole tensor.
+
+        Call `step` once before, so that the optimizer's state exists, and once after, so that the model is updated.
+        """
 
     @abstractmethod
     def load_weights(self, weights: Weights) -> None:

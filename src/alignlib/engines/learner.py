@@ -126,8 +126,8 @@ class Learner:
 def step_together(learners: Sequence[Learner], allowed: bool) -> tuple[bool, list[float]]:
     """Updates every learner, or none unless `allowed` and all gradients are finite. Returns which, and their norms.
 
-    An engine learns its gradient's norm only in the middle of its step, where it asks whether to go on. So each
-    learner's step runs inside the question of the one before.
+    An engine knows its gradient's norm only in the middle of its step, where it calls back to ask whether to update.
+    So the calls nest: the first learner's callback steps the second, and returns whether that one updated.
     """
     if not learners:
         return allowed, []

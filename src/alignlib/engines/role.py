@@ -146,7 +146,8 @@ class Role:
 
         def work() -> View:
             hidden, head = NetworkOutputs(self.engine.network, part).view
-            # A vocabulary's padding is left out, except between two copies of a model that is trained with it.
+            # A head may have more rows than there are tokens. Those are left out of the comparison, unless both heads
+            # have them and neither model was already narrowed to its tokenizer.
             sources = self.spec.source, reader.spec.source
             alike = len({each.config.get_text_config().vocab_size for each in sources}) == 1
             whole = alike and not (head.width or reader.engine.network.width)

@@ -34,7 +34,7 @@ class Run:
     def __init__(self, config: Mapping[Any, Any]) -> None:
         tree: Any = OmegaConf.to_container(config) if isinstance(config, DictConfig) else config
         self._config = build_config(tree)
-        self.late_signal = 0  # one that came as the run was ending, and so is for whatever would follow it
+        self.late_signal = 0  # a stop signal that came too late for this run, and so stops the next stage or job
 
     def train(self, *, isolated: bool = False) -> Path:
         """Trains, or goes on with the run in `output_dir`, and returns the run folder.

@@ -11,7 +11,7 @@ class Job:
     """The task that `Run` hands to its workers, beside the config. Its fields must be plain JSON values."""
 
     name: Literal["train", "rollout", "precompute", "eval", "generate"] = "train"
-    weights: str | None = None  # a model's folder that takes the place of `model`, which is then its reference
+    weights: str | None = None  # the folder of a trained model to evaluate; `model` is then the one it started from
     label: str | None = None  # what the user called that model
     trained_on: str | None = None  # the fingerprint of its training rows
     # It trains on what a rollout job has stored, and so holds neither the reward nor the reference.

@@ -1,5 +1,7 @@
 """Doing a job on one rank: from its config to the function that does its work."""
 
+from typing import assert_never
+
 from alignlib.config.config import Config
 from alignlib.core.signals import StopRequest
 from alignlib.distributed.ranks import Ranks
@@ -27,8 +29,10 @@ def do_job(job: Job, config: Config, folder: RunFolder, ranks: Ranks, terminal: 
             inference_jobs.evaluate(models, folder, terminal)
         elif job.name == "generate":
             inference_jobs.generate(models, folder)
-        else:
+        elif job.name == "train" or job.name == "rollout":
             _go_on_with_run(models, folder, terminal, stop)
+        else:
+            assert_never(job.name)
     if job.name != "train":  # the loop records its own end, which may be a wait for a rollout job
         ranks.on_main(lambda: folder.end("finished"))
 

@@ -47,7 +47,7 @@ class Models:
         """Loads every role, except a `reference` or a `teacher` that is in `leave_out`."""
         roles = self.plan.roles
         absent = {*roles.not_resident, *leave_out}
-        # What is stored comes first, so that its model has gone when the policy loads.
+        # Stored outputs are computed first, so that the model behind them is freed before the policy loads.
         if roles.stores_reference:
             self.store_reference()
         if roles.teacher and "teacher" not in absent:

@@ -56,7 +56,8 @@ class DeepSpeedEngine(Engine):
         optimizer, given = None, []
         if settings:
             self.optimizer = optimizer = build_optimizer(settings, spec, self.weights)
-            optimizer.step = lambda: None  # type: ignore[assignment, method-assign, misc]  # stage 0 steps as it starts
+            # At stage 0, `initialize` would take a step of its own.
+            optimizer.step = lambda: None  # type: ignore[assignment, method-assign, misc]
             given = members(optimizer)
         self.engine = deepspeed.initialize(model=self.network, optimizer=optimizer, config=config)[0]
         self.engine.clip_fp32_gradients = self._keep_norm
