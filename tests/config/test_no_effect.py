@@ -3,7 +3,6 @@
 import pytest
 from support import tiny
 
-from alignlib import UserError, compose
 from alignlib.config.build import build_config
 from alignlib.config.compose.request import Request
 
@@ -38,12 +37,9 @@ def test_the_run_shows_the_warning_and_trains(ppo, capsys):
     assert len(tiny.steps(folder)) == 1
 
 
-def test_a_rank_of_zero_turns_off_the_lora_keys_of_a_file(ppo, tmp_path):
-    file = tmp_path / "lora.yaml"
-    file.write_text("model: {lora: {rank: 4, alpha: 32, dropout: 0.1}}")
-    off = tiny.train(str(file), *ppo, "model.lora.rank=0")
-    assert not (off / "adapter").exists()
-    full = tiny.weights(tiny.train(*ppo, f"output_dir={tmp_path / 'full'}"))
-    assert all(weight.equal(full[name]) for name, weight in tiny.weights(off).items())
-    with pytest.raises(UserError, match="act only with a rank"):  # here the user has forgotten it
-        compose(["model.lora.alpha=32"])
+def test_the_default_that_the_first_release_saved_is_not_taken_for_a_choice(tmp_path):
+    file = tmp_path / "config.yaml"
+    file.write_text("checkpoint: {best: null, best_is: highest}")
+    assert warned_keys(str(file)) == []
+    config = build_config(Request.parse([str(file), "checkpoint.best=eval/loss"]).compose())
+    assert config.checkpoint.best_direction == "lowest"

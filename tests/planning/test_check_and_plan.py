@@ -122,3 +122,18 @@ def test_check_loads_each_tokenizer_once(no_weights, prompts_file, monkeypatch):
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", counted)
     roles = preflight(config, Hardware.of_gpus(8), problems)
     assert (problems.found, bool(roles.reference), sorted(loaded)) == ([], True, ["policy", "scorer"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("algorithm: seqkd\nteacher: {path: policy, quantization: 8bit}\nparallel: zero3", "cannot be sharded"),
+        ("buffer: {name: disk, job: rollout}\noutput_dir: x\noptimizer: lamb\nparallel: zero2", "each weight whole"),
+    ],
+)
+def test_check_places_models_that_load_briefly_and_those_that_another_job_trains(
+    text, message, no_weights, tmp_path, capfd
+):
+    no_weights("policy", "gpt2")
+    reward = "" if "seqkd" in text else "reward: length\n"
+    assert message in check(tmp_path, capfd, f"model.path: policy\n{reward}{text}")[1]

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 import pytest
 from support import tiny
-from support.isolation import train_in_this_process
 from support.run_files import checkpoint_names
 
 from alignlib import Metric, UserError, register
-from alignlib.cli.main import main
 from alignlib.core.registry import registered
 
 
@@ -69,13 +67,3 @@ def scripted(ppo, prompts_file):
 )
 def test_the_best_is_by_the_metrics_direction_and_is_finite(name, values, arguments, kept, scripted):
     assert scripted(name, values, *arguments) == kept
-
-
-def test_a_resume_does_not_rank_a_loss_by_the_first_releases_saved_default(
-    offline, model, pairs_file, tmp_path, monkeypatch
-):
-    train_in_this_process(monkeypatch)
-    arguments = ["algorithm=sft", f"model.path={model()}", f"data.eval_path={pairs_file}", f"output_dir={tmp_path}"]
-    tiny.train(*offline, *arguments, "checkpoint.best_is=highest")
-    assert main(["resume", str(tmp_path), "train.max_steps=4", "checkpoint.best=eval/loss"]) == 0
-    assert json.loads((tmp_path / "run.json").read_text())["best"]["metric"] == "lowest eval/loss"

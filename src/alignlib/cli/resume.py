@@ -7,7 +7,6 @@ from alignlib.config.compose.request import Request
 from alignlib.core.errors import UserError
 from alignlib.core.trees import escaped
 from alignlib.launch.run import Run
-from alignlib.store.folder import RunFolder
 
 
 def resume(arguments: list[str]) -> None:
@@ -20,10 +19,5 @@ def resume(arguments: list[str]) -> None:
     request = Request.parse([str(options.run / "config.yaml"), *options.overrides])
     if any(override.key_or_group == "output_dir" for override in request.overrides):
         raise UserError("A resume writes to the run's own folder. To branch off, copy the folder and resume the copy.")
-    tree = request.compose() | {"output_dir": escaped(str(options.run))}  # the folder may have moved
-    saved = RunFolder(options.run).facts().get("config", {}).get("checkpoint", {})
-    typed = {override.key_or_group for override in request.overrides}
-    if not saved.get("best") and saved.get("best_is") == "highest" and "checkpoint.best_is" not in typed:
-        # The first release saved this as every run's default. It must not rank a loss that is named now.
-        tree["checkpoint"] = tree.get("checkpoint", {}) | {"best_is": None}
-    Run(tree).train(isolated=True)
+    # The folder may have moved since its config was written.
+    Run(request.compose() | {"output_dir": escaped(str(options.run))}).train(isolated=True)

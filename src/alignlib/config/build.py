@@ -1,5 +1,6 @@
 """From a tree of plain values to a checked `Config`. Nothing heavy is imported, so a mistake is reported at once."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -18,9 +19,8 @@ from alignlib.config.unknown_keys import known_part
 from alignlib.core import secrets
 from alignlib.core.errors import Problem, Problems, UserError, first_line, separate
 from alignlib.core.registry import load_listed
-from alignlib.core.trees import Tree, flatten
+from alignlib.core.trees import Tree
 from alignlib.core.validation import validated
-from alignlib.models.settings import LoraSettings, TrainedModelSettings
 
 DEFAULT_TEACHERS = {"distilbert/distilgpt2": "openai-community/gpt2"}
 
@@ -49,15 +49,14 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
     for leak in secrets.leaks(tree):
         problems.add(UserError(str(leak)))
     paths.check(tree, problems)
-    built = _build_sections(tree, schema, problems)
-    warnings = _turn_lora_off(built, known)
+    built, inputs = _build_sections(tree, schema, problems)
     components = {section: built.pop(section) for section in COMPONENTS if section in built}
     types = {section: type(component) for section, component in components.items()}
-    config = Config(tree, types, **built)
+    config = Config(tree, types, {section: inputs[section] for section in types}, **built)
     _add_contradictions(config, Components(**components), problems)
     if not (getattr(components.get("loss"), "uses_reference", True) or "reference" in config.metric_sections):
         config = config.without(["reference"])  # a value has turned it off, such as loss.beta=0
-    return dataclasses.replace(config, warnings=[*warnings, *keys_without_effect(config)])
+    return dataclasses.replace(config, warnings=list(keys_without_effect(config)))
 
 
 def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:
@@ -77,14 +76,17 @@ def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:
     return tree
 
 
-def _build_sections(tree: Tree, schema: Schema, problems: Problems) -> dict[str, Any]:
-    """The object of each section that can be built. Writes the values back as they were understood.
+def _build_sections(tree: Tree, schema: Schema, problems: Problems) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The object of each section that can be built, and the values that it was built from.
 
-    That way "0.1" and 0.1 are one setting to a resume or a sweep.
+    The tree gets the values as they were understood, so that "0.1" and 0.1 are one setting to a resume or a sweep.
     """
-    built = {}
+    built, inputs = {}, {}
     for section, kind in schema.types.items():
-        value = _build_section(section, kind, tree[section], schema.defaults[section], problems)
+        values = tree[section]
+        if section in COMPONENTS:
+            values = {key: value for key, value in values.items() if key != "name"}
+        value, inputs[section] = _build_section(section, kind, values, schema.defaults[section], problems)
         if section in SCALARS:
             built[section] = tree[section] = value
         elif value is not None:
@@ -92,26 +94,27 @@ def _build_sections(tree: Tree, schema: Schema, problems: Problems) -> dict[str,
             tree[section] = tree[section] | _plain_values(value)
     if not all(section in built for section in ALWAYS):
         problems.refuse()
-    return built
+    return built, inputs
 
 
-def _build_section(section: str, kind: Any, values: Any, defaults: Any, problems: Problems) -> Any:
-    """A section's object, with the default for each key that has a problem. It is None if that does not help."""
-    if section in COMPONENTS:
-        values = {key: value for key, value in values.items() if key != "name"}
+def _build_section(section: str, kind: Any, values: Any, defaults: Any, problems: Problems) -> tuple[Any, Any]:
+    """A section's object and its values, with the default for each key that has a problem.
+
+    The object is None if that does not help.
+    """
     while True:
         try:
-            return validated(section, kind, values)
+            return validated(section, kind, copy.deepcopy(values)), values
         except UserError as error:
             problems.add(error)
             if section in SCALARS:
-                return defaults
+                return defaults, defaults
             wrong = _fields_named(section, error)
             replaced = {key: defaults[key] for key in wrong if key in values and values[key] != defaults[key]}
             if not replaced or "path" in replaced or "sources" in replaced:  # a default would be another model or data
                 problems.broken.add(section)
             if not replaced:
-                return None
+                return None, values
             values = values | replaced
 
 
@@ -124,19 +127,6 @@ def _fields_named(section: str, error: UserError) -> set[str]:
 def _plain_values(settings: Any) -> Tree:
     fields = [field.name for field in dataclasses.fields(settings) if field.init]
     return {name: to_jsonable_python(getattr(settings, name)) for name in fields}
-
-
-def _turn_lora_off(built: dict[str, Any], given: Tree) -> list[Problem]:
-    """An explicit `lora.rank=0` turns off the LoRA keys of a file beneath it. Returns a warning for each such role."""
-    warnings, typed = [], flatten(given)
-    for role in ROLES:
-        settings, key = built.get(role), f"{role}.lora.rank"
-        if not isinstance(settings, TrainedModelSettings) or settings.uses_lora or key not in typed:
-            continue
-        if settings.lora != LoraSettings():
-            built[role] = dataclasses.replace(settings, lora=LoraSettings())
-            warnings.append(Problem(key, f"{key}=0 turns LoRA off, so the other {role}.lora keys have no effect."))
-    return warnings
 
 
 def _add_contradictions(config: Config, components: Components, problems: Problems) -> None:

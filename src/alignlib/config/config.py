@@ -50,6 +50,7 @@ class Config:
 
     tree: Tree  # every key with its value, as config.yaml holds it
     component_types: dict[str, Any]  # the registered class of each section that names one
+    component_values: dict[str, Tree]  # what each is built from; `tree` has them as the class then understood them
     model: TrainedModelSettings
     data: DataSettings
     parallel: ParallelSettings
@@ -71,10 +72,8 @@ class Config:
 
     def build_components(self) -> Components:
         """New components, in the state in which a run starts."""
-        built = {}
-        for section, kind in self.component_types.items():
-            values = {key: value for key, value in self.tree[section].items() if key != "name"}
-            built[section] = validated(section, kind, copy.deepcopy(values))
+        values = copy.deepcopy(self.component_values)
+        built = {section: validated(section, kind, values[section]) for section, kind in self.component_types.items()}
         return Components(**built)
 
     @property

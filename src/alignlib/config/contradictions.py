@@ -99,7 +99,7 @@ def _trainer(config: Config, components: Components) -> Iterator[Problem]:
     found = components.algorithm.contradiction(config.tree)
     if found:
         yield found if isinstance(found, Problem) else Problem("algorithm", str(found))
-    if components.loss is not None:
+    if components.loss is not None and hasattr(components.algorithm, "check_loss"):
         try:
             components.algorithm.check_loss(components.loss)
         except Problem as problem:

@@ -95,7 +95,7 @@ def _check_models(plan: RunPlan, problems: Problems) -> RolePlan | None:
             with problems.noted():
                 check()
         with problems.noted():  # the plan's own layout waits for the data, as the reward may add models
-            Layout(plan.config.parallel, plan.roles.resident_specs, plan.hardware, plan.components.optimizer.clip_norm)
+            Layout(plan.config.parallel, plan.roles.specs, plan.hardware, plan.components.optimizer.clip_norm)
         return plan.roles
     return None
 

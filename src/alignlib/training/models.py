@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 class Models:
     """The roles that a `RunPlan` names, and the stored outputs that take the place of some. It is empty until `load`.
 
-    Use it as a context manager, which removes the files that the engines swap to.
+    Use it as a context manager, which lets go of the weights and removes the files that the engines swap to.
     """
 
     def __init__(self, plan: RunPlan) -> None:
@@ -42,6 +42,10 @@ class Models:
 
     def __exit__(self, *_: object) -> None:
         self._engines.close()
+        # A role and its generator refer to each other, which would keep the weights until the next garbage collection.
+        for role in self.roles.values():
+            vars(role).pop("sampler", None)
+        self.generators.clear()
 
     def load(self, leave_out: Collection[str] = ()) -> None:
         """Loads every role, except a `reference` or a `teacher` that is in `leave_out`."""

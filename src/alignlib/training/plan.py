@@ -55,7 +55,7 @@ class RunPlan:
     ) -> None:
         """By default it plans training in this process. `hardware` describes another machine to plan for."""
         self.config = config
-        self.job = job or Job.for_training(config)
+        self.job = job or Job(from_stored_rollouts=config.buffer_job == "train")
         self.ranks = ranks or Ranks(torch.device("cpu"))
         self.hardware = hardware or Hardware.measure(self.ranks)
         self.components = config.build_components()

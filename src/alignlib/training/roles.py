@@ -95,7 +95,7 @@ def plan_roles(config: Config, components: Components, job: Job, sources: Source
 
 def _for_training(config: Config, components: Components, sources: Sources) -> RolePlan:
     trainer, policy = components.algorithm, sources["model"]
-    _check_architectures(sources, config)
+    _check_architectures(sources, config, trainer)
     task = _policy_task(policy, scores=trainer.takes == "whole pairs")
     critic = _separate_critic(config, sources)
     if critic:
@@ -113,7 +113,7 @@ def _for_training(config: Config, components: Components, sources: Sources) -> R
         _check_trainable(trained)
     # A model whose outputs are stored is loaded only to compute them, unless a metric reads it.
     stored = {"reference": components.stores_reference, "teacher": not trainer.reads_teacher_logits}
-    whole_for = {name: _needs_whole_weights(config, name) for name in ("optimizer", "critic_optimizer")}
+    whole_for = {name: _needs_whole_weights(config, components, name) for name in ("optimizer", "critic_optimizer")}
     keeps_start = policy_is_reference and config.model.frozen_layers > 0
     return RolePlan(
         sources,
@@ -133,7 +133,7 @@ def _for_inference(config: Config, trainer: Trainer, weights: str | None, source
     """The policy is frozen, and has the `weights` of a trained model if there are any. There is no critic."""
     start, policy = sources["model"], ModelSource("model", _frozen(config.model, weights))
     sources = sources | {"model": policy}
-    _check_architectures(sources, config)
+    _check_architectures(sources, config, trainer)
     task = _policy_task(policy, scores=trainer.takes == "whole pairs" or policy.labels > 0)
     if config.reference and not (config.reference.path or weights):
         raise UserError("reference.path needs a value: the model to compare with.")
@@ -159,18 +159,18 @@ def _policy_task(policy: ModelSource, scores: bool) -> Task:
     return "reward" if scores else "lm"
 
 
-def _needs_whole_weights(config: Config, section: str) -> str | None:
+def _needs_whole_weights(config: Config, components: Components, section: str) -> str | None:
     """The setting to blame, if the optimizer of this section cannot work on shards."""
-    optimizer = config.component_types.get(section)
+    optimizer = getattr(components, section)
     return f"{section}={config.tree[section]['name']}" if optimizer and not optimizer.elementwise else None
 
 
-def _check_architectures(sources: Sources, config: Config) -> None:
+def _check_architectures(sources: Sources, config: Config, trainer: Trainer) -> None:
     for role in ("model", "reference", "critic", "teacher"):
         source = sources.get(role)
         if not source or source.is_causal:
             continue
-        if source.config.is_encoder_decoder and config.trainer_type.encoder_decoders:
+        if source.config.is_encoder_decoder and trainer.encoder_decoders:
             continue
         kind = "an encoder-decoder" if source.config.is_encoder_decoder else f"a {source.config.model_type}"
         raise UserError(
@@ -202,7 +202,7 @@ def _check_value_head(config: Config) -> None:
 def _policy_can_be_reference(config: Config) -> bool:
     """Whether the policy keeps its starting weights, and the user has asked for nothing else of the reference."""
     keeps_its_start = config.model.lora.rank or config.model.frozen_layers
-    return bool(config.reference and keeps_its_start and config.is_default("reference"))
+    return bool(config.reference and not config.reference.path and keeps_its_start and config.is_default("reference"))
 
 
 def _separate_reference(config: Config, sources: Sources, start: ModelSource) -> ModelSource | None:

@@ -11,10 +11,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from alignlib.config import paths
+from alignlib.config.compose import lora_switch
 from alignlib.config.sections import COMPONENTS, ROLES
 from alignlib.core.errors import UserError, first_line, suggest
 from alignlib.core.registry import registered
-from alignlib.core.trees import Tree, merged
+from alignlib.core.trees import Tree, flatten, merged
 
 PACKAGE = Path(__file__).parents[2]
 # The presets and experiments that come with alignlib: inside the package in a wheel, and at the top of a checkout.
@@ -33,6 +34,7 @@ class Experiment:
     stages: dict[str, "Experiment"] = field(default_factory=dict)
     folders: list[Path] = field(default_factory=list)  # where its files are, the latest first
     output_dir: Path | None = None  # the default folder of its stages, and the stem of its sweep's
+    lora_switches: dict[str, bool] = field(default_factory=dict)  # by role, whether its last LoRA keys turn LoRA off
 
     def overlaid(self, other: "Experiment") -> "Experiment":
         """This experiment with `other` laid over it. `other` wins, except that the lists of plugins are joined."""
@@ -56,6 +58,7 @@ class Experiment:
             stages=self.stages | stages,
             folders=[*other.folders, *self.folders],
             output_dir=other.output_dir or self.output_dir,
+            lora_switches=self.lora_switches | other.lora_switches,
         )
 
 
@@ -110,7 +113,9 @@ def _interpret(values: Tree, path: Path, within: tuple[Path, ...]) -> Experiment
     for role in ROLES:
         if STAGE_RESULT.fullmatch(choices.get(role, "")):
             values[role] = {"path": choices.pop(role)}
-    own = Experiment(choices, _nested(values))
+    nested = _nested(values)
+    _forget_saved_direction(nested)
+    own = Experiment(choices, nested, lora_switches=lora_switch.switches(flatten(nested)))
     if not isinstance(own.values.get("plugins", []), list | str):
         raise UserError(f"{path}: plugins must list files or modules, as in `plugins: [losses.py]`.")
     paths.anchor(own.values, path.parent)
@@ -124,6 +129,13 @@ def _interpret(values: Tree, path: Path, within: tuple[Path, ...]) -> Experiment
             base = path.parent / (entry if str(entry).endswith((".yaml", ".yml")) else f"{entry}.yaml")
             result = result.overlaid(read_experiment(base, within))
     return result
+
+
+def _forget_saved_direction(values: Tree) -> None:
+    """The first release saved `best_is: highest` beside `best: null`. It must not rank a loss that is named later."""
+    section = values.get("checkpoint")
+    if isinstance(section, dict) and section.get("best", "") is None and section.get("best_is") == "highest":
+        del section["best_is"]
 
 
 def _group(key: Any, path: Path) -> str:

@@ -17,14 +17,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from alignlib.config.build import build_config, examine
-from alignlib.config.compose import stages
+from alignlib.config.compose import lora_switch, stages
 from alignlib.config.compose.experiment import SHIPPED, Experiment, read_experiment
 from alignlib.config.compose.overrides import forced, parse_override, text_of
 from alignlib.config.compose.presets import find_presets, merge_with_presets
 from alignlib.config.config import Config
 from alignlib.core import in_memory
 from alignlib.core.errors import Problem, Problems, UserError, suggest
-from alignlib.core.trees import Tree, escaped, merged
+from alignlib.core.trees import Tree, escaped, flatten, merged
 from alignlib.data.settings import DEMO
 
 
@@ -198,6 +198,8 @@ class Request:
             stage, overrides = stages.narrowed(experiment, self.overrides)
             own_folders = [folder for folder in stage.folders if not folder.is_relative_to(SHIPPED)]
             tree = merge_with_presets(stage, overrides, [*own_folders, *self.folders], problems)
+            typed = {each.key_or_group: each.value() for each in overrides}
+            lora_switch.apply(tree, stage.lora_switches | lora_switch.switches(flatten(typed)))
             if problems.found:
                 return tree  # not kept, so that every caller hears of the mistakes
             self._memo.trees[key] = tree

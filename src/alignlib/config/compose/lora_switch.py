@@ -1,0 +1,31 @@
+"""`lora.rank=0` turns LoRA off, whatever other LoRA keys the files beneath it have set.
+
+The order of the layers matters. A LoRA key that is set over a rank of 0, such as that of a saved config, means that the
+user has forgotten the rank, and the config's checks refuse it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from alignlib.config.sections import ROLES
+from alignlib.core.trees import Tree
+from alignlib.models.settings import LoraSettings
+
+
+def switches(layer: Mapping[str, Any]) -> dict[str, bool]:
+    """For each role of which one layer sets LoRA keys, whether it turns LoRA off. `layer` has dotted keys."""
+    found = {}
+    for role in ROLES:
+        keys = [key for key in layer if key.startswith(f"{role}.lora.")]
+        if keys:
+            lists_every_key = len(keys) == len(fields(LoraSettings))  # as a saved config does, with 0 as a default
+            found[role] = str(layer.get(f"{role}.lora.rank")) == "0" and not lists_every_key
+    return found
+
+
+def apply(tree: Tree, turned_off: Mapping[str, bool]) -> None:
+    """Removes the other LoRA keys of each role whose LoRA was turned off. A saved adapter still uses them."""
+    for role, is_off in turned_off.items():
+        if is_off and isinstance(tree.get(role), dict) and not tree[role].get("adapter"):
+            tree[role]["lora"] = {"rank": 0}
