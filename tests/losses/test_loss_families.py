@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, make_dataclass
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -57,8 +58,16 @@ WORKING = {  # the algorithm, the keys that make its built-in loss the same, and
     "duck-typed-group": ("grpo", "", loss_class(__call__=reinforce, uses_reference=False, **GROUP_OPTIONS)),
     "duck-typed-divergence": ("kd", "", loss_class(__call__=forward_kl)),
 }
-for name, (_, _, loss) in WORKING.items():
-    alignlib.register("loss", f"my-{name}")(loss)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def users_losses():
+    """Registered for this file alone, since other tests list the losses."""
+    with mock.patch.dict(registered("loss")):
+        for name, (_, _, loss) in WORKING.items():
+            alignlib.register("loss", f"my-{name}")(loss)
+        alignlib.register("loss", "my-bare")(loss_class(__call__=reinforce))
+        yield
 
 
 def trainer(algorithm):
@@ -120,9 +129,6 @@ def test_a_loss_that_lacks_what_its_trainer_needs_is_refused(algorithm, loss, me
     with pytest.raises(Problem, match=message) as refusal:
         trainer(algorithm).check_loss(loss())
     assert refusal.value.key == "loss.name"
-
-
-alignlib.register("loss", "my-bare")(loss_class(__call__=reinforce))
 
 
 @pytest.mark.parametrize(("algorithm", "base"), [("grpo", "GroupLoss"), ("kd", "Divergence")])

@@ -27,3 +27,7 @@ def test_the_paths_in_a_files_grid_are_found_beside_it(tmp_path):
     (tmp_path / "grid.yaml").write_text("hydra: {sweeper: {params: {data.path: 'a.txt,team/rows'}}}")
     jobs = sweep_of(str(tmp_path / "grid.yaml")).known_jobs()
     assert [job.compose()["data"]["path"] for job in jobs] == [str(tmp_path / "a.txt"), "team/rows"]
+
+
+def test_naming_our_own_launcher_is_the_same_as_naming_none():
+    assert sweep_of("hydra/launcher=alignlib", "seed=1,2").plugins == sweep_of("seed=1,2").plugins == {}

@@ -47,6 +47,8 @@ class SweepRequest:
             if isinstance(hydra.get(kind), str):
                 plugins[f"hydra/{kind}"] = hydra.pop(kind)
         plugins |= {key: text_of(each) for key, each in typed.items() if is_for_hydra(each) and "/" in key}
+        if plugins.get("hydra/launcher") == "alignlib":  # the name of the default, which is not one of Hydra's
+            del plugins["hydra/launcher"]
 
         overrides = [
             _grid_entry(key, values, experiment.folders[0])
