@@ -94,7 +94,8 @@ class SweepRequest:
             elif self.is_grid:
                 raise UserError(f"{override.input_line} is not a list. List the values, or add hydra/sweeper=optuna.")
             else:
-                listed = [override.value().start]  # type: ignore[union-attr]
+                interval: Any = override.value()
+                listed = [str(interval.start)]
             values[forced(override).partition("=")[0]] = listed
         grid = itertools.product(*([f"{key}={value}" for value in listed] for key, listed in values.items()))
         return list(grid if self.is_grid else itertools.islice(grid, 1))

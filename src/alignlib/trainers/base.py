@@ -30,14 +30,29 @@ class TrainerContext(Protocol):
     Other than `policy`, a model or component exists only if the trainer's `sections` names it.
     """
 
-    policy: Role  # the model that is trained; in distillation, the student
-    reference: Role  # a frozen model, by default the policy as it started
-    critic: Role  # the value model; the same object as `policy` when it is a head on the policy
-    teacher: Role  # the frozen model that is distilled
     loss: Any  # the loss that the user chose, of the trainer's `loss_family`
     buffer: Any  # the buffer that the user chose, of the trainer's `buffer_family`
-    steps_done: int  # the number of finished steps, so 0 during the first
     total_steps: int  # the number of steps in the whole run
+
+    @property
+    def steps_done(self) -> int:
+        """The number of finished steps, so 0 during the first."""
+
+    @property
+    def policy(self) -> Role:
+        """The model that is trained. In distillation it is the student."""
+
+    @property
+    def reference(self) -> Role:
+        """A frozen model, by default the policy as it started."""
+
+    @property
+    def critic(self) -> Role:
+        """The value model. It is the same object as `policy` when it is a head on the policy."""
+
+    @property
+    def teacher(self) -> Role:
+        """The frozen model that is distilled."""
 
     def sample(self, prompts: Batch, teacher_mix: float = 0.0) -> Batch:
         """Samples one response to each prompt from the policy, and logs the responses and their lengths.

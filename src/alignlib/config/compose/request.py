@@ -193,7 +193,7 @@ class Request:
 
     def _merged_once(self, experiment: Experiment, problems: Problems) -> Tree:
         """Hydra's part of `compose`, which is the slow part, and does not depend on `values`, `results` or `group`."""
-        key = (*self.files, *self.folders, *map(forced, self.overrides))
+        key: tuple[Path | str, ...] = (*self.files, *self.folders, *map(forced, self.overrides))
         if key not in self._memo.trees:
             stage, overrides = stages.narrowed(experiment, self.overrides)
             own_folders = [folder for folder in stage.folders if not folder.is_relative_to(SHIPPED)]
