@@ -14,17 +14,28 @@ ONE_ROW = "train.micro_batch_tokens=1"
 MIXED = "critic.zero_stage=1 critic.offload_optimizer=cpu reference.zero_stage=0 parallel.offload_frozen=true"
 RAW = "parallel.deepspeed={zero_optimization:{zero_hpz_partition_size:2,sub_group_size:2000}}"
 
-SOME = ["ppo-value-head", "ppo-critic", "ppo-unscored", "ppo-lora", "ppo-extras", "gspo", "kto-stored", "kd"]
+SOME = ["ppo-value-head", "ppo-critic", "ppo-unscored", "ppo-lora", "ppo-extras", "kd"]
+# Another layout below runs each of these at stage 3, with offload, small micro-batches or no gathering.
+ELSEWHERE_AT_STAGE_3 = [
+    "ppo-guarded",
+    "ppo-lora",
+    "ppo-extras",
+    "ppo-padded",
+    "minillm",
+    "dapo-t5",
+    "dpo",
+    "ppo-critic",
+]
 LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS | UNSHARDED),
     "zero3-one-rank": (1, "parallel=zero3", ["ppo-value-head"]),
-    "zero0": (2, f"parallel=zero0 {SMALL}", [*SOME[:2], *UNSHARDED]),
-    "zero1": (2, f"parallel=zero1 {SMALL}", SOME[:3]),
+    "zero0": (2, f"parallel=zero0 {SMALL}", [*SOME[:2], "adafactor"]),
+    "zero1": (2, f"parallel=zero1 {SMALL}", SOME[1:3]),
     "zero2": (2, f"parallel=zero2 {SMALL}", SOME),
-    "zero3": (2, "parallel=zero3", EXPERIMENTS),
+    "zero3": (2, "parallel=zero3", [name for name in EXPERIMENTS if name not in ELSEWHERE_AT_STAGE_3]),
     "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-critic", "dpo", "wide"]),
-    "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded", "ppo-lora"]),
-    "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded", "ppo-lora"]),
+    "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-lora"]),
+    "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded"]),
     # GRPO's mini-batches of eight rows, a row at a time: four micro-batches on each rank.
     "zero1-offload-rows": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {ONE_ROW}", ["grpo"]),
     "zero2-offload-rows": (2, f"parallel=zero2-offload {ONE_ROW}", ["grpo"]),
@@ -43,13 +54,17 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "per-role": (2, f"parallel=zero3 {MIXED}", ["ppo-critic"]),
     "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE[:3]),
     "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded"]),
-    "auto": (2, "parallel=auto", ["ppo-value-head", "lamb"]),
+    "auto": (2, "parallel=auto", ["lamb"]),
     "tp2-dp2": (4, f"parallel=tp2 {SMALL}", ["ppo-guarded"]),
 }
 SLOW_LAYOUTS = {  # the rest of the grid, and those that compile code
     "zero0-rest": (2, f"parallel=zero0 {SMALL}", SOME[2:]),
-    "zero1-rest": (2, f"parallel=zero1 {SMALL}", SOME[3:]),
+    "zero1-rest": (2, f"parallel=zero1 {SMALL}", [SOME[0], *SOME[3:]]),
     "zero2-rest": (2, f"parallel=zero2 {SMALL}", [name for name in EXPERIMENTS if name not in SOME]),
+    "zero3-rest": (2, "parallel=zero3", ELSEWHERE_AT_STAGE_3),
+    "zero1-offload-rest": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded"]),
+    "zero2-offload-rest": (2, f"parallel=zero2-offload {SMALL}", ["ppo-lora"]),
+    "auto-rest": (2, "parallel=auto", ["ppo-value-head"]),
     "tp2-rest": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE[3:]),
     "raw-zero++": (4, f"parallel=zero3 {RAW}", ["ppo-value-head"]),
     "tp2-dp2-zero3": (4, "parallel=tp2 parallel.zero_stage=3", ["ppo-unscored"]),

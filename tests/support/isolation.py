@@ -5,5 +5,5 @@ from alignlib.launch.run import Run
 
 def train_in_this_process(monkeypatch):
     """Makes every run ignore `isolated=True`, since each worker would spend seconds on its imports."""
-    train = Run.train
-    monkeypatch.setattr(Run, "train", lambda run, **_: train(run))
+    do = Run.do
+    monkeypatch.setattr(Run, "do", lambda run, job, isolated: do(run, job, isolated=False))

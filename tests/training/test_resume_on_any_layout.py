@@ -20,23 +20,26 @@ LAYOUTS = {  # all on two ranks, but for `single`
     "zero2-fp16": "parallel=zero2 parallel.precision=fp16",
     "zero3-bf16": "parallel=zero3 parallel.precision=bf16",
 }
-ELSEWHERE = ["ppo-value-head", "ppo-saved-adapter", "ppo-t5", "grpo", "lm-stream", "distillm"]
-SLOW_RESUMES = [(name, "single", "zero3") for name in EXPERIMENTS if name not in ELSEWHERE]
+ELSEWHERE = ["ppo-saved-adapter", "ppo-t5", "lm-stream", "distillm"]
 RESUMES = [  # the experiment, the layout that saves, and the layout that resumes
-    *((name, "single", "single") for name in EXPERIMENTS),
+    *((name, "single", "single") for name in [*EXPERIMENTS, *UNSHARDED, "dropout"]),
     *((name, "single", "zero3") for name in ELSEWHERE),
-    *((name, "zero3", then) for name in ("ppo-value-head", "ppo-critic") for then in ("zero3", "single")),
-    *(("ppo-guarded", layout, layout) for layout in ("zero0", "zero2", "zero2-offload", "tp2")),
+    *(("ppo-critic", "zero3", then) for then in ("zero3", "single", "tp2")),
+    *(("ppo-guarded", layout, layout) for layout in ("zero0", "zero2", "tp2")),
     *(("ppo-value-head", layout, layout) for layout in ("zero0-bf16", "zero2-fp16", "zero3-bf16")),
     ("ppo-lora", "zero3-offload", "zero3-offload"),
     ("ppo-lora", "zero3-offload", "single"),
-    ("ppo-value-head", "zero3", "zero2"),
     ("ppo-guarded", "zero2", "zero3"),
     ("ppo-guarded", "tp2", "single"),
-    ("ppo-critic", "zero3", "tp2"),
     ("ppo-extras", "zero3", "zero2"),
-    *((name, "single", then) for name in UNSHARDED for then in ("single", "zero0")),
-    *(("dropout", layout, layout) for layout in ("single", "zero2")),
+    ("adafactor", "single", "zero0"),
+]
+SLOW_RESUMES = [
+    *((name, "single", "zero3") for name in EXPERIMENTS if name not in ELSEWHERE),
+    *(("ppo-value-head", "zero3", then) for then in ("zero3", "single", "zero2")),
+    ("ppo-guarded", "zero2-offload", "zero2-offload"),
+    ("lamb", "single", "zero0"),
+    ("dropout", "zero2", "zero2"),
 ]
 
 

@@ -6,6 +6,7 @@ import datasets
 import pytest
 from support import tiny
 from support.experiments import assert_same_run
+from support.isolation import train_in_this_process
 from support.together import run_together
 
 from alignlib import UserError
@@ -102,7 +103,10 @@ def test_a_rollout_job_does_not_take_another_rewards_experience_for_its_own(ppo)
         tiny.train(*ppo, *ROLLOUT, *tiny.reward("constant"))
 
 
-def test_a_collapse_is_noticed_across_jobs_and_the_result_can_be_scored(ppo, prompts_file, tmp_path, caplog):
+def test_a_collapse_is_noticed_across_jobs_and_the_result_can_be_scored(
+    ppo, prompts_file, tmp_path, caplog, monkeypatch
+):
+    train_in_this_process(monkeypatch)
     for job in (ROLLOUT, TRAIN) * 3:
         folder = tiny.train(*ppo, *job, *tiny.reward("constant"), f"data.eval_path={prompts_file}")
     assert "the same reward" in caplog.text

@@ -1,12 +1,15 @@
 """Experiment files in a team's repository: the files that they build on, presets and plugins."""
 
+from unittest import mock
+
 import pytest
 from support import tiny
 from support.team_files import write
 from torch.testing import assert_close
 
-from alignlib import compose
+from alignlib import UserError, compose
 from alignlib.config.compose.request import SHIPPED
+from alignlib.core.registry import registered
 
 
 def test_the_docs_loss_trains_alike_on_two_ranks(offline, model, tmp_path):
@@ -15,14 +18,17 @@ def test_the_docs_loss_trains_alike_on_two_ranks(offline, model, tmp_path):
     assert len(code.splitlines()) < 20
     write(tmp_path / "losses.py", code)
     file = write(tmp_path / "a.yaml", "plugins: losses.py\nalgorithm: dpo\nloss: square\nloss.target: 3")
-    for name, devices in (("one", 1), ("two", 2)):
-        words = [f"model.path={model()}", f"parallel.devices={devices}", f"output_dir={tmp_path / name}"]
-        result = tiny.command(file, *offline, *words)
-        assert result.returncode == 0, result.stderr
-        assert tiny.steps(tmp_path / name)[0]["loss"] == pytest.approx(9, abs=1e-3)  # no margin yet
-    assert_close(tiny.weights(tmp_path / "two"), tiny.weights(tmp_path / "one"), atol=1e-4, rtol=0)
-    write(tmp_path / "losses.py", code.replace("** 2", "** 4"))
-    assert "content of loss.code is different" in tiny.command("resume", tmp_path / "one").stderr
+    arguments = [str(file), *offline, f"model.path={model()}"]
+    result = tiny.command(*arguments, "parallel.devices=2", f"output_dir={tmp_path / 'two'}")
+    assert result.returncode == 0, result.stderr
+    with mock.patch.dict(registered("loss")):
+        registered("loss").pop("square", None)  # another test may have loaded its own copy of the page's file
+        one = tiny.train(*arguments, f"output_dir={tmp_path / 'one'}")
+        assert tiny.steps(one)[0]["loss"] == pytest.approx(9, abs=1e-3)  # no margin yet
+        assert_close(tiny.weights(tmp_path / "two"), tiny.weights(one), atol=1e-4, rtol=0)
+        write(tmp_path / "losses.py", code.replace("** 2", "** 4"))
+        with pytest.raises(UserError, match=r"content of loss\.code is different"):
+            tiny.train(str(one / "config.yaml"))
 
 
 def test_a_file_extends_one_in_another_folder_with_its_presets_and_paths(tmp_path):

@@ -19,7 +19,7 @@ PROMPTS = Batch([Row(row.prompt) for row in random_rows()] * 4, key=(0,))
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("architecture", ["gpt2", "opt", "llama", "gemma2"])
+@pytest.mark.parametrize("architecture", ["gpt2", pytest.param("opt", marks=pytest.mark.slow), "llama", "gemma2"])
 def test_the_static_step_is_one_graph_and_draws_the_same_text(architecture, backend, model, ppo, caplog):
     stops = ["sampling.stop=[ab,e]"] if architecture == "llama" else []
     policy = tiny.session(*ppo, f"model.path={model(architecture)}", "sampling.max_new_tokens=40", *stops).policy
