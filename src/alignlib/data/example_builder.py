@@ -12,17 +12,13 @@ from alignlib.core.hashing import hash_of
 from alignlib.data.examples import Example, as_blocks, with_mismatches
 from alignlib.data.files import Malformed, Passage
 from alignlib.data.limits import Limits
-from alignlib.data.messages import is_blank
+from alignlib.data.messages import Unusable, is_blank, said
 from alignlib.data.schemas import Item, Reply, shared_start
 from alignlib.data.settings import Columns, DataSettings, Kind, Stage
 from alignlib.data.stats import DataStats, count
 from alignlib.data.template import Template
 
 SPELLS_SPECIALS = "that spell a special token, which is read as plain text (data.formatted=true makes it the token)"
-
-
-class _Dropped(Exception):
-    """Raised for a well-formed row that has nothing to learn from. Its text is the reason that is reported."""
 
 
 class _Elsewhere(Exception):
@@ -42,6 +38,7 @@ class ExampleBuilder:
     settings: DataSettings
     columns: Columns = field(default_factory=Columns)
     stage: Stage | None = None  # under `data.shares`, the stage whose rows are taken; None takes all
+    model_takes_images: bool = False
 
     def __call__(self, rows: Sequence[tuple[str, Any]]) -> tuple[list[Example], DataStats]:
         """The examples of some consecutive `(origin, raw row)` pairs, and the counts of what was kept and dropped."""
@@ -53,7 +50,7 @@ class ExampleBuilder:
                 made, notes, schema = self._convert(origin, row)
             except _Elsewhere:
                 stats.elsewhere += 1
-            except _Dropped as reason:
+            except Unusable as reason:
                 count(stats.dropped, str(reason), origin)
             except Malformed as error:
                 if not self.settings.skip_malformed:
@@ -64,8 +61,8 @@ class ExampleBuilder:
                 stats.kept += 1
                 schemas[schema] = None
                 columns |= dict.fromkeys(made[0].rows[0].record.columns)
-                for note in notes:
-                    count(stats.noted, note, origin)
+                for note, detail in notes.items():
+                    count(stats.noted, note, f"{origin}: {detail}" if detail else origin)
         if self.kind == "text":
             examples = as_blocks(examples, int(self.limits.row), self.template)
         stats.examples, stats.schemas, stats.columns = len(examples), list(schemas), list(columns)
@@ -76,26 +73,29 @@ class ExampleBuilder:
             examples = with_mismatches(examples, self.limits)
         return examples, stats
 
-    def _convert(self, origin: str, row: Any) -> tuple[list[Example], list[str], str]:
-        """One row's examples, the warnings about it, and the name of its schema."""
+    def _convert(self, origin: str, row: Any) -> tuple[list[Example], dict[str, str], str]:
+        """One row's examples, the warnings about it with their details, and the name of its schema."""
         notes: list[str] = []
+        detailed: dict[str, str] = {}
         if isinstance(row, Passage):
-            record, schema, texts = Record(row.text, origin=origin), "plain text", [row.text]
+            record, schema, turns = Record(row.text, origin=origin), "plain text", [said("user", row.text)]
             made = [self._document(record, row.opens, row.closes)]
         else:
-            item = Item(origin, row, self.columns, self.settings.reads_as_written)
+            item = Item(origin, row, self.columns, self.settings.reads_as_written, self.settings.system)
             record, schema = item.record, item.schema
-            made, notes = self._examples(item), self._warnings(item)
+            made = self._examples(item, notes)
+            notes += self._warnings(item)
+            detailed = item.warnings(with_replies=self.kind != "prompts")
             replies = [] if self.kind == "prompts" else [message for reply in item.replies for message in reply]
-            texts = [self.template.unended(message["content"]) for message in (*record.conversation, *replies)]
+            turns = [*record.conversation, *replies]
         if self.kind != "text":
             made, cut = self._fitted(made)
             notes += cut
-        if not self.settings.formatted and any(map(self.template.encoder.special.search, texts)):
+        if not self.settings.formatted and any(map(self.template.spells_special, turns)):
             notes.append(SPELLS_SPECIALS)
         if self._has_unknown_tokens(made):
             notes.append("with characters that the tokenizer lacks, and reads as unknown")
-        return made, notes, schema
+        return made, detailed | dict.fromkeys(notes, ""), schema
 
     def _has_unknown_tokens(self, examples: list[Example]) -> bool:
         tokenizer = self.template.tokenizer
@@ -106,7 +106,9 @@ class ExampleBuilder:
 
     def _warnings(self, item: Item) -> list[str]:
         """Signs that a row is not read as its author meant. Each completes the sentence "Kept 3 rows ..."."""
-        warnings, prompt = item.warnings, item.record.prompt
+        warnings, prompt = [], item.record.prompt
+        if item.has_images:
+            warnings.append("whose images are not read, as the model takes none (data.columns.images=false says so)")
         if self.template.name == "plain" and self.settings.template == "auto" and len(item.record.messages) == 1:
             warnings.append("with nothing between prompt and reply, as the template is plain (see data.template)")
         if self.kind == "replies" and str(item.value("label")).strip().lower() in ("0", "no"):
@@ -129,34 +131,45 @@ class ExampleBuilder:
                 raise _Elsewhere
         return key
 
-    def _examples(self, item: Item) -> list[Example]:
-        """What this kind of algorithm takes from one row, before the length limits apply."""
+    def _examples(self, item: Item, notes: list[str]) -> list[Example]:
+        """What this kind of algorithm takes from one row, before the length limits apply. Warnings go to `notes`."""
         record, template = item.record, self.template
+        if item.has_images and self.model_takes_images:
+            raise Malformed(
+                f"the model takes images, but those in {item.names['images']} cannot be read yet. "
+                "data.columns.images=false trains on the text alone."
+            )
         if self.kind == "text" and item.is_text:
             if not record.prompt.strip():
-                raise _Dropped("with no text")
+                raise Unusable("with no text")
             return [self._document(replace(record, columns={}), opens=True, closes=True)]
         key = self._key(record)
         if self.kind != "prompts":
             self._check_schema(item)
+        if self.settings.system and self.settings.formatted and item.schema != "chats":
+            raise Malformed("data.system cannot go into a text that is in its template already. Remove that key.")
         if all(is_blank(turn) for turn in record.conversation if turn["role"] != "system"):
-            raise _Dropped("with an empty prompt")
+            raise Unusable("with an empty prompt")
         if self.kind == "prompts":
-            return [Example([Row(template.prompt(record), record=record)], key)]
+            return [Example([Row(template.prompt(record, notes), record=record)], key)]
         if self.kind in ("replies", "text"):
             if item.is_labelled_bad:
-                raise _Dropped("labelled bad")
+                raise Unusable("labelled bad")
             # A chat may end with the user's turn, and still have replies to learn.
-            rows = template.rows(record, self._non_empty(item.replies[0]) if item.replies[0] else [], every_turn=True)
+            reply = self._non_empty(item.replies[0]) if item.replies[0] else []
+            rows = template.rows(record, reply, every_turn=True, notes=notes)
             if not rows:
-                raise _Dropped("with no reply")
+                raise Unusable("with no reply")
             if self.kind == "text":
                 rows = [Row(rows[-1].prompt + rows[-1].response, record=record)]
             return [Example([row], key) for row in rows]
         replies = [self._non_empty(reply) for reply in item.replies]
         if self.kind == "whole pairs":
-            return [Example(self._whole_pair(record, replies), key, {"margin": _or_nan(item.margin)})]
-        rows = [self._one_row(record, reply) for reply in replies]
+            return [Example(self._whole_pair(record, replies, notes), key, {"margin": _or_nan(item.margin)})]
+        thinking = any(map(template.thinks, replies))
+        rows = [self._one_row(record, reply, thinking, notes) for reply in replies]
+        if rows[0].prompt != rows[-1].prompt:
+            raise Malformed("the two sides do not reply to the same turns. Let each start with the assistant's turn.")
         _check_sides_differ(rows)
         if self.kind == "pairs":
             return [Example(rows, key)]
@@ -182,25 +195,25 @@ class ExampleBuilder:
 
     def _non_empty(self, reply: Reply) -> Reply:
         """Returns the reply, or drops its row if the assistant says nothing."""
-        said = [turn | {"content": self.template.unended(turn["content"])} for turn in reply]
-        if all(is_blank(turn) for turn in said if turn["role"] == "assistant"):
-            raise _Dropped("with an empty reply")
+        turns = [turn | {"content": self.template.unended(turn["content"])} for turn in reply]
+        if all(is_blank(turn) for turn in turns if turn["role"] == "assistant"):
+            raise Unusable("with an empty reply")
         return reply
 
-    def _one_row(self, record: Record, reply: Reply) -> Row:
+    def _one_row(self, record: Record, reply: Reply, thinking: bool, notes: list[str]) -> Row:
         """A reply as a single row, as each side of a pair must be."""
-        rows = self.template.rows(record, reply)
+        rows = self.template.rows(record, reply, thinking=thinking, notes=notes)
         if not rows:
-            raise _Dropped("with no reply")
+            raise Unusable("with no reply")
         if len(rows) > 1:
             raise Malformed("a side has several replies, which this model and template cannot score as one. Keep one.")
         return rows[0]
 
-    def _whole_pair(self, record: Record, replies: list[Reply]) -> list[Row]:
+    def _whole_pair(self, record: Record, replies: list[Reply], notes: list[str]) -> list[Row]:
         """A pair for a reward model. Each side is tokenised whole, and their common start serves as the prompt."""
-        sides = [self.template.whole(record, reply) for reply in replies]
+        sides = [self.template.whole(record, reply, notes) for reply in replies]
         if sides[0] == sides[1]:
-            raise _Dropped("with identical sides")
+            raise Unusable("with identical sides")
         shared = min(shared_start(sides), min(map(len, sides)) - 1)
         if self.limits.prompt < shared:  # words that open both replies must not count against the prompt's limit
             shared = min(shared, len(self.template.prompt(record)))
@@ -220,12 +233,12 @@ class ExampleBuilder:
     def _fitted(self, examples: list[Example]) -> tuple[list[Example], list[str]]:
         """Drops or cuts a row that is too long, as `data.too_long` says. Returns its examples and any warning."""
         if any(not row.prompt for example in examples for row in example.rows):
-            raise _Dropped("with an empty prompt")
+            raise Unusable("with an empty prompt")
         reason = self.limits.exceeded([row for example in examples for row in example.rows])
         if not reason:
             return examples, []
         if self.settings.too_long == "drop":
-            raise _Dropped(reason)
+            raise Unusable(reason)
         examples = [replace(example, rows=self.limits.cut(example.rows, self.template)) for example in examples]
         if self.kind != "replies":  # there, two rows are two turns of a chat and not a pair
             _check_sides_differ([row for example in examples for row in example.rows], " once cut")
@@ -234,7 +247,7 @@ class ExampleBuilder:
 
 def _check_sides_differ(rows: list[Row], when: str = "") -> None:
     if len(rows) == 2 and (rows[0].prompt, rows[0].response) == (rows[1].prompt, rows[1].response):
-        raise _Dropped(f"with identical sides{when}")
+        raise Unusable(f"with identical sides{when}")
 
 
 def _or_nan(value: float | None) -> float:

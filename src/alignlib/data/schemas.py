@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from alignlib.core.batch import Message, Record
-from alignlib.data import messages
+from alignlib.data import messages, unread
 from alignlib.data.files import Malformed
-from alignlib.data.messages import ASSISTANT, is_transcript, read_messages, read_transcript, said
+from alignlib.data.message_reader import MessageReader, holds_messages, read_tools
+from alignlib.data.messages import ASSISTANT, is_blank, is_transcript, read_transcript, said
 from alignlib.data.settings import Columns
 
 Reply = list[Message]  # usually one turn of the assistant, but tool calls and their results may precede it
@@ -22,11 +23,12 @@ USUAL_NAMES = {
     "completion": ("completion", "response", "output", "answer"),
     "messages": ("messages", "conversations", "conversation"),
     "tools": ("tools",),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
     "label": ("label",),
     "margin": ("margin",),
     "text": ("text",),
+    "images": ("images", "image"),
 }
 LABELS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
@@ -47,14 +49,18 @@ class Item:
     its column. Parts are parsed on demand, so a row is `Malformed` only if a part that the algorithm reads is.
     """
 
-    def __init__(self, origin: str, row: Any, columns: Columns, as_written: bool) -> None:
-        """`columns` are the user's names. With `as_written`, a prompt that looks like a transcript stays one text."""
+    def __init__(self, origin: str, row: Any, columns: Columns, as_written: bool, system: str | None = None) -> None:
+        """`columns` are the user's names. With `as_written`, a prompt that looks like a transcript stays one text.
+
+        `system` is the system text for a row that has none.
+        """
         if isinstance(row, Malformed):
             raise row
         if not isinstance(row, Mapping):
             raise Malformed(f'a row must be an object such as {{"prompt": "..."}}, not {row!r:.60}.')
         self.origin, self.row, self.mapped, self.as_written = origin, row, columns, as_written
-        self._values = _by_name(row)
+        self._values, self._default_system = _unwrapped(_by_name(row)), system
+        self._read_messages = MessageReader(skips_images=columns.images is False)
         self.names = self._find_names()
         for role, name in vars(columns).items():
             if name:
@@ -89,17 +95,33 @@ class Item:
             hidden |= {"chosen", "rejected"}  # they are whole chats, not replies to the named one
         if mapped.text:
             hidden |= {"prompt", "messages", "chosen", "rejected"}
+        if mapped.images is False:
+            hidden |= {"images"}
+        if "messages" in names and "tools" not in names and "functions" in filled:  # OpenAI's older name
+            names["tools"] = "functions"
         names = {role: name for role, name in names.items() if role not in hidden}
         return names | {role: name for role, name in vars(mapped).items() if name}
 
-    @property
-    def warnings(self) -> list[str]:
-        """Signs that the row is not read as its author meant. Each completes the sentence "Kept 3 rows ..."."""
+    def warnings(self, with_replies: bool) -> dict[str, str]:
+        """Signs that the parts of the row that were asked for so far are not read as its author meant.
+
+        Each key completes the sentence "Kept 3 rows ...", and its value is any detail about this row.
+        """
         warnings = []
+        if not unread.NAMES.isdisjoint(self._values):
+            read = [name.lower() for name in self.names.values()]
+            read += ["history"] if self.schema == "instructions" else []
+            warnings += unread.unread_columns(self._values, read, with_replies)
+        if (system := self.text("system")) and all(turn["content"] != system for turn in self.record.conversation):
+            warnings.append(f"whose {self.names['system']} is not read, as the chat has a system turn of its own")
         context = self._values.get(self._unread_context or "")
         if isinstance(context, str) and context.strip() and context not in self.record.prompt:
             warnings.append(f"whose {self._unread_context} is not read (data.columns.context adds it to the prompt)")
-        return warnings
+        return dict.fromkeys(warnings, "") | self._read_messages.warnings
+
+    @property
+    def has_images(self) -> bool:
+        return "images" in self.names and unread.is_filled(self.value("images"))
 
     def missing(self, what: str, role: str) -> Malformed:
         """The error for a row that has no column for `role`. `what` names its content, such as "replies"."""
@@ -161,7 +183,7 @@ class Item:
         return "instructions" if self.names.get("prompt") == "instruction" else "prompts"
 
     def _holds_messages(self, role: str) -> bool:
-        return messages.holds_messages(self.value(role))
+        return holds_messages(self.value(role))
 
     @cached_property
     def _is_transcript_pair(self) -> bool:
@@ -180,9 +202,10 @@ class Item:
             text = messages.as_text([said("system", ""), *turns])
         else:
             text = messages.as_text(turns)
-        if (system := self.text("system")) and not any(turn["role"] == "system" for turn in turns):
+        system = self.text("system") or self._default_system
+        if system and not any(turn["role"] == "system" for turn in turns):
             turns = [said("system", system), *turns]
-        tools = messages.read_tools(self.value("tools"), self.names.get("tools", ""))
+        tools = read_tools(self.value("tools"), self.names.get("tools", ""))
         is_text = self.schema in ("prompts", "plain text") and len(turns) == 1
         references = References(self.row, self.mapped, self.as_written)
         return Record(text, self.row, self.origin, () if is_text else turns, tools, references)
@@ -210,7 +233,7 @@ class Item:
 
     def _reply(self, role: str) -> Reply:
         if self._holds_messages(role):
-            return read_messages(self.value(role), self.names[role])
+            return self._read_messages(self.value(role), self.names[role])
         text = self.text(role)
         return [said("assistant", text.removeprefix(" ") if self._prompt_is_transcript else text)]
 
@@ -229,10 +252,11 @@ class Item:
             if any(chat and chat[0]["role"] != "assistant" for chat in chats):
                 return _split_chats(chats)
         if "messages" in self.names:
-            chat = read_messages(self.value("messages"), self.names["messages"])
+            chat = self._read_messages(self.value("messages"), self.names["messages"])
             if self.mapped.context:
                 raise Malformed("a chat has no place for data.columns.context. Put the context into its messages.")
-            prompt, reply = (chat[:-1], chat[-1:]) if chat and chat[-1]["role"] == "assistant" else (chat, [])
+            replied = chat and chat[-1]["role"] == "assistant" and not chat[-1].get("prefix")
+            prompt, reply = (chat[:-1], chat[-1:]) if replied else (_with_begun_reply(chat), [])
             elsewhere = self.is_pair or self.mapped.completion or (not reply and "completion" in self.names)
             return prompt, None if elsewhere else [reply]
         if len(self._sides) == 2 and "prompt" not in self.names and not self._holds_messages("chosen"):
@@ -249,7 +273,7 @@ class Item:
         if "prompt" not in self.names:
             raise self.missing("prompts", "prompt")
         if self._holds_messages("prompt"):
-            return read_messages(self.value("prompt"), self.names["prompt"])
+            return _with_begun_reply(self._read_messages(self.value("prompt"), self.names["prompt"]))
         prompt, context = self.text("prompt"), self.text("context")
         if self._prompt_is_transcript:
             return read_transcript(prompt)[:-1]
@@ -260,13 +284,11 @@ class Item:
 
     def _history(self) -> list[Message]:
         """The earlier turns that an Alpaca row lists under `history`."""
-        history = (
-            messages.from_json(self._values.get("history") or [], "history") if self.schema == "instructions" else []
-        )
+        history = messages.nested(self._values.get("history") or [], "history") if self.schema == "instructions" else []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise Malformed(f"history must list pairs of an instruction and its answer, not {history!r:.60}.")
         turns = [said(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]
-        return read_messages(turns, "history")
+        return self._read_messages(turns, "history")
 
     @property
     def label(self) -> bool:
@@ -327,6 +349,25 @@ class References(Sequence[str]):
 def _by_name(row: Mapping[Any, Any]) -> dict[str, Any]:
     """A row's values by lower-case column name, without surrounding spaces."""
     return {str(name).strip().lower(): value for name, value in row.items()}
+
+
+def _unwrapped(values: dict[str, Any]) -> dict[str, Any]:
+    """A row's values, with those that OpenAI's preference files keep under `input` moved to the top."""
+    if "preferred_output" not in values or not values.get("input"):
+        return values
+    inner = messages.nested(values["input"], "input")
+    if not isinstance(inner, Mapping):
+        raise Malformed(f"input must be an object with messages, not {inner!r:.60}. Fix the row.")
+    return {name: value for name, value in values.items() if name != "input"} | _by_name(inner)
+
+
+def _with_begun_reply(prompt: list[Message]) -> list[Message]:
+    """A prompt's turns. If the last is the assistant's text, it is marked as a reply that the model continues."""
+    if len(prompt) < 2 or prompt[-1]["role"] != "assistant" or "tool_calls" in prompt[-1]:
+        return prompt
+    if is_blank(prompt[-1]) and not any(map(prompt[-1].get, messages.REASONING)):
+        return prompt[:-1]
+    return [*prompt[:-1], prompt[-1] | {"prefix": True}]
 
 
 def shared_start(sides: Sequence[Sequence[Any]]) -> int:

@@ -1,7 +1,7 @@
 """The `data` and `pretrain` sections of the config."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
@@ -22,8 +22,8 @@ Kind = Literal["prompts", "replies", "text", "pairs", "whole pairs", "labelled r
 class Columns:
     """The `data.columns` section: the column for each role, where it does not have one of the usual names.
 
-    A dot leads into a nested value, as in `answers.text.0`. Cache names hash this class's `repr`, so a new or renamed
-    field would orphan users' caches.
+    A dot leads into a nested value, as in `answers.text.0`. The names of the first release's caches hash this
+    class's `repr`, so a later field stays out of it.
     """
 
     prompt: str | None = None
@@ -37,6 +37,7 @@ class Columns:
     label: str | None = None
     margin: str | None = None
     text: str | None = None
+    images: str | Literal[False] | None = field(default=None, repr=False)  # false ignores a row's images
 
 
 @dataclass
@@ -91,6 +92,8 @@ class DataSettings:
     eval_limit: Count | None = None
     columns: Columns = field(default_factory=Columns)
     template: str = "auto"  # a name, a Jinja file, or Jinja itself
+    system: str | None = None  # a system text for the rows that have none
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the template's variables, such as enable_thinking
     end_of_turn: str | None = None  # a token that ends replies in place of EOS; added to the vocabulary if it is new
     formatted: bool = False  # the text is already in its template, and its special tokens are real
     max_length: Count | None = None  # tokens of prompt and response; by default the models' context

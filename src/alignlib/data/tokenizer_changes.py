@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from alignlib.core.errors import Problem
+from alignlib.data.chat.defaults import has_defaults
 from alignlib.data.settings import TEMPLATE_SUFFIXES, DataSettings
 
 # Cache names hash the source of a template, so these texts must not change.
@@ -57,10 +58,11 @@ class TokenizerChanges:
     Checkpoints store these fields by name.
     """
 
-    chat_template: str | None = None  # None keeps the tokenizer's own
+    chat_template: str | dict[str, str] | None = None  # None keeps the tokenizer's own
     special_tokens: Sequence[str] = ()  # added to the vocabulary if it lacks them
     eos_token: str | None = None
     stop_token: str | None = None  # the token with which the template ends a reply
+    call_stop_token: str | None = None  # and a tool call, if that is another
 
     def apply(self, tokenizer: Any) -> None:
         """Changes a transformers tokenizer in place."""
@@ -82,7 +84,8 @@ def choose_tokenizer_changes(
             "data.template",
             f"data.template=chat, but {tokenizer.name_or_path} has no chat template. Try chatml or plain.",
         )
-    if name == "auto" and str(tokenizer.chat_template).endswith(PLAIN):
+    own = str(tokenizer.chat_template)
+    if name == "auto" and own.endswith(PLAIN) and not has_defaults(own):
         name = "plain"  # the model comes from an earlier run with the plain template
     if name in ("auto", "chat") and tokenizer.chat_template:
         return TokenizerChanges(None, ends, settings.end_of_turn)

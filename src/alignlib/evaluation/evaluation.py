@@ -134,8 +134,9 @@ class Evaluation:
         """The lines for `eval_samples.jsonl`. There are none unless a metric has read `responses`."""
         if "responses" not in vars(self):  # reading the property would sample them
             return []
+        shown = self.views.builder.template.shown_prompt
         return [
-            {"prompt": row.record.prompt, "response": text, "reward": None, "seed": seed}
+            {"prompt": shown(row.record), "response": text, "reward": None, "seed": seed}
             for seed, texts in self.responses.items()
             for row, text in zip(self.prompts.rows, texts, strict=True)
         ]

@@ -22,6 +22,7 @@ from alignlib.training.job import Job
 DATA_KEYS = {"data", "data.path", "data.sources"}  # an override of one of these picks other data
 ROLE_LAYOUT_KEYS = ("zero_stage", "offload_params", "offload_optimizer", "tensor_parallel")
 # What a run's config still says when its model is scored on other data.
+CHAT_FORMAT = ("template", "template_kwargs", "system", "end_of_turn")
 KEPT_FOR_OTHER_DATA = ("model", "teacher", "reference", "reward", "reward_model", "eval", "seed", "plugins")
 NOTHING_HELD_OUT = {"eval_path": None, "eval_split": None, "eval_fraction": 0.0, "eval_limit": None}
 # The defaults of `eval.sampling` follow MiniLLM's protocol, which would surprise a user of `generate`.
@@ -64,7 +65,7 @@ def _inherited_settings(target: Target, typed: set[str]) -> Tree:
         if role in tree:
             tree[role] = {key: value for key, value in tree[role].items() if key not in ROLE_LAYOUT_KEYS}
     if typed & DATA_KEYS:
-        chat_format = {key: tree["data"][key] for key in ("template", "end_of_turn")}
+        chat_format = {key: value for key, value in tree["data"].items() if key in CHAT_FORMAT}
         kept = {key: tree[key] for key in KEPT_FOR_OTHER_DATA if key in tree}
         return {"algorithm": {"name": "none"}, "data": chat_format} | kept
     if typed & {"data.eval_path", "data.eval_split"}:

@@ -104,11 +104,13 @@ def load_network(
 
 
 def stop_tokens(source: ModelSource, network: Network) -> list[int]:
-    """The ids that end a response: the tokenizer's EOS, the template's end of a reply, and the model's own EOS ids."""
+    """The ids that end a response: the tokenizer's EOS, the template's stops, and the model's own EOS ids."""
     declared = network.model.generation_config.eos_token_id
     candidates = [source.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
-    if source.tokenizer_changes.stop_token:
-        candidates.append(source.tokenizer.convert_tokens_to_ids(source.tokenizer_changes.stop_token))
+    changes = source.tokenizer_changes
+    candidates += map(
+        source.tokenizer.convert_tokens_to_ids, filter(None, (changes.stop_token, changes.call_stop_token))
+    )
     return sorted({token for token in candidates if token is not None})
 
 

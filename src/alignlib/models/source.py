@@ -105,6 +105,20 @@ class ModelSource:
         adapter = self.settings.adapter
         return adapter if adapter and Path(adapter, "tokenizer_config.json").exists() else None
 
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens at which the model says that it stops: in its generation config, or else in its config."""
+        try:
+            config = transformers.GenerationConfig.from_pretrained(self.path, revision=self.settings.revision)
+        except OSError:
+            config = transformers.GenerationConfig.from_model_config(self.config)
+        declared = config.eos_token_id
+        return [token for token in (declared if isinstance(declared, list) else [declared]) if token is not None]
+
+    @property
+    def takes_images(self) -> bool:
+        return getattr(self.config, "vision_config", None) is not None
+
     @property
     def is_causal(self) -> bool:
         """Whether the model is decoder-only."""

@@ -87,7 +87,7 @@ class ClassifierReward(Reward):
             text = encoder.quoted(record.prompt, policy.formatted) + encoder.quoted(response)
             return encoder.opened(encoder.encode(text)) + encoder.closing
         try:
-            return self._template.whole(record, [said("assistant", response.removeprefix(policy.lead))])
+            return self._template.whole(record, [said("assistant", policy.reply_content(record, response))])
         except Malformed as error:
             key = f"{self.key}.template"
             raise Problem(key, f"{key}, for {record.origin}: {error}") from error

@@ -121,8 +121,8 @@ class FunctionReward(SharedOutReward):
             ],
             "responses": responses,
             "completions": [
-                [{"role": "assistant", "content": text.removeprefix(run.template.lead)}] if chat else text
-                for text, chat in zip(responses, chats, strict=True)
+                [{"role": "assistant", "content": run.template.reply_content(row.record, text)}] if chat else text
+                for row, text, chat in zip(rows, responses, chats, strict=True)
             ],
             "completion_ids": [list(row.response) for row in rows],
             "trainer_state": SimpleNamespace(global_step=run.steps_done, max_steps=run.total_steps),

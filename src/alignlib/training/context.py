@@ -168,7 +168,7 @@ class TrainerRun:
         return statistics
 
     def _log_sample(self, row: Row, response: str) -> dict[str, Any]:
-        line = {"prompt": row.record.prompt, "response": response, "reward": None}
+        line = {"prompt": self.template.shown_prompt(row.record), "response": response, "reward": None}
         self.metrics.samples.append(line)
         return line
 

@@ -78,8 +78,8 @@ def generate(models: Models, folder: RunFolder) -> None:
         if plan.ranks.is_main:
             lines = (
                 {
-                    "prompt": row.record.prompt,
-                    "response": template.response_text(row).removeprefix(template.lead),
+                    "prompt": template.shown_prompt(row.record),
+                    "response": template.reply_content(row.record, template.response_text(row)),
                     "stopped": row.stopped,
                     "row": row.record.columns,
                 }

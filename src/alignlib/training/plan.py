@@ -158,7 +158,8 @@ class RunPlan:
     def builder(self) -> ExampleBuilder:
         settings = self.config.data
         stage = settings.share or self.trainer.stage
-        return ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage)
+        images = self.roles.policy.source.takes_images
+        return ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage, model_takes_images=images)
 
     def _row_schema(self) -> str:
         return first_schema(train_readers(self.config.data, self.trainer.takes)[0], self.config.data)

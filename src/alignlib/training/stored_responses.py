@@ -14,7 +14,6 @@ from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
 from alignlib.data.files import Malformed
 from alignlib.data.limits import Limits
-from alignlib.data.messages import said
 from alignlib.data.template import Template
 from alignlib.engines.role import Role
 from alignlib.training.stored_outputs import StoredOutputs
@@ -49,7 +48,7 @@ class StoredResponses(StoredOutputs[Responses]):
         for rows in self._prompts():
             prompts.update("".join(map(_name, rows)).encode())
         facts = [self.source.fingerprint, self.precision, self.source.settings.quantization, prompts.hexdigest()]
-        facts += [each.encoder.fingerprint + each.source for each in (self._template, self.plan.template)]
+        facts += [each.encoder.fingerprint + each.identity for each in (self._template, self.plan.template)]
         facts += [ascii([replace(config.sampling, cache_tokens=None), self.plan.limits, config.seed])]
         return self._in_cache(f"responses-v{FORMAT_VERSION}", facts, ".jsonl")
 
@@ -110,8 +109,8 @@ class StoredResponses(StoredOutputs[Responses]):
         for row, answer in zip(rows, answers, strict=True):
             text = own.response_text(answer)
             if own is not self.plan.template:
-                answer = self._in_student_tokens(row, text.removeprefix(own.lead), answer.stopped)
-            line = {"row": _name(row), "prompt": row.record.prompt, "response": text}
+                answer = self._in_student_tokens(row, own.reply_content(row.record, text), answer.stopped)
+            line = {"row": _name(row), "prompt": own.shown_prompt(row.record), "response": text}
             lines.append(line | {"stopped": answer.stopped, "tokens": answer.response})
         return lines
 
@@ -127,9 +126,7 @@ class StoredResponses(StoredOutputs[Responses]):
         return Limits(prompt=room).cut([asked], self._template)[0]
 
     def _in_student_tokens(self, row: Row, text: str, stopped: bool) -> Row:
-        student = self.plan.template
-        made = student.rows(row.record, [said("assistant", text)])
-        response = made[-1].response if made else student.encoder.encode(student.end)
+        response = self.plan.template.response(row.record, text)
         if not stopped and len(response) > 1:
             response = response[:-1]  # a response that was cut off must not teach the student to stop there
         return self.plan.limits.cut_response(Row(row.prompt, response, stopped))

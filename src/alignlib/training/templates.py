@@ -1,15 +1,20 @@
 """Choosing the chat template of the policy, and that of a teacher."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
 from alignlib.core.errors import UserError
+from alignlib.data.chat.defaults import with_defaults
 from alignlib.data.settings import DataSettings, Kind
 from alignlib.data.template import Template
 from alignlib.data.tokenizer_changes import TokenizerChanges, choose_tokenizer_changes
+from alignlib.models.source import ModelSource
 from alignlib.models.tokenizers import has_same_tokens
 from alignlib.trainers.base import Trainer
 from alignlib.training.roles import RolePlan
+
+logger = logging.getLogger(__name__)
 
 RowSchema = Callable[[], str]  # names the schema of the data's first row, which is read only if the choice needs it
 
@@ -25,9 +30,13 @@ def policy_template(
         teacher = roles.teacher.source
         if has_same_tokens(teacher, policy):  # the student learns to chat as its teacher does
             changes = replace(changes, chat_template=teacher.tokenizer.chat_template or changes.chat_template)
-    policy.adopt(changes)
-    template = Template(policy.tokenizer, settings.formatted, encoder_decoder=not policy.is_causal)
-    changes = replace(changes, stop_token=template.end)
+    template, changes = _adopt(policy, changes, settings, "data.template")
+    for name in settings.template_kwargs:
+        if not template.traits.render.may_read(name):
+            logger.warning(f"data.template_kwargs.{name} has no effect, since the template has no such variable.")
+    exported = with_defaults(policy.tokenizer.chat_template, template.traits, settings.system)
+    if exported != policy.tokenizer.chat_template:
+        changes = replace(changes, chat_template=exported)
     if settings.end_of_turn not in (None, template.end):
         raise UserError(
             f"data.end_of_turn is {settings.end_of_turn}, but the template ends a reply with {template.end}. "
@@ -55,9 +64,25 @@ def teacher_template(
             f"teacher.path: {teacher.path} has other tokens than the student, so their distributions cannot be "
             "compared. Use algorithm=seqkd, which learns from the teacher's text, or a teacher of the same family."
         )
-    own = replace(settings, template="auto", end_of_turn=None)
+    own = replace(settings, template="auto", end_of_turn=None, formatted=False)
     changes = choose_tokenizer_changes(own, teacher.tokenizer, row_schema, teacher.is_causal)
+    template, changes = _adopt(teacher, changes, own, "teacher.path")
     teacher.adopt(changes)
-    template = Template(teacher.tokenizer, encoder_decoder=not teacher.is_causal, key="teacher.path")
-    teacher.adopt(replace(changes, stop_token=template.end))
     return template
+
+
+def _adopt(
+    source: ModelSource, changes: TokenizerChanges, settings: DataSettings, key: str
+) -> tuple[Template, TokenizerChanges]:
+    """Changes a model's tokenizer. Returns its template, and the changes with that template's stop tokens."""
+    source.adopt(changes)
+    template = Template(
+        source.tokenizer,
+        settings.formatted,
+        encoder_decoder=not source.is_causal,
+        key=key,
+        kwargs=settings.template_kwargs,
+        stop_ids=() if settings.end_of_turn else source.stop_ids,
+    )
+    call = template.stops.call
+    return template, replace(changes, stop_token=template.end, call_stop_token=None if call == template.end else call)

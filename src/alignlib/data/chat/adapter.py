@@ -1,0 +1,182 @@
+"""Fitting a row's chat to a template, so that the template loses nothing and the user's text stays text."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from alignlib.core.batch import Message, Record
+from alignlib.data.chat.reasoning import THINK, Block, Markers
+from alignlib.data.chat.renderer import Chat
+from alignlib.data.chat.stops import Stops
+from alignlib.data.chat.traits import Traits
+from alignlib.data.encoder import Encoder
+from alignlib.data.files import Malformed
+from alignlib.data.messages import REASONING, said, template_kwargs_of
+
+CONTINUED = "@continued here@"  # marks where a begun reply ends
+
+
+@dataclass
+class Adapter:
+    """Makes the `Chat` that is rendered for a record and its reply. Each `Template` makes one."""
+
+    traits: Traits
+    stops: Stops
+    encoder: Encoder
+    formatted: bool
+
+    def chat(self, record: Record, reply: Sequence[Message], every_turn: bool, notes: list[str]) -> Chat:
+        """The prompt's turns and then the reply's. Warnings about the row are added to `notes`.
+
+        Without `every_turn`, the prompt's turns get a weight of 0, which marks them as not trained. A reply that the
+        prompt has begun becomes one message. Its `begun` is the same message with `CONTINUED` in place of the rest.
+        """
+        prompt, begun = record.conversation, None
+        if prompt[-1].get("prefix") and (not reply or reply[0]["role"] == "assistant"):
+            begun = prompt.pop()
+        if not every_turn:
+            prompt = [message | {"weight": 0} for message in prompt]
+        if begun:
+            reply = [self._continued(begun, reply[0] if reply else said("assistant", "")), *reply[1:]]
+        messages = [self._message(message, notes) for message in (*prompt, *reply)]
+        messages, tools = self._with_tools_fitted(messages, self.quoted(record.tools), notes)
+        return Chat(self._with_system_fitted(messages), tools, self._kwargs(record, notes))
+
+    def quoted(self, value: Any) -> Any:
+        """A value with the special tokens that it spells escaped, unless `data.formatted` says that they are meant."""
+        return self.encoder.quoted(value, specials_are_meant=self.formatted)
+
+    def unended(self, text: str) -> str:
+        """A reply's text without a stop token spelled at its end, so that it does not get a second one."""
+        stripped = text.rstrip()
+        stop = next((stop for stop in self.stops.all if stripped.endswith(stop)), None)
+        return stripped.removesuffix(stop) if stop else text
+
+    def block_in(self, text: str) -> tuple[Markers, Block] | None:
+        """The reasoning that a reply's text holds, in `<think>` tags or in the template's own markers."""
+        own = self.traits.markers
+        if own and own.starts(text) and (block := own.split(text)):
+            return own, block
+        # A model whose prompt opens the block writes only the closing tag, and so does data that came from one.
+        if (own or THINK.starts(text)) and (block := THINK.split(text)):
+            return THINK, block
+        return None
+
+    def has_reasoning(self, message: Message) -> bool:
+        """Whether a reply has reasoning, under any of its names."""
+        found = self.block_in(message["content"])
+        return bool(_thoughts(message) or (found and found[1].thought))
+
+    def _continued(self, begun: Message, rest: Message) -> Message:
+        start = {key: value for key, value in begun.items() if key not in ("prefix", "weight")}
+        marked = start["content"] + CONTINUED + " "  # the space shows whether the template trims the content
+        for markers in filter(None, (self.traits.markers, THINK)):
+            if markers.is_unclosed(marked):
+                marked += markers.closing
+        joined = start | rest | {"content": start["content"] + rest["content"]}
+        return joined | {"begun": start | {"content": marked}}
+
+    def _message(self, message: Message, notes: list[str]) -> Message:
+        """One message, quoted, with its reasoning where the template looks for it."""
+        if message["role"] != "assistant":
+            return self.quoted(message)
+        thoughts = _thoughts(message)
+        others = {key: value for key, value in message.items() if key not in (*REASONING, "content", "begun")}
+        own, content = self.traits.markers, self.unended(message["content"])
+        if found := self.block_in(content):
+            markers, block = found
+            if thoughts or (own and own.opener != markers.opener):
+                thoughts, found, content = (
+                    {each.strip() for each in (*thoughts, block.thought)} - {""},
+                    None,
+                    block.answer,
+                )
+        if found:  # the tags are meant, even for a tokenizer that calls them special
+            content = block.opening + self.quoted(block.thought) + block.closing + self.quoted(block.answer)
+        elif not THINK.is_unclosed(content):
+            content = self.quoted(content)
+        else:
+            content = THINK.opener.join(self.quoted(content.split(THINK.opener, 1)))
+        fitted = self.quoted(others) | {"content": content}
+        if len(thoughts) > 1:
+            raise Malformed("a message holds two different texts as its reasoning. Keep one.")
+        if thoughts and own:
+            fitted["reasoning_content"] = self.quoted(thoughts.pop())
+        elif thoughts and message.get("weight") != 0:
+            raise Malformed(
+                "the template would lose a reply's reasoning. Put it at the start of the content, between <think> and "
+                "</think>, or use a template that writes reasoning."
+            )
+        elif thoughts:
+            notes.append("with reasoning in a turn that is not trained, which the template leaves out")
+        if "begun" in message:
+            fitted["begun"] = self._message(message["begun"], notes)
+        return fitted
+
+    def _with_tools_fitted(
+        self, messages: list[Message], tools: list[Any], notes: list[str]
+    ) -> tuple[list[Message], list[Any]]:
+        """The chat and its tools, with whatever the template does not write of tools turned into text."""
+        traits = self.traits
+        calling = [message for message in messages if "tool_calls" in message]
+        if traits.omits_later_calls and any(len(message["tool_calls"]) > 1 for message in calling):
+            raise Malformed("the template writes only the first tool call of a turn. Give each call a turn of its own.")
+        if traits.omits_text_beside_calls and any(message["content"].strip() for message in calling):
+            notes.append("with text beside a tool call, which the template leaves out")
+        if calling and not traits.writes_calls:
+            messages = [_with_calls_as_text(message) for message in messages]
+        if not traits.writes_results:
+            messages = _with_results_as_text(messages)
+        if tools and not traits.lists_tools:
+            return _with_tools_as_text(messages, tools), []
+        return messages, tools
+
+    def _with_system_fitted(self, messages: list[Message]) -> list[Message]:
+        """The chat, with its system text moved to the start of the next turn if the template has no system turns."""
+        if not self.traits.writes_later_system and any(message["role"] == "system" for message in messages[1:]):
+            raise Malformed("the template would lose a system turn that does not come first. Move it.")
+        if self.traits.writes_system or len(messages) < 2 or messages[0]["role"] != "system":
+            return messages
+        return [said(messages[1]["role"], f"{messages[0]['content']}\n\n{messages[1]['content']}"), *messages[2:]]
+
+    def _kwargs(self, record: Record, notes: list[str]) -> dict[str, Any]:
+        kwargs = template_kwargs_of(record.columns)
+        for name in kwargs:
+            if not self.traits.render.is_variable(name):
+                raise Malformed(f"chat_template_kwargs cannot set {name!r:.40}, which is not a template's to take.")
+            if not self.traits.render.may_read(name):
+                notes.append("with chat_template_kwargs that the template does not read")
+        return self.quoted(kwargs)
+
+
+def _thoughts(message: Message) -> set[str]:
+    return {message[name] for name in REASONING if name in message and message[name].strip()}
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    texts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    kept = {key: value for key, value in message.items() if key != "tool_calls"}
+    return kept | {"content": "\n".join(filter(None, texts))}
+
+
+def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
+    """The chat with each run of tool results as one turn of the user."""
+    plain: list[Message] = []
+    for before, message in zip([None, *messages], messages, strict=False):
+        if message["role"] != "tool":
+            plain.append(message)
+            continue
+        result = f"<tool_response>\n{message['content']}\n</tool_response>"
+        if before and before["role"] == "tool":
+            result = f"{plain.pop()['content']}\n{result}"
+        plain.append(said("user", result))
+    return plain
+
+
+def _with_tools_as_text(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+    """The chat with the tools listed at the end of its system text."""
+    listed = "\n".join(["<tools>", *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools), "</tools>"])
+    own = [message["content"] for message in messages[:1] if message["role"] == "system"]
+    return [said("system", "\n\n".join([*own, listed])), *messages[len(own) :]]

@@ -1,0 +1,83 @@
+"""Reasoning blocks: the markers that a template puts around them, and finding them in a message or a prompt."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from alignlib.data.chat.probes import ANSWER, ANSWERED, ASKED, CALLED, THINKING, THOUGHT, TOOLS
+from alignlib.data.chat.renderer import Chat, Renderer
+
+_TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\])"
+_LAST_TAG = re.compile(rf"{_TAG}\w*\s*\Z")  # a word may follow, as in Gemma's <|channel>thought
+_FIRST_TAG = re.compile(rf"\s*{_TAG}\s*")
+_REASONING_TAG = re.compile(r"([<\[])/?([\w:]*(?:think|thought|reason)\w*[>\]])\s*\Z", re.IGNORECASE)
+
+
+class Block(NamedTuple):
+    """A reply's text in four pieces, which join to give it back. `opening` is empty if the text starts inside."""
+
+    opening: str
+    thought: str
+    closing: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class Markers:
+    """The texts before and after reasoning, with the white space that the template puts beside them."""
+
+    opening: str
+    closing: str
+
+    @property
+    def opener(self) -> str:
+        return self.opening.strip()
+
+    @property
+    def closer(self) -> str:
+        return self.closing.strip()
+
+    def split(self, text: str) -> Block | None:
+        """The pieces of a reply whose reasoning is in its text, or None if it closes no block."""
+        before, closer, after = text.partition(self.closer)
+        if not closer:
+            return None
+        inside = before.lstrip().removeprefix(self.opener).lstrip() if self.starts(text) else before
+        thought, answer = inside.rstrip(), after.lstrip()
+        closing = inside[len(thought) :] + closer + after[: len(after) - len(answer)]
+        return Block(before[: len(before) - len(inside)], thought, closing, answer)
+
+    def starts(self, text: str) -> bool:
+        """Whether a reply's text opens a block."""
+        return text.lstrip().startswith(self.opener)
+
+    def is_unclosed(self, text: str) -> bool:
+        """Whether a reply's text opens a block that it never closes."""
+        return self.starts(text) and self.closer not in text
+
+    def is_open(self, prompt: str) -> bool:
+        """Whether a prompt leaves the model at the start of its reasoning."""
+        return prompt.rstrip().endswith(self.opener)
+
+    def is_closed(self, prompt: str) -> bool:
+        """Whether a prompt ends with a closed block, which tells the model not to think."""
+        return prompt.rstrip().endswith(self.closer)
+
+
+THINK = Markers("<think>\n", "\n</think>\n\n")  # how data usually spells reasoning, whichever model it is for
+
+
+def find_markers(render: Renderer) -> Markers | None:
+    """The markers of a template that writes reasoning, prompts for it or removes it. Other templates have none."""
+    for reply, tools in ((ANSWERED, []), (CALLED, TOOLS)):  # some templates write reasoning only before a call
+        text = render.attempt(Chat([ASKED, reply | {"reasoning_content": THOUGHT}], tools, THINKING))
+        before, found, after = text.partition(THOUGHT)
+        opening, closing = _LAST_TAG.search(before), _FIRST_TAG.match(after)
+        if found and opening and closing:
+            return Markers(opening[0], closing[0])
+    for mode in (THINKING, dict.fromkeys(THINKING, False)):
+        if tag := _REASONING_TAG.search(render.attempt(Chat([ASKED], kwargs=mode), generating=True)):
+            return Markers(f"{tag[1]}{tag[2]}\n", f"\n{tag[1]}/{tag[2]}\n\n")
+    inline = ANSWERED | {"content": f"{THINK.opening}{THOUGHT}{THINK.closing}{ANSWER}"}
+    text = render.attempt(Chat([ASKED, inline, ASKED]), generating=True)
+    return THINK if ANSWER in text and THOUGHT not in text else None
