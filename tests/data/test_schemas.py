@@ -141,7 +141,7 @@ def test_a_named_column_wins_and_an_unread_context_is_reported(read, caplog):
         ("reward-model", {"prompt": "a", "chosen": "b", "rejected": "c", "margin": "0,5"}, "number such as 0.5"),
         ("sft", {"messages": [{"role": "usr", "content": "a"}]}, "message 1 of messages .*Did you mean user"),
         ("sft", {"messages": [{"role": "user", "text": "a"}]}, "neither content nor tool_calls"),
-        ("sft", {"messages": chat([{"type": "image_url"}], "b")}, "must hold text alone"),
+        ("sft", {"messages": chat([{"type": "image_url"}], "b")}, "has an image"),
         ("sft", {"messages": [*chat("a"), {"role": "assistant", "content": "b", "thinking": "c"}]}, "would lose"),
         ("sft", {"messages": chat(*"ab" * 501)}, "a chat may have 1,000 messages"),
     ],

@@ -61,6 +61,7 @@ class Item:
         self.origin, self.row, self.mapped, self.as_written = origin, row, columns, as_written
         self._values, self._default_system = _unwrapped(_by_name(row)), system
         self._read_messages = MessageReader(skips_images=columns.images is False)
+        self._last_turn: Reply = []  # the reply that ends the row's `messages`, once they are read
         self.names = self._find_names()
         for role, name in vars(columns).items():
             if name:
@@ -114,10 +115,22 @@ class Item:
             warnings += unread.unread_columns(self._values, read, with_replies)
         if (system := self.text("system")) and all(turn["content"] != system for turn in self.record.conversation):
             warnings.append(f"whose {self.names['system']} is not read, as the chat has a system turn of its own")
+        if with_replies and self._last_turn:
+            warnings += self._rival_replies()
         context = self._values.get(self._unread_context or "")
         if isinstance(context, str) and context.strip() and context not in self.record.prompt:
             warnings.append(f"whose {self._unread_context} is not read (data.columns.context adds it to the prompt)")
         return dict.fromkeys(warnings, "") | self._read_messages.warnings
+
+    def _rival_replies(self) -> list[str]:
+        """A warning for a chat that ends in one reply, while a column holds another. Only one of them is read."""
+        last = self._last_turn[0]["content"].strip()
+        if self.is_pair or self.mapped.completion:
+            if last and all(turn["content"].strip() != last for reply in self.replies for turn in reply):
+                return ["whose chat ends in a reply that is not read, as a column holds another"]
+        elif isinstance(completion := self._values.get("completion"), str) and completion.strip() not in ("", last):
+            return ["whose completion is not read, as the chat ends in a reply of its own"]
+        return []
 
     @property
     def has_images(self) -> bool:
@@ -258,6 +271,7 @@ class Item:
             replied = chat and chat[-1]["role"] == "assistant" and not chat[-1].get("prefix")
             prompt, reply = (chat[:-1], chat[-1:]) if replied else (_with_begun_reply(chat), [])
             elsewhere = self.is_pair or self.mapped.completion or (not reply and "completion" in self.names)
+            self._last_turn = reply
             return prompt, None if elsewhere else [reply]
         if len(self._sides) == 2 and "prompt" not in self.names and not self._holds_messages("chosen"):
             # Two whole texts, whose prompt is the words that both start with.

@@ -118,15 +118,10 @@ class Template:
             if THINK.is_unclosed(reply[0]["content"]):
                 raise Unusable(UNCLOSED)
             return [self._row([self._adapter.quoted(record.prompt), text], record, bare=True)]
+        notes = [] if notes is None else notes
         chat = self._chat(record, reply, every_turn, notes)
-        turns = [
-            at
-            for at, message in enumerate(chat.messages)
-            if at and message["role"] == "assistant" and message.get("weight") != 0 and not is_blank(message)
-        ]
-        if not reply and "begun" in chat.messages[-1]:  # nothing goes on from it
-            turns = [at for at in turns if at != len(chat.messages) - 1]
-        if notes is not None and any(self._exchanges.thought_of(chat.messages[at]) for at in turns):
+        turns = self._trained_turns(chat, has_reply=bool(reply), notes=notes)
+        if any(self._exchanges.thought_of(chat.messages[at]) for at in turns):
             thinks_unasked = self.traits.thinks_unasked(chat) if chat.kwargs else self._thinks_unasked
             if not thinks_unasked:
                 notes.append(OTHER_MODE)
@@ -223,6 +218,23 @@ class Template:
         if self._is_bare(record) and len(reply) == 1 and is_text_alone(reply[0]):
             return self._adapter.quoted(self.unended(reply[0]["content"])) + self.end
         return None
+
+    def _trained_turns(self, chat: Chat, has_reply: bool, notes: list[str]) -> list[int]:
+        """The indices of the messages that are trained."""
+        turns, is_asked = [], False
+        for at, message in enumerate(chat.messages):
+            is_asked = is_asked or message["role"] == "user"
+            if message["role"] != "assistant" or message.get("weight") == 0 or is_blank(message):
+                continue
+            if "begun" in message and not has_reply:  # nothing goes on from it
+                continue
+            if is_asked or (
+                at and self.traits.render.attempt(chat.with_messages(*chat.messages[:at]), generating=True)
+            ):
+                turns.append(at)
+            else:
+                notes.append("that open with a turn of the assistant, which has no prompt and so is not trained")
+        return turns
 
     def _pieces(self, chat: Chat, turns: list[int]) -> Iterator[list[str]]:
         """Yields each row's texts, which are read and trained by turns. `turns` indexes the trained messages."""

@@ -43,6 +43,11 @@ class Adapter:
         messages, tools = self._with_tools_fitted(messages, self.quoted(record.tools), notes)
         return Chat(self._with_system_fitted(messages), tools, self._kwargs(record, notes))
 
+    @property
+    def known_markers(self) -> list[Markers]:
+        """The tags that are understood around reasoning in a reply's text."""
+        return [self.traits.markers, THINK] if self.traits.markers else [THINK]
+
     def quoted(self, value: Any) -> Any:
         """A value with the special tokens that it spells escaped, unless `data.formatted` says that they are meant."""
         return self.encoder.quoted(value, specials_are_meant=self.formatted)
@@ -59,7 +64,7 @@ class Adapter:
         if own and own.starts(text) and (block := own.split(text)):
             return own, block
         # A model whose prompt opens the block writes only the closing tag, and so does data that came from one.
-        if (own or THINK.starts(text)) and (block := THINK.split(text)):
+        if (self.traits.thinks or THINK.starts(text)) and (block := THINK.split(text)):
             return THINK, block
         return None
 
@@ -71,7 +76,7 @@ class Adapter:
     def _continued(self, begun: Message, rest: Message) -> Message:
         start = {key: value for key, value in begun.items() if key not in ("prefix", "weight")}
         marked = start["content"] + CONTINUED + " "  # the space shows whether the template trims the content
-        for markers in filter(None, (self.traits.markers, THINK)):
+        for markers in self.known_markers:
             if markers.is_unclosed(marked):
                 marked += markers.closing
         joined = start | rest | {"content": start["content"] + rest["content"]}
@@ -81,38 +86,42 @@ class Adapter:
         """One message, quoted, with its reasoning where the template looks for it."""
         if message["role"] != "assistant":
             return self.quoted(message)
-        thoughts = _thoughts(message)
+        content, thought = self._content_and_thought(message)
         others = {key: value for key, value in message.items() if key not in (*REASONING, "content", "begun")}
-        own, content = self.traits.markers, self.unended(message["content"])
-        if found := self.block_in(content):
-            markers, block = found
-            if thoughts or (own and own.opener != markers.opener):
-                thoughts, found, content = (
-                    {each.strip() for each in (*thoughts, block.thought)} - {""},
-                    None,
-                    block.answer,
-                )
-        if found:  # the tags are meant, even for a tokenizer that calls them special
-            content = block.opening + self.quoted(block.thought) + block.closing + self.quoted(block.answer)
-        elif not THINK.is_unclosed(content):
-            content = self.quoted(content)
-        else:
-            content = THINK.opener.join(self.quoted(content.split(THINK.opener, 1)))
         fitted = self.quoted(others) | {"content": content}
-        if len(thoughts) > 1:
-            raise Malformed("a message holds two different texts as its reasoning. Keep one.")
-        if thoughts and own:
-            fitted["reasoning_content"] = self.quoted(thoughts.pop())
-        elif thoughts and message.get("weight") != 0:
+        if thought and self.traits.thinks:
+            fitted["reasoning_content"] = thought
+        elif thought and message.get("weight") != 0:
             raise Malformed(
                 "the template would lose a reply's reasoning. Put it at the start of the content, between <think> and "
                 "</think>, or use a template that writes reasoning."
             )
-        elif thoughts:
+        elif thought:
             notes.append("with reasoning in a turn that is not trained, which the template leaves out")
         if "begun" in message:
             fitted["begun"] = self._message(message["begun"], notes)
         return fitted
+
+    def _content_and_thought(self, message: Message) -> tuple[str, str]:
+        """A reply's quoted content, and the reasoning that is not in it.
+
+        Reasoning stays in the content if the template spells it the same way, or has no place for it. Its tags are then
+        meant as tags, even for a tokenizer that calls them special.
+        """
+        content, thoughts = self.unended(message["content"]), _thoughts(message)
+        if found := self.block_in(content):
+            markers, block = found
+            is_native = self.traits.markers and self.traits.markers.opener == markers.opener
+            if not thoughts and (is_native or not self.traits.thinks):
+                return block.opening + self.quoted(block.thought) + block.closing + self.quoted(block.answer), ""
+            content, thoughts = block.answer, {each.strip() for each in (*thoughts, block.thought)} - {""}
+        if len(thoughts) > 1:
+            raise Malformed("a message holds two different texts as its reasoning. Keep one.")
+        thought = self.quoted("".join(thoughts))
+        for markers in self.known_markers:
+            if markers.is_unclosed(content):  # left visible, so that it is never trained
+                return markers.opener.join(self.quoted(content.split(markers.opener, 1))), thought
+        return self.quoted(content), thought
 
     def _with_tools_fitted(
         self, messages: list[Message], tools: list[Any], notes: list[str]

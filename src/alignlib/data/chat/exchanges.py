@@ -6,7 +6,7 @@ from typing import NamedTuple
 from alignlib.core.batch import Message
 from alignlib.data.chat import probes
 from alignlib.data.chat.adapter import CONTINUED, Adapter
-from alignlib.data.chat.reasoning import THINK, Block
+from alignlib.data.chat.reasoning import Block
 from alignlib.data.chat.renderer import Chat
 from alignlib.data.files import Malformed
 from alignlib.data.messages import Unusable
@@ -39,7 +39,7 @@ class Exchanges:
     def last(self, chat: Chat) -> Exchange:
         """The exchange that ends with the chat's last message, which is the assistant's."""
         message = chat.messages[-1]
-        if any(markers.is_unclosed(message["content"]) for markers in (self.markers, THINK) if markers):
+        if any(markers.is_unclosed(message["content"]) for markers in self.adapter.known_markers):
             raise Unusable(UNCLOSED)
         if "begun" in message:
             prompt, whole = self._begun_prompt(chat), self._whole(chat, bool(self.thought_of(message["begun"])))
@@ -101,14 +101,14 @@ class Exchanges:
         """Whether a rendered reply has all of its reasoning, in one block that closes."""
         markers = self.markers
         if not markers:
-            return True
+            return block.thought in reply or not self.adapter.traits.thinks
         if markers.is_open(prompt) and (markers.starts(reply) or markers.closer not in reply):
             return False
         if markers.is_closed(prompt) and (block.thought or markers.starts(reply)):
             return False
         if block.closing and markers.closer in block.answer and block.answer.strip() not in reply:
             return False
-        if block.closing and not (markers.is_open(prompt) or markers.is_closed(prompt) or markers.opener in reply):
+        if block.thought and not (markers.is_open(prompt) or (markers.opener in reply and markers.closer in reply)):
             return False
         return block.thought in reply
 
@@ -116,7 +116,9 @@ class Exchanges:
         """The text that takes the model from the end of a prompt, through any reasoning, to the start of its answer."""
         markers = self.markers
         if not markers:
-            return ""
+            if block.thought and not block.closing:
+                raise Malformed("the template would lose this reply's reasoning. Remove it, or use another template.")
+            return block.opening + block.thought + block.closing
         if markers.opener in block.thought or (block.closing and markers.closer in block.answer):
             raise Unusable("with reasoning tags in the middle of a reply, where the template would lose text")
         closed = block.thought + (block.closing or markers.closing)

@@ -67,13 +67,22 @@ class Markers:
 THINK = Markers("<think>\n", "\n</think>\n\n")  # how data usually spells reasoning, whichever model it is for
 
 
-def find_markers(render: Renderer) -> Markers | None:
-    """The markers of a template that writes reasoning, prompts for it or removes it. Other templates have none."""
+def render_thought(render: Renderer) -> str | None:
+    """A rendering that has a probe's reasoning in it, or None if the template writes none."""
     for reply, tools in ((ANSWERED, []), (CALLED, TOOLS)):  # some templates write reasoning only before a call
         text = render.attempt(Chat([ASKED, reply | {"reasoning_content": THOUGHT}], tools, THINKING))
-        before, found, after = text.partition(THOUGHT)
+        if THOUGHT in text:
+            return text
+    return None
+
+
+def find_markers(render: Renderer) -> Markers | None:
+    """The markers of a template that writes reasoning, prompts for it or removes it, if it has tags for that alone."""
+    if text := render_thought(render):
+        before, _, after = text.partition(THOUGHT)
         opening, closing = _LAST_TAG.search(before), _FIRST_TAG.match(after)
-        if found and opening and closing:
+        before_answer = render.attempt(Chat([ASKED, ANSWERED])).partition(ANSWER)[0]
+        if opening and closing and not before_answer.rstrip().endswith(opening[0].strip()):
             return Markers(opening[0], closing[0])
     for mode in (THINKING, dict.fromkeys(THINKING, False)):
         if tag := _REASONING_TAG.search(render.attempt(Chat([ASKED], kwargs=mode), generating=True)):

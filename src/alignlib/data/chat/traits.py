@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from alignlib.data.chat import probes
 from alignlib.data.chat.probes import ANSWER, ANSWERED, ASKED, CALLED, RETURNED, THINKING, TOOLS
-from alignlib.data.chat.reasoning import find_markers
+from alignlib.data.chat.reasoning import find_markers, render_thought
 from alignlib.data.chat.renderer import Chat, Renderer
 from alignlib.data.files import Malformed
 from alignlib.data.messages import said
@@ -18,7 +18,8 @@ class Traits:
         prompt: The text before a reply to a probe's question.
         lead: The space that the template puts between the prompt and a reply, if it has one.
         opens_alike: Whether a past reply opens as the prompt for a new one does.
-        markers: What encloses reasoning, or None if the template knows nothing of reasoning.
+        thinks: Whether the template has a place for reasoning.
+        markers: The tags around reasoning, if it has some. gpt-oss has a channel instead.
     """
 
     def __init__(self, render: Renderer) -> None:
@@ -40,6 +41,7 @@ class Traits:
         thoughtful = Chat([ASKED, ANSWERED | {"reasoning_content": probes.THOUGHT}], kwargs=THINKING)
         self._adopt_if_needed("reasoning_as_part", thoughtful, probes.THOUGHT)
         self.markers = find_markers(self.render)
+        self.thinks = bool(self.markers or render_thought(self.render))
 
     def thinks_unasked(self, chat: Chat) -> bool:
         """Whether a chat's variables already select the mode that thinks. A template with one mode always does."""
