@@ -8,6 +8,7 @@ from support import tiny
 
 from alignlib import UserError
 from alignlib.data import cache
+from alignlib.data.loading import train_readers
 
 ROWS = [{"prompt": "ab", "completion": "c"}, {"prompt": "a long one", "completion": "d"}]
 
@@ -98,3 +99,29 @@ def test_jobs_that_start_together_tokenise_once(read, tmp_path, monkeypatch):
     for each in jobs:
         each.join(60)
     assert ([each.exitcode for each in jobs], writes.value) == ([0, 0, 0], 1)
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])  # the first release wrote none
+def test_zeros_anywhere_in_a_table_have_it_rebuilt(has_checksum, read, tmp_path):
+    inputs = read(ROWS * 3, "sft", f"data.cache_dir={tmp_path / 'cache'}")
+    (folder,) = tmp_path.glob("cache/*/*/")
+    intact = {file: file.read_bytes() for file in folder.iterdir()}
+    for file, content in intact.items():
+        for start, end in ((0, len(content)), (20, 24), (len(content) - 16, len(content))):
+            if not has_checksum:
+                (folder / "table.json").write_text((folder / "table.json").read_text().replace("checksum", "other"))
+            file.write_bytes(content[:start] + bytes(end - start) + content[end:])
+            cache.load_table(train_readers(inputs.config.data, "replies")[0], inputs.builder)
+            assert {each: each.read_bytes() for each in folder.iterdir()} == intact
+
+
+def test_damage_that_opening_a_large_table_misses_stops_one_run_and_is_rebuilt_by_the_next(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "BLOCK", 8)
+    monkeypatch.setattr(cache, "CHECKED_BLOCKS", 2)
+    arguments = ["sft", f"data.cache_dir={tmp_path / 'cache'}"]
+    expected = tokens(read(ROWS, *arguments))
+    (file,) = tmp_path.glob("cache/*/*/examples.jsonl")
+    file.write_bytes(file.read_bytes().replace(b"a long", bytes(6)))
+    with pytest.raises(UserError, match=r"is damaged\. Run the command again"):
+        tokens(read(ROWS, *arguments))
+    assert tokens(read(ROWS, *arguments)) == expected

@@ -1,18 +1,29 @@
 """Reading each file format, and refusing a bad file."""
 
+import bz2
 import gzip
 import json
+import lzma
 
 import datasets
+import pyarrow
 import pytest
 from support import tiny
 from support.data_rows import everything
+from support.raw_rows import raw_rows
 
 from alignlib import UserError
 from alignlib.data import files
+from alignlib.data.formats import json_text
 
 TEXTS = ["2024-01-01", "007", "NA", ' a "quoted"; text, café ']
 JSONL = "".join(json.dumps({"prompt": text}, ensure_ascii=False) + "\n" for text in TEXTS)
+COMPRESSORS = {
+    ".gz": gzip.compress,
+    ".bz2": bz2.compress,
+    ".XZ": lzma.compress,
+    ".zst": lambda content: pyarrow.compress(content, "zstd", asbytes=True),
+}
 QUOTED = '" a ""quoted""; text, café "'
 CSV = f"id,prompt\n1,2024-01-01\n2,007\n3,NA\n4,{QUOTED}\n"
 
@@ -32,11 +43,23 @@ CSV = f"id,prompt\n1,2024-01-01\n2,007\n3,NA\n4,{QUOTED}\n"
         ("a.txt", "\n\n".join(TEXTS)),
     ],
 )
-@pytest.mark.parametrize("zipped", [False, True])
-def test_every_format_gives_the_text_as_written(name, content, zipped, read, tmp_path):
-    path = tmp_path / (f"{name}.gz" if zipped else name)
-    path.write_bytes(gzip.compress(content.encode()) if zipped else content.encode())
-    assert everything(read(path, "ppo")) == TEXTS
+def test_every_format_gives_the_text_as_written_under_every_compression(name, content, read, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    assert everything(read(tmp_path / name, "ppo")) == TEXTS
+    for suffix, compress in COMPRESSORS.items():
+        (tmp_path / f"{name}{suffix}").write_bytes(compress(content.encode()))
+        assert raw_rows(tmp_path / f"{name}{suffix}") == raw_rows(tmp_path / name)
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_compressed_parts_may_be_joined_and_a_cut_file_is_refused(suffix, tmp_path):
+    path, packed = tmp_path / f"a.jsonl{suffix}", COMPRESSORS[suffix](JSONL.encode())
+    path.write_bytes(packed * 2)
+    assert [row["prompt"] for row in raw_rows(path)] == TEXTS * 2
+    for damaged in (packed[:-9], JSONL.encode()):
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match=f"a.jsonl{suffix} cannot be read"):
+            raw_rows(path)
 
 
 def test_parquet_gives_the_text_as_written(read, tmp_path):
@@ -66,10 +89,12 @@ def test_parquet_gives_the_text_as_written(read, tmp_path):
         ("a.csv", b"opening\na\n", "data.columns.prompt"),
         ("a.csv", "prompt\ncafé\n".encode("cp1252"), "not UTF-8"),
         ("a.txt", "a\n".encode("utf-16"), "not UTF-8"),
-        pytest.param("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read", id="cut-gzip"),
+        ("a.txt", b"Spring\nid\tPrompt\n1\ta\n", "line 2: .* Rename the file to .tsv"),
+        ("a.txt", b'{"prompt": "a"}\n', "line 1: .* Rename the file to .jsonl"),
         ("a.parquet", b"no", "cannot be read as Parquet"),
-        ("a.xlsx", b"", "no known kind"),
-        ("a.jsonl", b"", "it has no rows"),
+        ("a.xls", b"", "no known kind"),
+        ("a.xlsx", b"", "cannot be read as an Excel workbook"),
+        ("a.jsonl", b"", "data.path: .*a.jsonl has no usable row: it has no rows"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(name, content, message, read, tmp_path):
@@ -93,7 +118,7 @@ def test_a_row_past_the_limit_is_refused_even_where_rows_may_be_skipped(name, si
 
 
 def test_a_json_array_is_read_across_its_buffers(monkeypatch, read, tmp_path):
-    monkeypatch.setattr(files, "LARGEST_ROW", 60)
+    monkeypatch.setattr(json_text, "LARGEST_ROW", 60)
     rows = [{"prompt": "],[" * (at % 7 + 1)} for at in range(200)]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
     assert everything(read(tmp_path / "a.json", "ppo")) == [row["prompt"] for row in rows]

@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 from alignlib.config import paths
 from alignlib.config.config import Components, Config
 from alignlib.config.contradictions import contradictions
+from alignlib.config.demo_defaults import demo_defaults
 from alignlib.config.no_effect import keys_without_effect
 from alignlib.config.sections import ALWAYS, COMPONENTS, ROLES, SCALARS, SETTINGS, Schema, schema_for
 from alignlib.config.unknown_keys import known_part
@@ -56,7 +57,7 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
     _add_contradictions(config, Components(**components), problems)
     if not (getattr(components.get("loss"), "uses_reference", True) or "reference" in config.metric_sections):
         config = config.without(["reference"])  # a value has turned it off, such as loss.beta=0
-    return dataclasses.replace(config, warnings=list(keys_without_effect(config)))
+    return dataclasses.replace(config, warnings=[*keys_without_effect(config), *demo_defaults(config, given)])
 
 
 def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:

@@ -68,7 +68,7 @@ class Config:
     reward_model: FrozenModelSettings | None = None
     teacher: FrozenModelSettings | None = None
     pretrain: PretrainSettings | None = None
-    warnings: list[Problem] = field(default_factory=list)  # of keys that have no effect
+    warnings: list[Problem] = field(default_factory=list)  # of keys that have no effect, and of the demo's defaults
 
     def build_components(self) -> Components:
         """New components, in the state in which a run starts."""

@@ -9,8 +9,10 @@ import mmap
 import multiprocessing
 import os
 import shutil
+import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,8 @@ FORMAT_VERSION = 1
 BUILDER_VERSION = 3  # raise it whenever the same rows and settings would give different tokens
 CHUNK = 1000  # the rows that are tokenised in one task
 MOST_WORKERS = 16
+# Opening a table checks this many evenly spread blocks of its examples, which is all of them up to 32 MiB.
+CHECKED_BLOCKS, BLOCK = 256, 2**17
 # An entry of index.bin: the size of the example's line, its longest row in tokens, and `Example.key`.
 INDEX = numpy.dtype([("bytes", "<u4"), ("length", "<u4"), ("key", "<u8")])
 
@@ -52,25 +56,39 @@ class Table:
 
     def __init__(self, folder: Path, columns: Columns, as_written: bool) -> None:
         """`columns` and `as_written` are those that the rows were read with. Records need them for their references."""
-        self._columns, self._as_written = columns, as_written
+        self._folder, self._columns, self._as_written = folder, columns, as_written
         facts = json.loads((folder / "table.json").read_bytes())
         check_version(folder, facts["format_version"], FORMAT_VERSION)
         self.stats, self.fingerprint = DataStats.from_dict(facts["account"]), facts["fingerprint"]
         self.entries = numpy.fromfile(folder / "index.bin", INDEX)
         self._ends = self.entries["bytes"].cumsum(dtype=numpy.int64)
-        with (folder / "examples.jsonl").open("rb") as file:
-            self._lines = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._lines = _mapped(folder / "examples.jsonl")
         if (len(self), len(self._lines)) != (self.stats.examples, self._ends[-1]):
             raise ValueError("its files disagree")
+        if "checksum" in facts:
+            is_intact = facts["checksum"] == _checksum(self.entries, self._lines)
+        else:  # the first release stored none
+            blocks = _checked_blocks(self._lines)
+            is_intact = self.entries["length"].all() and all(each.isascii() and b"\0" not in each for each in blocks)
+        if not is_intact:
+            raise ValueError("its files are damaged")
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __getitem__(self, at: int) -> Example:
         end, entry = int(self._ends[at]), self.entries[at]
-        origin, (rows, values, prompt, columns, messages, tools) = json.loads(
-            self._lines[end - int(entry["bytes"]) : end]
-        )
+        try:
+            origin, (rows, values, prompt, columns, messages, tools) = json.loads(
+                self._lines[end - int(entry["bytes"]) : end]
+            )
+        except (ValueError, TypeError) as error:  # between the blocks that were checked
+            with suppress(OSError):
+                (self._folder / "table.json").unlink()
+            raise UserError(
+                f"The token cache {self._folder} is damaged. Run the command again, which rebuilds it and goes on "
+                "from the last checkpoint."
+            ) from error
         references = References(columns, self._columns, self._as_written)
         record = Record(prompt, columns, origin, messages, tools, references)
         return Example(
@@ -78,6 +96,26 @@ class Table:
             int(entry["key"]),
             values,
         )
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _checked_blocks(lines: mmap.mmap) -> Iterator[bytes]:
+    """Evenly spread blocks of a table's lines, from the very first to the very last."""
+    last = max(len(lines) - BLOCK, 0)
+    starts = numpy.linspace(0, last, min(CHECKED_BLOCKS, last // BLOCK + 2), dtype=numpy.int64)
+    return (lines[start : start + BLOCK] for start in starts)
+
+
+def _checksum(entries: numpy.ndarray, lines: mmap.mmap) -> int:
+    """A checksum of a table's whole index, and of the checked blocks of its lines."""
+    checksum = zlib.crc32(entries.data)
+    for block in _checked_blocks(lines):
+        checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def content_of(example: Example) -> str:
@@ -119,8 +157,8 @@ def load_table(reader: Reader, builder: ExampleBuilder) -> Table:
 def _open(folder: Path, builder: ExampleBuilder) -> Table | None:
     try:
         return Table(folder, builder.columns, builder.settings.reads_as_written)
-    except (OSError, ValueError, LookupError, TypeError):  # a missing table and a damaged one are both rebuilt
-        return None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None  # a missing table and a damaged one are both rebuilt
 
 
 def _name(reader: Reader, builder: ExampleBuilder) -> str:
@@ -160,8 +198,10 @@ def _write(folder: Path, reader: Reader, builder: ExampleBuilder) -> None:
             if stats.read % (100 * CHUNK) == 0:
                 logger.info(f"Tokenised {stats.read:,} rows of {reader.name}")
     if not stats.examples:
-        raise UserError(f"{reader.key} has no usable row: {stats.why_unused()}.")
+        raise stats.refusal(reader.key, reader.name)
     facts = {"format_version": FORMAT_VERSION, "fingerprint": digest.hexdigest(), "account": stats.to_dict()}
+    with _mapped(folder / "examples.jsonl") as written:
+        facts["checksum"] = _checksum(numpy.fromfile(folder / "index.bin", INDEX), written)
     (folder / "table.json").write_text(json.dumps(facts, indent=1))
 
 

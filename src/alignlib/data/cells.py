@@ -7,6 +7,7 @@ pandas writes Python's notation. `datasets` writes numpy's, which has no commas 
 import ast
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 DEEPEST = 100  # levels of nesting
@@ -25,7 +26,7 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _WRAPPER_END = re.compile(r"(?:,\s*+(?:dtype=[\w'<>|]++|shape=\([\d, ]*+\)))*+\s*+\)")
-_OPENS_AN_OBJECT = re.compile(r"""\s*+(?:\[\s*+)?+\{\s*+(?:"[^"\n]*+"|'[^'\n]*+')\s*+:""")
+_OPENS_AN_OBJECT = re.compile(r"""\s*+(?:\[\s*+'?+)?+\{\s*+(?:"[^"\n]*+"|'[^'\n]*+')\s*+:""")
 _WORDS = {"None": None, "True": True, "False": False, "nan": None}
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 _CONSTANTS = {"NaN": None, "Infinity": float("inf"), "-Infinity": float("-inf")}
@@ -62,11 +63,11 @@ def parse_nested(text: str) -> Any:
         raise ValueError(f"it is neither JSON nor a Python literal, {where}") from error
 
 
-def without_nulls(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     """Removes the nulls in nested objects. Arrow gives each object the keys of all the others, filled with null."""
     if isinstance(value, dict):
-        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 class _Unexpected(Exception):
@@ -84,7 +85,10 @@ class _Literal:
         value = self._value(depth=0)
         if self.text[self.at :].strip():
             raise _Unexpected
-        return without_nulls(value) if self.from_arrow else value
+        if isinstance(value, list) and value and all(isinstance(each, str) and looks_nested(each) for each in value):
+            with suppress(ValueError, RecursionError):  # `datasets` holds objects of mixed types as JSON texts
+                return list(map(JSON.decode, value))
+        return _without_nulls(value) if self.from_arrow else value
 
     def _skips(self, mark: str) -> bool:
         """Moves past `mark` if it comes next, and says whether it did."""

@@ -23,6 +23,7 @@ class Corpus:
         columns = Columns(text=settings.column)
         source = Source(settings.path, settings.subset, settings.split, columns=columns, limit=settings.limit)
         reader = Reader(source, "pretrain.path", as_document=True)
+        reader.report()
         table = load_table(reader, replace(builder, kind="text", limits=Limits(length), columns=columns, stage=None))
         table.stats.report(f"Pretraining text, {reader.name}")
         self.rows = StoredRows([table], [numpy.arange(len(table))], None, seed, builder.settings.shuffle)

@@ -92,6 +92,8 @@ def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all
     `all_by_default` is for jobs that only evaluate: unless the settings name held-out rows, every row counts as one.
     """
     settings = builder.settings
+    for reader in readers:
+        reader.report()
     held_tables, held_out = _read_held_out(readers, builder)
     builders = [replace(builder, columns=reader.columns) for reader in readers]
     weights = [reader.source.weight for reader in readers if reader.source.weight]
@@ -130,12 +132,14 @@ def _read_held_out(train: Sequence[Reader], builder: ExampleBuilder) -> tuple[li
     """The named tables of `data.eval_path` or `data.eval_split`, and their examples up to `data.eval_limit`."""
     settings = builder.settings
     key = "data.eval_path" if settings.eval_path else "data.eval_split"
-    readers = [Reader(source, key, builder.kind == "text") for source in settings.held_out_sources]
+    readers = [Reader(source, key, builder.kind == "text", for_training=False) for source in settings.held_out_sources]
     for reader, other in zip(readers, train, strict=False):
-        if not settings.eval_path and reader.files and reader.files == other.files:
+        if not settings.eval_path and reader.reads_as(other):
             raise UserError(
                 f"data.eval_split: {other.name} has no other split. Use data.eval_path or data.eval_fraction."
             )
+    for reader in readers:
+        reader.report()
     tables = [(each.name, load_table(each, replace(builder, columns=each.columns, stage=None))) for each in readers]
     # The sources take turns, so that `data.eval_limit` leaves rows of each.
     places = sorted((at, number) for number, (_, table) in enumerate(tables) for at in range(len(table)))

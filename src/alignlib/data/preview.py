@@ -1,8 +1,9 @@
-"""The text that `alignlib inspect` prints about a run's data."""
+"""What `alignlib inspect` prints about a run's data, as text or as JSON."""
 
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy
 
@@ -10,6 +11,7 @@ from alignlib.core.batch import Row
 from alignlib.data.examples import Example
 from alignlib.data.loading import Data
 from alignlib.data.settings import Kind
+from alignlib.data.streamed import StreamedRows
 from alignlib.data.template import Template
 
 BINS, BAR = 10, 40  # the histogram's number of bars, and the characters in its longest
@@ -17,19 +19,50 @@ OPEN, CLOSE = "[[", "]]"  # around trained tokens
 WITHOUT_TARGETS = {"prompts": "Responses will be sampled.", "whole pairs": "The score is read at the last token."}
 
 
-def preview(data: Data, template: Template, kind: Kind, count: int) -> Iterator[str]:
-    """Yields the lines of a histogram of lengths, then the first `count` examples as the model will see them."""
+def preview(data: Data, template: Template, kind: Kind, count: int | None) -> Iterator[str]:
+    """Yields the lines of a histogram of lengths, then `count` examples, or all, as the model will see them."""
     yield from histogram(data.train.lengths())
     has_targets = kind not in WITHOUT_TARGETS
     legend = f"Trained tokens are marked {OPEN}like this{CLOSE}." if has_targets else WITHOUT_TARGETS[kind]
     yield f"\nTemplate: {template.name}. {legend}"
-    if count <= 0:
-        return
-    for example in data.train.take(1, count):
-        for name, row in zip(_names(example, kind), example.rows, strict=False):
+    for split, example in _examples(data, count):
+        for side, row in zip(_sides(example, kind), example.rows, strict=False):
+            name = (f", {side}" if side else "") + (", held out" if split == "held_out" else "")
             trained = f", {len(row.trained)} trained" if has_targets else ""
             yield f"\n--- {row.record.origin}{name}: {len(row)} tokens{trained}"
             yield _text(row, template, marked=has_targets)
+
+
+def as_objects(data: Data, template: Template, kind: Kind, count: int | None) -> Iterator[dict[str, Any]]:
+    """Yields an object for each row of `count` examples, or of all. docs/workflow.md lists the fields."""
+    for number, (split, example) in enumerate(_examples(data, count)):
+        for side, row in zip(_sides(example, kind), example.rows, strict=False):
+            ids, mask = row.prompt + row.response, [0] * len(row)
+            for place in () if kind in WITHOUT_TARGETS else row.trained:
+                mask[len(row.prompt) + place] = 1
+            yield {
+                "origin": row.record.origin,
+                "split": split,
+                "example": number,
+                "side": side,
+                "ids": ids,
+                "mask": mask,
+                "prompt_length": len(row.prompt),
+                "text": _text(row, template, marked=False),
+            }
+
+
+def _examples(data: Data, count: int | None) -> Iterator[tuple[str, Example]]:
+    """The first `count` examples of training, or else all in their sources' order, each after its split."""
+    if count is not None:
+        training = iter(data.train.take(1, count) if count > 0 else [])
+    elif isinstance(data.train, StreamedRows):
+        training = itertools.chain.from_iterable(cursor.one_pass() for cursor in data.train.cursors)
+    else:
+        training = data.train.examples()
+    yield from (("train", example) for example in training)
+    if count is None:
+        yield from (("held_out", example) for example in data.held_out)
 
 
 def histogram(lengths: numpy.ndarray) -> Iterator[str]:
@@ -43,11 +76,11 @@ def histogram(lengths: numpy.ndarray) -> Iterator[str]:
         yield f"{number * width + 1:>7,} to {(number + 1) * width:<7,}{rows:>10,}  {bar}".rstrip()
 
 
-def _names(example: Example, kind: Kind) -> list[str]:
-    """The label that follows the origin of each row that is shown. KTO's mismatched row has none, and is left out."""
+def _sides(example: Example, kind: Kind) -> list[str | None]:
+    """The side of each row that is shown, if it has one. KTO's mismatched row is left out."""
     if kind == "labelled replies":
-        return [", good" if example.values["label"] else ", bad"]
-    return [", chosen", ", rejected"] if len(example.rows) == 2 else [""]
+        return ["good" if example.values["label"] else "bad"]
+    return ["chosen", "rejected"] if len(example.rows) == 2 else [None]
 
 
 def _text(row: Row, template: Template, marked: bool) -> str:

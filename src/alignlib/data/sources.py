@@ -4,29 +4,32 @@ import hashlib
 import itertools
 import logging
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from alignlib.core.errors import Problem, UserError, first_line, suggest
-from alignlib.data.files import LARGEST_ROW, READERS, TOO_LARGE, Rows, read_text_file, suffix_of
-from alignlib.data.schemas import header_names
+from alignlib.data.files import COMPRESSIONS, Reading, Rows, folded, numbered, suffix_of
+from alignlib.data.folders import Choice, choose_files, choose_table, partition_of, twins
+from alignlib.data.formats.arrow import tidied
+from alignlib.data.formats.by_suffix import READERS, blamed, parts_of, read_file
+from alignlib.data.schemas import USUAL_NAMES, header_names
 from alignlib.data.settings import DEMO, Columns, Source
+from alignlib.data.splits import TRAIN
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = (*READERS, ".parquet")
-SPLIT_NAMES = {"train", "test", "valid", "validation", "dev", "eval"}
+MOST_NAMED = 20  # the files that one line of the account names
 
 
 def check_exists(path: str, key: str) -> None:
     """Refuses a `path`, given under `key`, that is neither on disk nor shaped like a hub name."""
     local = Path(path)
-    hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and suffix_of(local) not in SUFFIXES
+    hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path) and suffix_of(local) not in READERS
     if path != DEMO and not local.exists() and not hub_name:
-        neighbours = [str(other) for other in local.parent.glob("*") if suffix_of(other) in SUFFIXES]
+        neighbours = [str(other) for other in local.parent.glob("*") if suffix_of(other) in READERS]
         hint = suggest(path, neighbours[:20]) if neighbours else ""
         raise Problem(key, f"{key}: there is no file or folder {path}. {hint}")
 
@@ -39,6 +42,7 @@ class Reader:
     key: str  # the setting that named it, for error messages
     as_document: bool = False  # read a `.txt` file as one document, not as a row per line
     streaming: bool = False
+    for_training: bool = True  # then a file that looks like test data is read only if it is asked for
 
     @property
     def columns(self) -> Columns:
@@ -48,19 +52,14 @@ class Reader:
     @cached_property
     def files(self) -> list[Path]:
         """The local files of the chosen subset and split, in reading order. A hub data set has none."""
-        path = Path(__file__).with_name("demo") if self.source.path == DEMO else Path(self.source.path)
-        if path.is_file() and suffix_of(path) not in SUFFIXES:
-            raise UserError(f"{self.key}: {path} is of no known kind. Save it as one of {', '.join(SUFFIXES)}.")
-        is_saved_dataset = (path / "dataset_info.json").exists() and any(path.glob("*.arrow"))
-        if is_saved_dataset or (path / "dataset_dict.json").exists():
-            raise UserError(f"{self.key}: {path} was written by save_to_disk. Write it with to_parquet instead.")
-        if self.source.subset and (path / self.source.subset).is_dir():
-            path /= self.source.subset
-        elif path.exists() and (self.source.subset or (path.is_file() and self.source.split not in (None, "train"))):
-            logger.warning(f"{path} has no part that data.subset or data.split could name, and is read whole.")
-        if path.is_dir():
-            return _files_of_split(path, self.source.split, self.key)
-        return [path] if path.exists() else []
+        if self._folder:
+            return [self._path / name for name in self._folder.read]
+        if self._path.is_file() and suffix_of(self._path) not in READERS:
+            raise UserError(
+                f"{self.key}: {self._path} is of no known kind. Save it as one of {', '.join(READERS)}, which may be "
+                f"compressed as {', '.join(COMPRESSIONS)}."
+            )
+        return [self._path] if self._path.exists() else []
 
     @property
     def name(self) -> str:
@@ -70,30 +69,107 @@ class Reader:
 
     def rows(self) -> Rows:
         """The `(origin, raw row)` pairs from the start of the source, up to its limit."""
-        rows: Rows
-        if self.files:
-            rows = itertools.chain.from_iterable(map(self._read, self.files))
-        else:
-            rows = _numbered(self.name, self._hub)
+        rows = itertools.chain.from_iterable(map(self._read, self.files)) if self.files else self._hub_rows()
         return itertools.islice(rows, self.source.limit)
 
     def content(self) -> list[str]:
         """Strings that identify the source in the token cache. They change whenever its rows or their origins do."""
         if not self.files:
             return [self.name, self._hub._fingerprint]
-        return [f"{file}:{self._sha256(file)}" for file in self.files]
+        return [f"{file}:{self._sha256(file)}{self._selection(file)}" for file in self.files]
 
-    def _sha256(self, path: Path) -> str:
-        try:
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
-            raise UserError(f"{path} cannot be read: {error}") from error
+    def reads_as(self, other: "Reader") -> bool:
+        """Whether both read the same local files, and the same tables in them."""
+        return bool(self.files) and (self.files, self._table) == (other.files, other._table)
+
+    def report(self) -> None:
+        """Logs which files of a folder, or which tables of a file, are read and which are passed over."""
+        if self._has_unmatched_setting():
+            logger.warning(f"{self._path} has no part that data.subset or data.split could name, and is read whole.")
+        if self.source.path == DEMO or not (choice := self._folder or self._file):
+            return
+        logger.info(f"Reading in {self._path}: {_listed(choice.read)}")
+        for reason, names in choice.passed_over.items():
+            logger.info(f"Passed over {reason}: {_listed(names)}")
+        for reason, names in choice.doubted.items():
+            logger.warning(f"Passed over in {self._path}, {reason}: {_listed(names)}")
+        if self._folder and (alike := twins(choice.read)):
+            logger.warning(f"These may repeat the rows of a file of the same name in {self._path}: {_listed(alike)}")
+
+    def _has_unmatched_setting(self) -> bool:
+        """Whether a local source has a subset or a split that chooses nothing."""
+        subset, split = self.source.subset, self.source.split
+        if not self.files:
+            return False
+        if subset and self._path == self._root and folded(self._table or "") != folded(subset):
+            return True
+        has_parts = self._folder or (self._file and (self._file.passed_over or self._file.doubted))
+        return split not in (None, TRAIN) and not has_parts
+
+    @property
+    def _root(self) -> Path:
+        return Path(__file__).with_name("demo") if self.source.path == DEMO else Path(self.source.path)
+
+    @cached_property
+    def _path(self) -> Path:
+        """The source's file or folder, or the subfolder of its subset."""
+        subfolder = self._root / (self.source.subset or "")
+        return subfolder if subfolder.is_dir() else self._root
+
+    @cached_property
+    def _folder(self) -> Choice | None:
+        """The choice among a folder's files, if the source is a folder."""
+        if not self._path.is_dir():
+            return None
+        return choose_files(self._path, self.source.split, self.key, self.for_training, self.as_document)
+
+    @cached_property
+    def _file(self) -> Choice | None:
+        """The choice among a file's sheets or keys, if the source is one file that has them."""
+        if not self._path.is_file() or not (tables := parts_of(self._path, self._reading)):
+            return None
+        return choose_table(self._path, tables, self.source.subset, self.source.split, self.for_training)
+
+    @property
+    def _table(self) -> str | None:
+        """The name of the sheet or key that `_file` has chosen."""
+        return self._file.read[0] if self._file else None
+
+    @cached_property
+    def _reading(self) -> Reading:
+        names = [folded(name) for name in vars(self.columns).values() if name and isinstance(name, str)]
+        named = frozenset(names) | {name.partition(".")[0] for name in names}  # a dot leads into a column
+        anchors = named | header_names(self.columns)
+        return Reading(anchors, anchors.union(*USUAL_NAMES.values()), named, self.as_document)
 
     def _read(self, file: Path) -> Rows:
-        if suffix_of(file) == ".parquet":
-            return _parquet_rows(file)
-        return read_text_file(file, header_names(self.columns), self.as_document)
+        table = self._table
+        if self._folder and (tables := parts_of(file, self._reading)):
+            (table,) = choose_table(file, tables, None, None, self.for_training).read
+        rows = read_file(file, replace(self._reading, part=table))
+        if partition := self._partition(file):
+            return ((origin, partition | row if isinstance(row, dict) else row) for origin, row in rows)
+        return rows
+
+    def _partition(self, file: Path) -> dict[str, str | None]:
+        """The columns that a file's `key=value` folders give, of those that have a role."""
+        columns = partition_of(file.relative_to(self._path))
+        return {name: value for name, value in columns.items() if folded(name) in self._reading.known}
+
+    def _selection(self, file: Path) -> str:
+        """What a file's rows depend on besides its path and its bytes, which is usually nothing."""
+        selection = self._table or self._partition(file)
+        return ascii(selection) if selection else ""
+
+    def _sha256(self, path: Path) -> str:
+        with blamed(str(path)), path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def _hub_rows(self) -> Rows:
+        name, rows = self.name, self._hub
+        with blamed(name):
+            for place, row in numbered(rows):
+                yield f"{name}, {place}", {column: tidied(value) for column, value in row.items()}
 
     @cached_property
     def _hub(self) -> Any:
@@ -116,56 +192,6 @@ class Reader:
         return splits[split]
 
 
-def _files_of_split(folder: Path, split: str | None, key: str) -> list[Path]:
-    """The data files in a folder. If words in their paths name splits, only the files of `split`."""
-    words = {
-        file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
-        for file in sorted(folder.rglob("*"))
-        if suffix_of(file) in SUFFIXES and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    }
-    if not words:
-        raise UserError(f"{key}: {folder} holds no file of a known kind ({', '.join(SUFFIXES)}).")
-    splits = SPLIT_NAMES & set().union(*words.values())
-    if (split is None and len(splits) <= 1) or (split == "train" and not splits):
-        return list(words)
-    wanted = set(re.split(r"[^a-z]+", (split or "").lower()))
-    if chosen := [file for file in words if split and wanted <= words[file]]:
-        if unnamed := [file.name for file in words if not words[file] & (SPLIT_NAMES | wanted)]:
-            logger.warning(f"{len(unnamed)} files of {folder} name no split, and are not read. First: {unnamed[0]}")
-        return chosen
-    raise UserError(
-        f"{key}: {folder} holds the splits {', '.join(sorted(splits)) or 'train'}. "
-        "Name one file, or choose with data.split and data.eval_split."
-    )
-
-
-def _parquet_rows(path: Path) -> Rows:
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(1024)
-        yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} cannot be read as Parquet: {first_line(error)}") from error
-
-
-def _numbered(name: str, rows: Iterable[Any]) -> Rows:
-    """Gives each row from Arrow its origin, and refuses one that is too large."""
-    for number, row in enumerate(rows, 1):
-        if _characters(row) > LARGEST_ROW:
-            raise UserError(f"{name}, row {number}: {TOO_LARGE}")
-        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
-
-
-def _without_nulls(value: Any) -> Any:
-    """Removes the nulls in nested objects. Arrow gives each object the keys of all the others, filled with null."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _characters(value: Any) -> int:
-    """The size of a value: the characters of its texts, plus one for each other scalar."""
-    if isinstance(value, dict | list):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
+    return ", ".join(names[:MOST_NAMED]) + more

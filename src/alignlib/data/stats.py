@@ -4,9 +4,15 @@ import logging
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from alignlib.core.errors import UserError
+
 logger = logging.getLogger(__name__)
 
 Tally = dict[str, list]  # for each reason: the number of rows, and the origin of the first
+
+
+class NoRoom(UserError):
+    """Rows do not fit the limits on their length. The run's plan adds the model that those come from."""
 
 
 @dataclass
@@ -44,6 +50,11 @@ class DataStats:
                 setattr(self, name, list(dict.fromkeys(mine + theirs)))
             else:
                 setattr(self, name, mine + theirs)
+
+    def refusal(self, key: str, name: str) -> UserError:
+        """The error for the source called `name`, which has no usable row. `key` is the setting that named it."""
+        kind = NoRoom if any("data.max_length" in reason for reason in self.dropped) else UserError
+        return kind(f"{key}: {name} has no usable row: {self.why_unused()}.")
 
     def why_unused(self) -> str:
         """Says where the rows went, for the error about a source that has no usable one."""

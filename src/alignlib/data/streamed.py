@@ -44,6 +44,11 @@ class Cursor:
         self.taken += 1
         return self.window[self.taken - 1]
 
+    def one_pass(self) -> Iterator[Example]:
+        """Every example of the source once, in its order. The position does not move."""
+        for chunk in chunks(self.reader.rows(), self.builder.settings.window):
+            yield from self.builder(chunk)[0]
+
     def state_dict(self) -> dict[str, Any]:
         place = {"passes": self.passes, "windows": self.windows, "taken": self.taken}
         return place | {"window": self._window_hash(), "account": self.stats.to_dict()}
@@ -69,7 +74,7 @@ class Cursor:
         while self.taken == len(self.window):
             if not self._read_window():
                 if not self.stats.examples:
-                    raise UserError(f"{self.reader.key} has no usable row: {self.stats.why_unused()}.")
+                    raise self.stats.refusal(self.reader.key, self.reader.name)
                 self._seek(self.passes + 1, 0)
 
     def _read_window(self) -> bool:

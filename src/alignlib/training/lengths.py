@@ -1,11 +1,15 @@
 """How long a run's rows may be, given the `context` that all its models can read."""
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from alignlib.config.config import Config
 from alignlib.core.errors import UserError
 from alignlib.data.limits import Limits
 from alignlib.data.settings import Kind, PretrainSettings
+from alignlib.data.stats import NoRoom
+from alignlib.models.source import ModelSource
 
 USUAL_LENGTH = 1024  # of a block of text, and of a row where the model sets no limit
 
@@ -19,7 +23,7 @@ def row_limits(config: Config, context: float, kind: Kind) -> Limits:
         keys = "data.max_prompt_length or data.max_length"
         if sampling:
             keys = f"sampling.max_new_tokens, {keys}"
-        raise UserError(f"Rows could reach {needed} tokens, but the models read at most {context}. Lower {keys}.")
+        raise NoRoom(f"Rows could reach {needed} tokens, but the models read at most {context}. Lower {keys}.")
     row: float
     if data.max_length:
         row = data.max_length
@@ -34,6 +38,21 @@ def row_limits(config: Config, context: float, kind: Kind) -> Limits:
     else:
         room = math.inf
     return Limits(row, min(data.max_prompt_length or math.inf, room))
+
+
+@contextmanager
+def naming_model(config: Config, context: float, models: Iterable[ModelSource]) -> Iterator[None]:
+    """Adds to an error about rows that do not fit which of the `models` sets the `context`, and what takes it up."""
+    try:
+        yield
+    except NoRoom as error:
+        if math.isinf(context):
+            raise
+        model = next(each for each in models if each.context == context)
+        limit = f"{model.path} ({model.key}.path) reads at most {model.context} tokens"
+        if config.sampling:
+            limit += f", and sampling.max_new_tokens keeps {config.sampling.max_new_tokens} for the response"
+        raise UserError(f"{error} The model {limit}.") from error
 
 
 def block_length(pretrain: PretrainSettings, config: Config, context: float) -> float:

@@ -1,5 +1,7 @@
 """The `KEY=VALUE` words of a command, in Hydra's grammar."""
 
+import re
+
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
@@ -14,10 +16,23 @@ def parse_override(word: str) -> Override:
         return OverridesParser.create().parse_overrides([word])[0]
     except HydraException as error:
         key, equals, value = word.partition("=")
-        if equals and not set(value) & set("'\",[]{}"):
+        is_setting = equals and re.fullmatch(r"[+~]*[\w.@/-]+", key) and not key.startswith(("/", "."))
+        if is_setting and not set(value) & set("'\",[]{}"):
             # A path with brackets or accents needs quotes in Hydra's grammar, but can mean only one thing.
             return parse_override(f"{key}='{value}'")
-        raise UserError(f"{word} is neither KEY=VALUE nor an experiment file ({first_line(error)}).") from error
+        hint = f" {_how_to_quote(key, value)}" if is_setting else ""
+        raise UserError(f"{word} is neither KEY=VALUE nor an experiment file ({first_line(error)}).{hint}") from error
+
+
+def _how_to_quote(key: str, value: str) -> str:
+    """Says how to write a value that holds signs of Hydra's grammar, with the quotes that the shell removes."""
+    if listed := re.fullmatch(r"\[([^][{}'\"]*)\]", value):
+        quoted = "[" + ",".join(f"'{each.strip()}'" for each in listed[1].split(",")) + "]"
+    elif value.startswith(("[", "{")) or set(value) & set("'\"$`"):
+        quoted = "...'a=b'..."
+    else:
+        quoted = f"'{value}'"
+    return f'Text with = or a comma in it needs quotes inside the shell\'s own, as in "{key}={quoted}".'
 
 
 def forced(override: Override) -> str:
