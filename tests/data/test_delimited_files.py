@@ -27,6 +27,7 @@ def replies(path):
         "prompt,completion\na,b\nprompt,completion\nc,d\n",
         "prompt,completion\na,b\n\ufeffcompletion,prompt\nd,c\n",
         "\ufeffSpring\nprompt,completion\na,b\n\ufeffSpring\nprompt,completion\nc,d\n",
+        "```csv\nprompt,completion\na,b\nc,d\n```\n",
         "prompt,completion\r\r\na,b\r\r\nc,d\r\r\n",
     ],
 )
@@ -38,6 +39,12 @@ def test_titles_and_repeated_headers_are_not_rows(text, tmp_path):
 def test_a_title_may_stand_above_a_header_with_one_known_name(title, tmp_path):
     path = written(tmp_path / "a.csv", f"{title}\nid,prompt\n1,a\n")
     assert list(reader(path).rows()) == [(f"{path}, line {title.count(chr(10)) + 3}", {"id": "1", "prompt": "a"})]
+
+
+@pytest.mark.parametrize("above", ["sep=,", "Trees", "Trees\n"])
+def test_a_single_column_may_have_a_title_that_is_also_a_row(above, tmp_path):
+    path = written(tmp_path / "a.csv", f"{above}\nprompt\nTrees\nGrass\nTrees\n")
+    assert [row["prompt"] for row in raw_rows(path)] == ["Trees", "Grass", "Trees"]
 
 
 @pytest.mark.parametrize(

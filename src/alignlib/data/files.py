@@ -105,10 +105,10 @@ def bounded_lines(file: IO[str]) -> Iterator[str]:
         yield line
 
 
-def numbered(rows: Iterable[Any]) -> Rows:
+def numbered(rows: Iterable[Any], first: int = 1, may_be_large: bool = True) -> Rows:
     """Gives each row its number, and refuses one that is too large."""
-    for number, row in enumerate(rows, 1):
-        if _characters(row) > LARGEST_ROW:
+    for number, row in enumerate(rows, first):
+        if may_be_large and _characters(row) > LARGEST_ROW:
             raise Malformed(f"row {number}: {TOO_LARGE}")
         yield f"row {number}", row
 

@@ -1,11 +1,14 @@
 """Finding the header of a CSV file or a sheet, and naming the cells of the rows below it."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from alignlib.data.files import Malformed, Reading, Rows, folded
 
 HEADER_WITHIN = 20  # lines; a title may stand above the header
+FENCE = "```"  # around a table that was copied from a chat or a README
 
 Cells = list[str]
 
@@ -44,7 +47,8 @@ def _rival(opening: Sequence[Cells], at: int, reading: Reading) -> int | None:
         return None
     for above, cells in enumerate(opening[:at]):
         if len(names) == 1:  # every title is as wide as this table, but a column's name is one word
-            could_be = len(" ".join(cells).split()) == 1 and (at - above > 1 or "".join(cells).islower())
+            word = " ".join(cells).strip()
+            could_be = bool(re.fullmatch(r"[\w.-]+", word)) and (at - above > 1 or word.islower())
         else:
             is_sentence = _is_spaced(cells) and not _is_spaced(opening[at])
             could_be = len(_names(cells)) >= len(names) and not is_sentence
@@ -59,25 +63,38 @@ def named_rows(header: Cells, records: Iterable[tuple[str, Cells]], titles: Sequ
     Where exports were joined end to end, the `titles` and the header come again, perhaps with other columns.
     """
     header = [name.strip() for name in header]
-    names, title_names = set(_names(header)), list(map(_names, titles))
-    # Folding only short cells keeps the test for another header cheap.
-    short = max(len(name) for each in (names, *title_names) for name in (*each, "")) + 8
-    landmarks = names.union(*title_names)
+    names, title_names = set(_names(header)), list(filter(None, map(_names, titles)))
+    closing = [FENCE] if any(title[0].startswith(FENCE) for title in title_names) else []
+    landmarks = names.union(closing, *title_names)
+    short = max(map(len, landmarks)) + 40  # a row with a longer cell is no header, which is quick to see
+    held: list[tuple[str, Any]] = []  # rows that are titles if a header follows them
     for place, cells in records:
         if not any(map(str.strip, cells)):
             continue
-        if not landmarks.isdisjoint([folded(cell) for cell in cells if len(cell) <= short]):
+        if max(map(len, cells)) <= short and not landmarks.isdisjoint(map(folded, cells)):
             if _repeats(own := _names(cells), names):
-                header = [name.lstrip("\ufeff").strip() for name in cells]
+                header, held = [name.lstrip("\ufeff").strip() for name in cells], []
                 continue
-            if own in title_names:
+            if own == closing:
                 continue
-        if len(cells) > len(header) and any(map(str.strip, cells[len(header) :])):
-            yield place, Malformed(f"{len(cells)} cells under {len(header)} column names. {fix}")
-        else:
-            row = dict(itertools.zip_longest(header, cells[: len(header)], fillvalue=""))
-            row.pop("", None)  # a column with no name, such as pandas' index
-            yield place, row
+            if own in title_names and len(held) < HEADER_WITHIN:
+                held.append((place, _row(header, cells, fix)))
+                continue
+        if held:
+            yield from held
+            held = []
+        yield place, _row(header, cells, fix)
+    yield from held
+
+
+def _row(header: Cells, cells: Cells, fix: str) -> dict[str, str] | Malformed:
+    if len(cells) != len(header):
+        if any(map(str.strip, cells[len(header) :])):
+            return Malformed(f"{len(cells)} cells under {len(header)} column names. {fix}")
+        cells = cells + [""] * (len(header) - len(cells))
+    row = dict(zip(header, cells, strict=False))
+    row.pop("", None)  # a column with no name, such as pandas' index
+    return row
 
 
 def check_distinct(header: Cells, place: str) -> None:
