@@ -35,6 +35,7 @@ nav:
       - start.md
       - configuration.md
       - data.md
+      - files.md
       - workflow.md
       - sweeps.md
       - reports.md

@@ -57,6 +57,7 @@ def test_a_formula_gives_its_stored_result_and_is_malformed_without_one(tmp_path
 def test_the_sheet_is_the_only_one_with_known_columns_or_the_one_that_is_named(caplog, tmp_path):
     caplog.set_level("INFO", "alignlib")
     first, second = [["prompt"], ["a"]], [["prompt"], ["b"]]
+    workbook(tmp_path / "costs.xlsx", May=[["hours"], [3]])
     path = workbook(tmp_path / "a.xlsx", Notes=[["By Jo"]], Rows=first)
     assert raw_rows(path) == raw_rows(tmp_path) == [{"prompt": "a"}]
     reader(path).report()

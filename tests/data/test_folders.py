@@ -25,7 +25,7 @@ def chosen(folder, **settings):
         ("train", "train_test_split/train.jsonl", "train_test_split/test.jsonl"),
         ("train", "train_test_split/train.jsonl", ""),
         ("train", "dev/train.jsonl", "dev/test.jsonl"),
-        ("train", "train/0.jsonl train/train.jsonl", "test/train.jsonl"),
+        ("train", "train/0.jsonl train/train.jsonl", "test/train.jsonl test/test.jsonl"),
         ("train", "train.jsonl", "train_test.jsonl trainval.jsonl training_log.jsonl"),
         ("train", "a.jsonl", "val.jsonl TestSet.csv myEvalData.json held-out.jsonl test2.jsonl devtest.txt"),
         ("train", "contest.jsonl latest.jsonl retrieval.jsonl tool_training.jsonl values.jsonl", ""),

@@ -9,8 +9,8 @@ from pathlib import Path, PurePath
 from urllib.parse import unquote
 
 from alignlib.core.errors import UserError
-from alignlib.data.files import suffix_of, uncompressed
-from alignlib.data.formats.by_suffix import READERS, blamed
+from alignlib.data.files import Reading, suffix_of, uncompressed
+from alignlib.data.formats.by_suffix import READERS, blamed, parts_of
 from alignlib.data.splits import TRAIN, Splits
 
 # Files of a known kind that describe data, and hold none.
@@ -34,6 +34,12 @@ class Choice:
         """Notes a name. `reason` completes "Passed over ...:"."""
         (self.doubted if doubted else self.passed_over).setdefault(reason, []).append(name)
 
+    def drop_beside_others(self, names: set[str], reason: str) -> None:
+        """Passes over `names` with a warning, unless they are all that would be read."""
+        if names and len(names) < len(self.read):
+            self.doubted[reason] = sorted(names)
+            self.read = [name for name in self.read if name not in names]
+
     def keep_split(self, splits: Splits, split: str | None, for_training: bool) -> None:
         """Passes over all that is not of `split`."""
         self.read = splits.chosen(split, for_training)
@@ -50,7 +56,7 @@ class Choice:
                 self.pass_over(name, f"as not named {split}", doubted=True)
 
 
-def choose_files(folder: Path, split: str | None, key: str, for_training: bool, as_document: bool) -> Choice:
+def choose_files(folder: Path, split: str | None, key: str, for_training: bool, reading: Reading) -> Choice:
     """The data files of a folder's split, in reading order. `key` is the setting that named the folder."""
     choice = Choice([])
     with blamed(str(folder)):
@@ -76,11 +82,12 @@ def choose_files(folder: Path, split: str | None, key: str, for_training: bool, 
             f"{', '.join(found[:5])}{' and more' if len(found) > 5 else ''}. "
             "Name one file, or choose with data.split and data.eval_split."
         )
+    books = [name for name in choice.read if suffix_of(Path(name)) == ".xlsx"]
+    unusable = {name for name in books if not any(parts_of(folder / name, reading).values())}
+    choice.drop_beside_others(unusable, "as having no known column")
     texts = {name for name in choice.read if suffix_of(Path(name)) == ".txt"}
-    if not as_document and len(texts) < len(choice.read):
-        for name in sorted(texts):
-            choice.pass_over(name, "as plain text beside other data", doubted=True)
-        choice.read = [name for name in choice.read if name not in texts]
+    if not reading.as_document:
+        choice.drop_beside_others(texts, "as plain text beside other data")
     return choice
 
 

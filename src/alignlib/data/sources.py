@@ -121,7 +121,7 @@ class Reader:
         """The choice among a folder's files, if the source is a folder."""
         if not self._path.is_dir():
             return None
-        return choose_files(self._path, self.source.split, self.key, self.for_training, self.as_document)
+        return choose_files(self._path, self.source.split, self.key, self.for_training, self._reading)
 
     @cached_property
     def _file(self) -> Choice | None:

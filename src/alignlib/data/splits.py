@@ -1,5 +1,6 @@
 """Choosing a split's files, sheets or keys by the words in their names. docs/files.md states the rule."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -21,23 +22,13 @@ class Splits:
 
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
-        named = {tuple(name.split("/")): list(map(_named_in, name.split("/"))) for name in names}
-        # A folder such as train_test_split/ says nothing if the names inside it tell training from held-out rows.
-        inside: dict[tuple[str, ...], set[str]] = {}
-        for parts, splits in named.items():
-            for depth in range(1, len(splits)):
-                inside.setdefault(parts[:depth], set()).update(*splits[depth:])
-        self._words: dict[str, set[str]] = {}
-        self._splits: dict[str, set[str]] = {}
-        for parts, splits in named.items():
-            depths = [
-                at
-                for at, own in enumerate(splits)
-                if not (own and (_is_both(inside.get(parts[: at + 1], set())) or _is_overruled(splits, at)))
-            ]
-            name = "/".join(parts)
-            self._words[name] = set().union(*(_words(parts[at]) for at in depths))
-            self._splits[name] = set().union(*(splits[at] for at in depths))
+        paths = [name.split("/") for name in names]
+        # The folders that hold every path say nothing if the names inside them tell training from held-out rows.
+        shared = len(os.path.commonprefix([path[:-1] for path in paths]))
+        if _is_both(set().union(*(_named_in(part) for path in paths for part in path[shared:]))):
+            paths = [path[shared:] for path in paths]
+        self._words = {name: _path_words(path) for name, path in zip(names, paths, strict=True)}
+        self._splits = {name: _splits_of(words) for name, words in self._words.items()}
 
     def named(self) -> list[str]:
         """The splits that any path names."""
@@ -89,6 +80,10 @@ def _is_both(splits: set[str]) -> bool:
     return TRAIN in splits and len(splits) > 1
 
 
-def _is_overruled(splits: list[set[str]], at: int) -> bool:
-    """Whether a folder names training and held-out rows at once, and a name below it is more precise."""
-    return _is_both(splits[at]) and any(splits[at + 1 :])
+def _path_words(parts: list[str]) -> set[str]:
+    """The words of a path. A folder such as train_test_split/ has none if a name below it is more precise."""
+    words: set[str] = set()
+    for part in reversed(parts):
+        if not (_splits_of(words) and _is_both(_named_in(part))):
+            words |= _words(part)
+    return words

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from alignlib.core.errors import UserError, first_line
-from alignlib.data.files import Malformed, Reading, Rows, unpacked
+from alignlib.data.files import LARGEST_ROW, TOO_LARGE, Malformed, Reading, Rows, unpacked
 from alignlib.data.formats.headers import (
     HEADER_WITHIN,
     Cells,
@@ -30,7 +30,8 @@ def parts(path: Path, reading: Reading) -> dict[str, bool]:
         for sheet in book.worksheets:
             with closing(_records(sheet, plain, path)) as records:
                 opening = list(itertools.islice(records, HEADER_WITHIN))
-            if sheet.sheet_state == "visible" and any(map(any, opening)):
+                is_filled = any(map(any, itertools.chain(opening, records)))
+            if sheet.sheet_state == "visible" and is_filled:
                 found[sheet.title] = header_index(opening, reading) is not None
     return found
 
@@ -103,6 +104,8 @@ def _records(sheet: Any, plain: Path, path: Path) -> Any:
                 computed = next(found for number, found in results if number == at)
                 for column in formulas:
                     cells[column] = _result(row[column], computed[column])
+            if sum(map(len, cells)) > LARGEST_ROW:
+                raise Malformed(f"sheet {sheet.title}, row {at + 1}: {TOO_LARGE}")
             yield cells
 
 
