@@ -36,6 +36,7 @@ def chosen(folder, **settings):
         ("v2", "train_v2.jsonl", "train_v1.jsonl test_v2.jsonl"),
         ("test", "testing.jsonl", "training.jsonl"),
         ("test_prefs", "test_prefs-0.parquet", "train_prefs-0.parquet test_sft-0.parquet"),
+        ("train_prefs", "prefs/train.jsonl", "prefs/test.jsonl"),
         ("validation", "val.jsonl", "train.jsonl test.jsonl"),
         ("train", "prompts.jsonl", "LICENSE.txt notes.txt README.md dataset_info.json .git/a.json ~$a.xlsx"),
         ("train", "a.txt b.txt", "LICENSE-MIT.txt readme.txt"),

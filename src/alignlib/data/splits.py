@@ -1,8 +1,9 @@
 """Choosing a split's files, sheets or keys by the words in their names. docs/files.md states the rule."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
+
+from alignlib.data.schemas import shared_start
 
 TRAIN = "train"
 # For each split, the words that stand for it. Every split but the first is held out from training.
@@ -24,9 +25,9 @@ class Splits:
         self.names = names
         paths = [name.split("/") for name in names]
         # The folders that hold every path say nothing if the names inside them tell training from held-out rows.
-        shared = len(os.path.commonprefix([path[:-1] for path in paths]))
+        shared = shared_start([min(paths)[:-1], max(paths)[:-1]])
         if _is_both(set().union(*(_named_in(part) for path in paths for part in path[shared:]))):
-            paths = [path[shared:] for path in paths]
+            paths = [[part for part in path[:shared] if not _named_in(part)] + path[shared:] for path in paths]
         self._words = {name: _path_words(path) for name, path in zip(names, paths, strict=True)}
         self._splits = {name: _splits_of(words) for name, words in self._words.items()}
 

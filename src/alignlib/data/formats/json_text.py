@@ -124,7 +124,7 @@ def _object(file: IO[str], reading: Reading, may_be_line: bool) -> Rows:
     if reading.part in tables:
         yield from numbered(tables[reading.part])
     elif len(tables) == 1:
-        yield from numbered(*tables.values())
+        yield from numbered(next(iter(tables.values())))
     elif tables:
         raise Malformed(f"{place}: it holds the tables {', '.join(map(str, tables))}. Rename the file to .json.")
     elif size > LARGEST_ROW:
