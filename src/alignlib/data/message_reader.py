@@ -158,7 +158,7 @@ def _call(call: Any, name: str) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not function.get("name"):
         raise Malformed(f"{name} has a tool call with no name: {call!r:.60}. Fix the row.")
-    given = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
+    given: Any = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
     known = {"id": call["id"]} if call.get("id") else {}
     arguments = nested(given, f"the arguments in {name}")
     return known | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

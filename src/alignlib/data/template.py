@@ -71,8 +71,8 @@ class Template:
         if not stops:
             raise UserError(f"{self.tokenizer.name_or_path} has no token that ends a reply. Set data.end_of_turn.")
         self.stops, self.end = stops, stops.reply
-        self._adapter = Adapter(self.traits, stops, self.encoder, self.formatted)
-        self._exchanges = Exchanges(self._adapter)
+        self.adapter = Adapter(self.traits, stops, self.encoder, self.formatted)
+        self.exchanges = Exchanges(self.adapter)
         self._thinks_unasked = self.traits.thinks_unasked(Chat([]))
 
     def _probe(self) -> Traits:
@@ -94,8 +94,8 @@ class Template:
     def prompt(self, record: Record, notes: list[str] | None = None) -> list[int]:
         """The ids of a prompt as sampling needs it, up to where the model starts to write."""
         if self._is_bare(record):
-            return self._opening(self._adapter.quoted(record.prompt), bare=True)
-        return self._opening(self._exchanges.prompt(self._chat(record, [], False, notes)), bare=False)
+            return self._opening(self.adapter.quoted(record.prompt), bare=True)
+        return self._opening(self.exchanges.prompt(self._chat(record, [], False, notes)), bare=False)
 
     def rows(
         self,
@@ -117,11 +117,11 @@ class Template:
         if text := self._bare_reply(record, reply):
             if THINK.is_unclosed(reply[0]["content"]):
                 raise Unusable(UNCLOSED)
-            return [self._row([self._adapter.quoted(record.prompt), text], record, bare=True)]
+            return [self._row([self.adapter.quoted(record.prompt), text], record, bare=True)]
         notes = [] if notes is None else notes
         chat = self._chat(record, reply, every_turn, notes)
         turns = self._trained_turns(chat, has_reply=bool(reply), notes=notes)
-        if any(self._exchanges.thought_of(chat.messages[at]) for at in turns):
+        if any(self.exchanges.thought_of(chat.messages[at]) for at in turns):
             thinks_unasked = self.traits.thinks_unasked(chat) if chat.kwargs else self._thinks_unasked
             if not thinks_unasked:
                 notes.append(OTHER_MODE)
@@ -131,15 +131,15 @@ class Template:
 
     def thinks(self, reply: Sequence[Message]) -> bool:
         """Whether any turn of a reply has reasoning."""
-        return any(self._adapter.has_reasoning(turn) for turn in reply if turn["role"] == "assistant")
+        return any(self.adapter.has_reasoning(turn) for turn in reply if turn["role"] == "assistant")
 
     def whole(self, record: Record, reply: Sequence[Message], notes: list[str] | None = None) -> list[int]:
         """The ids that a reward model reads: the whole rendered chat, tokenised in one piece as transformers would."""
         if text := self._bare_reply(record, reply):
-            return self._opening(self._adapter.quoted(record.prompt) + text, bare=True)
+            return self._opening(self.adapter.quoted(record.prompt) + text, bare=True)
         chat = self._chat(record, reply, False, notes)
         text = self.traits.render(chat)
-        if notes is not None and self._exchanges.thought_of(chat.messages[-1]) not in text:
+        if notes is not None and self.exchanges.thought_of(chat.messages[-1]) not in text:
             notes.append("whose reasoning the template leaves out of what a reward model reads")
         return self._opening(text, bare=False)
 
@@ -154,7 +154,7 @@ class Template:
                 return made[-1].response
         except (Malformed, Unusable):
             pass
-        written = self.lead + self._adapter.quoted(text) if text.strip() else ""
+        written = self.lead + self.adapter.quoted(text) if text.strip() else ""
         return self.encoder.encode(written + self.end, continues=not self.encoder_decoder)
 
     def after_reply(self, row: Row, added: Sequence[Message]) -> list[int]:
@@ -165,7 +165,7 @@ class Template:
         """
         if self.encoder_decoder or self._is_bare(row.record):
             raise UserError("Further turns need a decoder-only model and a chat template. Try data.template=chatml.")
-        text, stop = text_after_reply(self._adapter, row.record, added)
+        text, stop = text_after_reply(self.adapter, row.record, added)
         if text.startswith(stop) and row.response[-1:] == self.encoder.encode(stop):
             return self.encoder.encode(text)[1:]  # the stop token may swallow the white space after it
         return self.encoder.encode(text, continues=True)
@@ -193,17 +193,17 @@ class Template:
 
     def unended(self, text: str) -> str:
         """A reply's text without a stop token spelled at its end, so that it does not get a second one."""
-        return self._adapter.unended(text)
+        return self.adapter.unended(text)
 
     def spells_special(self, message: Message) -> bool:
         """Whether a message's text spells a special token, which then stays text."""
         if not self.encoder.special.search(text := self.unended(message["content"])):
             return False
-        found = self._adapter.block_in(text) if message["role"] == "assistant" else None
-        return CUT in self._adapter.quoted(found[1].thought + found[1].answer if found else text)
+        found = self.adapter.block_in(text) if message["role"] == "assistant" else None
+        return CUT in self.adapter.quoted(found[1].thought + found[1].answer if found else text)
 
     def _chat(self, record: Record, reply: Sequence[Message], every_turn: bool, notes: list[str] | None) -> Chat:
-        return self._adapter.chat(record, reply, every_turn, [] if notes is None else notes)
+        return self.adapter.chat(record, reply, every_turn, [] if notes is None else notes)
 
     def _is_bare(self, record: Record) -> bool:
         """Whether the prompt is *bare*: it goes to the tokenizer as it is, without being rendered."""
@@ -216,7 +216,7 @@ class Template:
     def _bare_reply(self, record: Record, reply: Sequence[Message]) -> str | None:
         """The text and stop token of a simple reply to a bare prompt, or None if the chat must be rendered."""
         if self._is_bare(record) and len(reply) == 1 and is_text_alone(reply[0]):
-            return self._adapter.quoted(self.unended(reply[0]["content"])) + self.end
+            return self.adapter.quoted(self.unended(reply[0]["content"])) + self.end
         return None
 
     def _trained_turns(self, chat: Chat, has_reply: bool, notes: list[str]) -> list[int]:
@@ -240,10 +240,10 @@ class Template:
         """Yields each row's texts, which are read and trained by turns. `turns` indexes the trained messages."""
         if not turns:
             return
-        last = self._exchanges.last(chat.with_messages(*chat.messages[: turns[-1] + 1]))
+        last = self.exchanges.last(chat.with_messages(*chat.messages[: turns[-1] + 1]))
         pieces, done = [], 0
         for turn in turns[:-1]:
-            prompt, reply = self._exchanges.last(chat.with_messages(*chat.messages[: turn + 1]))
+            prompt, reply = self.exchanges.last(chat.with_messages(*chat.messages[: turn + 1]))
             forms = [reply, reply.removesuffix(self.end)] if self.name in TRANSCRIPTS else [reply]
             shown = [each for each in forms if last.prompt.startswith(prompt + each)]
             if shown and len(prompt) >= done and not self.encoder_decoder:

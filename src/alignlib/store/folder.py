@@ -138,7 +138,7 @@ class RunFolder:
         kept = {
             key: value
             for key, value in self.facts().items()
-            if earlier and key in ("total_steps", "fingerprints", "best", "wandb_id", "warnings")
+            if earlier and key in ("total_steps", "fingerprints", "builder_version", "best", "wandb_id", "warnings")
         }
         facts = {
             "format_version": FORMAT_VERSION,

@@ -8,6 +8,7 @@ from alignlib.training.component_state import components_by_key
 from alignlib.training.plan import RunPlan
 
 Fingerprints = dict[str, str]  # by the name that a message gives the thing
+TOKENISED = ("data", "pretrain", "the held-out rows")  # the fingerprints that hash tokens
 
 
 def fingerprints_of(plan: RunPlan) -> Fingerprints:

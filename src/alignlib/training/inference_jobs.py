@@ -13,6 +13,7 @@ from alignlib.store.folder import RunFolder
 from alignlib.training.context import TrainerRun
 from alignlib.training.held_out import evaluation_of, measure
 from alignlib.training.models import Models
+from alignlib.training.plan import RunPlan
 
 FORMAT_VERSION = 1  # of results.json
 AT_ONCE = 1024  # prompts
@@ -21,7 +22,7 @@ AT_ONCE = 1024  # prompts
 def evaluate(models: Models, folder: RunFolder, terminal: Terminal) -> None:
     """Measures the metrics of `eval.metrics`, and writes results.json."""
     plan = models.plan
-    if plan.config.data.eval_fraction and plan.job.trained_on not in (None, plan.data.train.fingerprint):
+    if plan.config.data.eval_fraction and not _holds_out_as_trained(plan):
         raise UserError(
             "These are not the rows that the run held out, so some were trained on. Keep its data settings and its "
             "seed, or name other rows with data.eval_path."
@@ -42,6 +43,16 @@ def evaluate(models: Models, folder: RunFolder, terminal: Terminal) -> None:
         storage.replace_text(folder.path / "results.txt", table(results) + "\n")
         folder.append("eval_samples.jsonl", ({"step": 0, **sample} for sample in run.metrics.samples))
     terminal.say(f"\n{table(results)}\n\nThe results are in {folder.path / 'results.json'}")
+
+
+def _holds_out_as_trained(plan: RunPlan) -> bool:
+    """Whether the held-out rows are those of the model's run, even if this version has corrected their tokens."""
+    if plan.job.trained_on in (None, plan.data.train.fingerprint):
+        return True
+    released = plan.released_split
+    if not released or released.train.fingerprint != plan.job.trained_on:
+        return False
+    return {example.key for example in plan.data.held_out} <= {example.key for example, _ in released.held_out}
 
 
 def table(results: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from alignlib.buffers.disk import DiskBuffer
+from alignlib.data.cache import BUILDER_VERSION
 from alignlib.core.errors import Interrupted
 from alignlib.core.signals import StopRequest
 from alignlib.engines.memory import peak_gb
@@ -132,7 +133,7 @@ class Loop:
     def _take_over_folder(self) -> None:
         plan = self.plan
         self.folder.begin(plan.config.tree, self.step)
-        self.folder.note(ranks=plan.ranks.size, total_steps=plan.total_steps, fingerprints=self.start.fingerprints)
+        self.folder.note(ranks=plan.ranks.size, total_steps=plan.total_steps, fingerprints=self.start.fingerprints, builder_version=BUILDER_VERSION)
 
     def _note_interrupted(self) -> None:
         self.plan.ranks.on_main(lambda: self.folder.note(status="interrupted", ended=now()))

@@ -11,7 +11,7 @@ from alignlib.core.errors import UserError
 from alignlib.data.corpus import Corpus
 from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.limits import Limits
-from alignlib.data.loading import Data, first_schema, load_data, train_readers
+from alignlib.data.loading import Data, Split, first_schema, load_data, released_split, train_readers
 from alignlib.data.settings import DataSettings, Kind
 from alignlib.data.template import Template
 from alignlib.data.tokenizer_changes import TokenizerChanges
@@ -170,6 +170,11 @@ class RunPlan:
     def data(self) -> Data:
         readers = train_readers(self.config.data, self.kind)
         return load_data(readers, self.builder, self.config.seed, self._holds_all_out)
+
+    @cached_property
+    def released_split(self) -> Split | None:
+        """The rows as the first release tokenised them, if its token cache still has these very files."""
+        return released_split(train_readers(self.config.data, self.kind), self.builder, self.config.seed)
 
     @cached_property
     def corpus(self) -> Corpus | None:

@@ -1,15 +1,17 @@
 """Where a job starts: from nothing, from a checkpoint, or not at all because the run has finished."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from alignlib.config import changes
 from alignlib.core.errors import UserError
+from alignlib.data.cache import BUILDER_VERSION
 from alignlib.store.checkpoint import Checkpoint
 from alignlib.store.folder import RunFolder
 from alignlib.training.best import check_is_measured
 from alignlib.training.experience_store import ExperienceFolder
-from alignlib.training.fingerprints import Fingerprints, fingerprints_of, is_for_rollouts
+from alignlib.training.fingerprints import TOKENISED, Fingerprints, fingerprints_of, is_for_rollouts
 from alignlib.training.plan import RunPlan
 
 logger = logging.getLogger(__name__)
@@ -38,9 +40,15 @@ def _find_start(plan: RunPlan, folder: RunFolder) -> Start:
     facts = folder.facts()
     found = changes.changed_settings(folder.tree(), config)
     found += changes.changed_content(facts.get("fingerprints", {}), fingerprints)
+    is_corrected = False
+    if facts.get("builder_version") != BUILDER_VERSION:
+        found, is_corrected = _with_corrections_explained(found, plan, facts)
     changes.refuse_unless_allowed(found, config)
-    earlier_end = (facts.get("total_steps"), folder.tree()["train"].get("max_updates"))
-    if facts["status"] == "finished" and earlier_end == (plan.total_steps, config.train.max_updates):
+    earlier, train = folder.tree()["train"], config.train
+    is_as_long = facts.get("total_steps") == plan.total_steps
+    if is_corrected:  # an epoch may now have other steps
+        is_as_long = is_as_long or (earlier.get("epochs"), earlier.get("max_steps")) == (train.epochs, train.max_steps)
+    if facts["status"] == "finished" and is_as_long and earlier.get("max_updates") == train.max_updates:
         return Start(fingerprints, is_finished=True)
     if evaluations := folder.evaluations():
         check_is_measured(config.checkpoint, evaluations[0])
@@ -58,6 +66,27 @@ def _find_start(plan: RunPlan, folder: RunFolder) -> Start:
         )
     logger.info(f"Resuming from {checkpoint.path}")
     return Start(fingerprints, checkpoint)
+
+
+def _with_corrections_explained(
+    found: list[changes.Change], plan: RunPlan, facts: dict[str, Any]
+) -> tuple[list[changes.Change], bool]:
+    """The changes since a run of an earlier version, and whether this version corrects the tokens of its data.
+
+    The run's own token cache, if it is still there, proves that its files are the same. The run may then go on.
+    """
+    is_corrected = False
+    if any(change.key == "data" for change in found) and (released := plan.released_split):
+        is_corrected = released.train.fingerprint == facts["fingerprints"]["data"]
+    if is_corrected:
+        logger.warning(
+            "This version corrects how the run's data becomes tokens, so the steps so far trained on other tokens than "
+            "further ones will. `alignlib inspect` shows the new ones. To train on those alone, choose a new output_dir."
+        )
+        found = [change for change in found if change.key != "data"]
+    cause = ". If the files are as they were, the cause is that this version corrects how they become tokens"
+    explained = [replace(each, description=each.description + cause) if each.key in TOKENISED else each for each in found]
+    return explained, is_corrected
 
 
 def _rollout_fingerprints(plan: RunPlan, folder: RunFolder) -> Fingerprints:

@@ -17,7 +17,6 @@ class Traits:
         render: The renderer, set to give messages in the form that the template reads.
         prompt: The text before a reply to a probe's question.
         lead: The space that the template puts between the prompt and a reply, if it has one.
-        opens_alike: Whether a past reply opens as the prompt for a new one does.
         thinks: Whether the template has a place for reasoning.
         markers: The tags around reasoning, if it has some. gpt-oss has a channel instead.
     """
@@ -31,7 +30,6 @@ class Traits:
         if probes.QUESTION not in self.prompt or ANSWER not in whole:
             raise Malformed("the template must write the `content` of each of its `messages`.")
         self.lead = " " if whole.startswith(f"{self.prompt} {ANSWER}") else ""
-        self.opens_alike = whole.startswith(self.prompt)
 
         system = said("system", probes.SYSTEM)
         self.writes_system = self._writes(probes.SYSTEM, Chat([system, ASKED]))
