@@ -102,6 +102,36 @@ def test_reasoning_under_any_name_is_one_block_after_the_prompt_that_thinks(name
         assert trained(template(name), row) == [expected], row
 
 
+def small(reply_text, opening="'a:'"):
+    """A template in which a reply is the Jinja expression `reply_text` of the message `m`."""
+    turn = "{{ ('a:' ~ " + reply_text + " if m.role == 'assistant' else m.content) ~ '<e>' }}"
+    source = "{% for m in messages %}" + turn + "{% endfor %}{{ " + opening + " if add_generation_prompt else '' }}"
+    return Family(source, "<e>").template()
+
+
+@pytest.mark.parametrize(
+    ("reply_text", "expected"),
+    [
+        ("'<think>' ~ m.reasoning_content ~ '</think>' ~ m.content", "<think>Add.</think>4"),  # it reads no tags
+        ("'<think></think>' ~ m.content", "<think>\nAdd.\n</think>\n\n4"),  # its block is always empty
+        ("('<t>' ~ m.thinking ~ '<e>' if m.thinking else '') ~ m.content", "<t>Add.<e>4"),  # the stop closes the block
+        ("(m.content if m.content is string else m.content | tojson)", "<think>\nAdd.\n</think>\n\n4"),  # no reasoning
+    ],
+)
+def test_tags_in_a_reply_become_one_block_however_the_template_writes_its_own(reply_text, expected):
+    assert trained(small(reply_text), answered("<think>\nAdd.\n</think>\n\n4")) == [f"q<e>a:[[{expected}<e>]]"]
+
+
+def test_a_block_that_the_prompt_opens_is_closed_as_the_template_closes_one():
+    block = "('<think>' ~ m.reasoning ~ '</think>' if m.reasoning else '') ~ '<text>' ~ m.content"
+    assert trained(small(block, "'a:<think>'"), answered("r")) == ["q<e>a:<think>[[</think><text>r<e>]]"]
+
+
+def test_reasoning_is_refused_where_no_mode_thinks():
+    with pytest.raises(UserError, match="says not to think"):
+        trained(small("m.content", "'a:<think></think>'"), answered("4", reasoning="Add."))
+
+
 def test_reasoning_that_happens_to_repeat_the_answer_is_not_taken_for_written():
     assert trained(template("switched"), answered("4", reasoning="4"))[0].endswith("[[<ch>thought\n4\n</ch>4<e>]]")
 

@@ -61,7 +61,10 @@ def test_a_model_that_takes_images_refuses_rows_with_some_unless_they_are_waived
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"vision_config": {"hidden_size": 8}}))
     asked = user([{"type": "image"}, {"type": "text", "text": "q"}])
-    rows = [{"prompt": "q", "completion": "r", "image": "a.png"}, {"messages": [asked, reply("r")], "images": ["b.png"]}]
+    rows = [
+        {"prompt": "q", "completion": "r", "image": "a.png"},
+        {"messages": [asked, reply("r")], "images": ["b.png"]},
+    ]
     arguments = ["algorithm=sft", f"model.path={folder}", f"data.path={tiny.write_rows(tmp_path / 'a.jsonl', rows)}"]
     with pytest.raises(UserError, match=r"line 1: the model takes images.*data.columns.images=false"):
         tiny.inputs(*arguments)

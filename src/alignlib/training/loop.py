@@ -133,7 +133,12 @@ class Loop:
     def _take_over_folder(self) -> None:
         plan = self.plan
         self.folder.begin(plan.config.tree, self.step)
-        self.folder.note(ranks=plan.ranks.size, total_steps=plan.total_steps, fingerprints=self.start.fingerprints, builder_version=BUILDER_VERSION)
+        self.folder.note(
+            ranks=plan.ranks.size,
+            total_steps=plan.total_steps,
+            fingerprints=self.start.fingerprints,
+            builder_version=BUILDER_VERSION,
+        )
 
     def _note_interrupted(self) -> None:
         self.plan.ranks.on_main(lambda: self.folder.note(status="interrupted", ended=now()))

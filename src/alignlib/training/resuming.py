@@ -85,7 +85,9 @@ def _with_corrections_explained(
         )
         found = [change for change in found if change.key != "data"]
     cause = ". If the files are as they were, the cause is that this version corrects how they become tokens"
-    explained = [replace(each, description=each.description + cause) if each.key in TOKENISED else each for each in found]
+    explained = [
+        replace(each, description=each.description + cause) if each.key in TOKENISED else each for each in found
+    ]
     return explained, is_corrected
 
 

@@ -111,7 +111,7 @@ class Adapter:
         content, thoughts = self.unended(message["content"]), _thoughts(message)
         if found := self.block_in(content):
             markers, block = found
-            is_native = self.traits.markers and self.traits.markers.opener == markers.opener
+            is_native = self.traits.reads_inline and markers.opener == self.known_markers[0].opener
             if not thoughts and (is_native or not self.traits.thinks):
                 return block.opening + self.quoted(block.thought) + block.closing + self.quoted(block.answer), ""
             content, thoughts = block.answer, {each.strip() for each in (*thoughts, block.thought)} - {""}

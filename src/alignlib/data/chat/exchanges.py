@@ -48,7 +48,7 @@ class Exchanges:
             reply = whole[len(prompt) :]
         else:
             prompt, reply = self._new_reply(chat)
-        return Exchange(prompt, self.adapter.stops.cut(reply, "tool_calls" in message, at_last=self.adapter.formatted))
+        return Exchange(prompt, self.adapter.stops.cut(reply, "tool_calls" in message))
 
     def thought_of(self, message: Message) -> str:
         """An adapted message's reasoning, which is empty if it has none."""
@@ -83,19 +83,29 @@ class Exchanges:
         whole = self.render(chat)
         if whole.startswith(prompt) and self._follows(prompt, whole[len(prompt) :], block):
             return prompt, whole[len(prompt) :]
-        # The template may have rewritten the history for this reply. With no history, the reply is easy to find.
-        question = self.render(chat.with_messages(probes.ASKED), generating=True)
-        whole = self.render(chat.with_messages(probes.ASKED, message))
-        reply = whole[len(question) :]
-        if whole.startswith(question) and self._opens_alike(prompt, question) and self._follows(prompt, reply, block):
+        if reply := self._without_history(chat, prompt, message):
             return prompt, reply
+        if self.markers and self.markers.is_open(prompt) and not block.thought:
+            # The template knows best how to close the block, so it gets some reasoning, which is taken out again.
+            thoughtful = message | {"content": block.answer, "reasoning_content": probes.THOUGHT}
+            if reply := self._without_history(chat, prompt, thoughtful):
+                return prompt, reply.replace(probes.THOUGHT, "", 1)
         # It opens a past reply in another way than a new one, or drops its reasoning. The prompt's way wins.
         return prompt, self._reasoning_after(prompt, block) + self._body(chat, message, block)
 
-    def _opens_alike(self, one: str, other: str) -> bool:
-        """Whether two prompts leave the model at the same place: before its reasoning, inside it or after it."""
-        markers = self.markers
-        return not markers or all(test(one) == test(other) for test in (markers.is_open, markers.is_closed))
+    def _without_history(self, chat: Chat, prompt: str, message: Message) -> str | None:
+        """A reply's text as it follows a probe's question, if that also suits `prompt`.
+
+        This finds a reply for whose sake the template rewrites the turns before it.
+        """
+        question = self.render(chat.with_messages(probes.ASKED), generating=True)
+        whole = self.render.attempt(chat.with_messages(probes.ASKED, message))
+        if markers := self.markers:
+            places = {(markers.is_open(each), markers.is_closed(each)) for each in (prompt, question)}
+            if len(places) > 1:
+                return None
+        reply = whole[len(question) :]
+        return reply if whole.startswith(question) and self._follows(prompt, reply, self._block(message)) else None
 
     def _follows(self, prompt: str, reply: str, block: Block) -> bool:
         """Whether a rendered reply has all of its reasoning, in one block that closes."""
@@ -105,6 +115,8 @@ class Exchanges:
         if markers.is_open(prompt) and (markers.starts(reply) or markers.closer not in reply):
             return False
         if markers.is_closed(prompt) and (block.thought or markers.starts(reply)):
+            return False
+        if reply.count(markers.closer) > 1 + block.answer.count(markers.closer):
             return False
         if block.closing and markers.closer in block.answer and block.answer.strip() not in reply:
             return False
@@ -140,7 +152,7 @@ class Exchanges:
         whole = self.render(chat.with_messages(probes.ASKED, plain))
         header = self.render(chat.with_messages(probes.ASKED, probes.ANSWERED)).rpartition(probes.ANSWER)[0]
         headers = [header]
-        if self.markers and self.markers.is_closed(header):  # its empty block is not written before every reply
+        if self.markers and (self.markers.is_closed(header) or self.markers.is_open(header)):  # not before every reply
             headers.append(header.rpartition(self.markers.opener)[0] or header.rpartition(self.markers.closer)[0])
         for each in headers:
             if whole.startswith(each):

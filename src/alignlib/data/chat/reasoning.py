@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from alignlib.data.chat.probes import ANSWER, ANSWERED, ASKED, CALLED, THINKING, THOUGHT, TOOLS
+from alignlib.data.chat.probes import ANSWER, ANSWERED, ASKED, CALLED, QUESTION, THINKING, THOUGHT, TOOLS
 from alignlib.data.chat.renderer import Chat, Renderer
 
 _TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\])"
@@ -78,14 +78,19 @@ def render_thought(render: Renderer) -> str | None:
 
 def find_markers(render: Renderer) -> Markers | None:
     """The markers of a template that writes reasoning, prompts for it or removes it, if it has tags for that alone."""
+    before_answer = render.attempt(Chat([ASKED, ANSWERED])).partition(ANSWER)[0]
     if text := render_thought(render):
         before, _, after = text.partition(THOUGHT)
         opening, closing = _LAST_TAG.search(before), _FIRST_TAG.match(after)
-        before_answer = render.attempt(Chat([ASKED, ANSWERED])).partition(ANSWER)[0]
-        if opening and closing and not before_answer.rstrip().endswith(opening[0].strip()):
-            return Markers(opening[0], closing[0])
-    for mode in (THINKING, dict.fromkeys(THINKING, False)):
-        if tag := _REASONING_TAG.search(render.attempt(Chat([ASKED], kwargs=mode), generating=True)):
+        if opening and closing:
+            markers = Markers(opening[0], closing[0])
+            # Tags that also open an answer or close a question belong to any message, and say nothing of reasoning.
+            closes_question = before_answer.partition(QUESTION)[2].lstrip().startswith(markers.closer)
+            if not (markers.is_open(before_answer) or closes_question):
+                return markers
+    modes = THINKING, dict.fromkeys(THINKING, False)
+    for text in (*(render.attempt(Chat([ASKED], kwargs=mode), generating=True) for mode in modes), before_answer):
+        if tag := _REASONING_TAG.search(text):
             return Markers(f"{tag[1]}{tag[2]}\n", f"\n{tag[1]}/{tag[2]}\n\n")
     inline = ANSWERED | {"content": f"{THINK.opening}{THOUGHT}{THINK.closing}{ANSWER}"}
     text = render.attempt(Chat([ASKED, inline, ASKED]), generating=True)

@@ -23,16 +23,16 @@ class Stops:
     def all(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((self.reply, self.call, *self.declared)))
 
-    def cut(self, text: str, calls: bool, at_last: bool) -> str:
-        """A reply's rendered text up to and with its stop, which is added if the template has not written it.
-
-        With `at_last`, earlier stop tokens are part of what the reply says.
-        """
+    def cut(self, text: str, calls: bool) -> str:
+        """A reply's rendered text up to and with its stop, which is added if the template has not written it."""
         expected = self.call if calls else self.reply
         stop = next((each for each in (expected, *self.declared) if each in text), None)
         if not stop:
             return text + expected
-        return (text.rpartition(stop) if at_last else text.partition(stop))[0] + stop
+        text = text.rpartition(stop)[0]  # the same token may also close a part of the reply, such as its reasoning
+        while text.rstrip().endswith(stop):  # or end the whole document once more
+            text = text.rstrip().removesuffix(stop)
+        return text + stop
 
 
 def find_stops(traits: Traits, special: re.Pattern[str], eos: str | None, declared: Collection[str]) -> Stops | None:
@@ -63,6 +63,6 @@ def find_stops(traits: Traits, special: re.Pattern[str], eos: str | None, declar
     closers = special.findall(last)
     call = next((each for each in closers if each == reply or each in known), None)
     call = call or opening_stop(past.removeprefix(last))
-    if not call and closers and last.rstrip().endswith(closers[-1]):
+    if not call and closers and last.rstrip().endswith(closers[-1]) and past.startswith(last):
         call = closers[-1]
     return Stops(reply, call or reply, known)

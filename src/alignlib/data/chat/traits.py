@@ -1,5 +1,6 @@
 """What a chat template writes and what it leaves out, learnt by rendering probes."""
 
+import re
 from dataclasses import replace
 
 from alignlib.data.chat import probes
@@ -8,6 +9,9 @@ from alignlib.data.chat.reasoning import find_markers, render_thought
 from alignlib.data.chat.renderer import Chat, Renderer
 from alignlib.data.files import Malformed
 from alignlib.data.messages import said
+
+# What a template writes for a part that it does not understand.
+_PRINTED_PART = re.compile(r"""["']type["']: ["'](text|thinking)["']""")
 
 
 class Traits:
@@ -40,11 +44,20 @@ class Traits:
         self._adopt_if_needed("reasoning_as_part", thoughtful, probes.THOUGHT)
         self.markers = find_markers(self.render)
         self.thinks = bool(self.markers or render_thought(self.render))
+        self.reads_inline = self._reads_inline()
 
     def thinks_unasked(self, chat: Chat) -> bool:
         """Whether a chat's variables already select the mode that thinks. A template with one mode always does."""
         question = Chat([ASKED], kwargs=chat.kwargs)
         return self.render(question, generating=True) == self.render(question.with_kwargs(THINKING), generating=True)
+
+    def _reads_inline(self) -> bool:
+        """Whether the template finds its tags in a reply's text, where others would add an empty block before them."""
+        if not (markers := self.markers):
+            return False
+        inline = ANSWERED | {"content": markers.opening + probes.THOUGHT + markers.closing + ANSWER}
+        text = self.render.attempt(Chat([ASKED, inline], kwargs=THINKING))
+        return text.rpartition(probes.QUESTION)[2].count(markers.closer) <= 1
 
     def _probe_tools(self) -> None:
         self.lists_tools = self._writes("listed_tool", Chat([ASKED], TOOLS))
@@ -65,8 +78,7 @@ class Traits:
             return
         other = replace(self.render, **{form: True})  # type: ignore[arg-type]
         rendered = other.attempt(chat)
-        # A template that expects a text prints a list of parts as Python would.
-        if text in rendered and "'type': 'text'" not in rendered and '"type": "text"' not in rendered:
+        if text in rendered and not _PRINTED_PART.search(rendered):
             self.render = other
 
     def _writes(self, text: str, chat: Chat) -> bool:
