@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
 
 import torch
@@ -152,7 +153,11 @@ class RunPlan:
 
     @cached_property
     def limits(self) -> Limits:
-        return lengths.row_limits(self.config, self.roles.context(self.trainer), self.kind)
+        with self._naming_model():
+            return lengths.row_limits(self.config, self.roles.context(self.trainer), self.kind)
+
+    def _naming_model(self) -> AbstractContextManager[None]:
+        return lengths.naming_model(self.config, self.roles.context(self.trainer), self.roles.sources.values())
 
     @cached_property
     def builder(self) -> ExampleBuilder:
@@ -169,7 +174,8 @@ class RunPlan:
     @cached_property
     def data(self) -> Data:
         readers = train_readers(self.config.data, self.kind)
-        return load_data(readers, self.builder, self.config.seed, self._holds_all_out)
+        with self._naming_model():
+            return load_data(readers, self.builder, self.config.seed, self._holds_all_out)
 
     @cached_property
     def released_split(self) -> Split | None:
