@@ -36,6 +36,7 @@ nav:
       - configuration.md
       - data.md
       - files.md
+      - chats.md
       - workflow.md
       - sweeps.md
       - reports.md

@@ -7,6 +7,7 @@ import pytest
 from support.chats import FAMILIES, TOOLS, Family, build, call, reply, result, trained, user
 
 from alignlib import UserError
+from alignlib.data.settings import Columns
 
 ADD = '{"name": "add", "arguments": {"x": 1}}'
 TWO_TURNS = {"messages": [user("q"), reply("Oak."), user("p"), reply("Elm.")]}
@@ -240,6 +241,14 @@ def test_openais_preference_rows_are_pairs():
     assert trained(template("unclosed"), row, "pairs") == ["add;<u>q<a>[[good<u>]]", "add;<u>q<a>[[bad<u>]]"]
 
 
+def test_a_dot_leads_into_an_object_that_a_table_holds_as_text():
+    row, columns = (
+        {"prompt": "q", "answers": "{'text': array(['r', 's'], dtype=object)}"},
+        Columns(completion="answers.text.0"),
+    )
+    assert trained(template("unclosed"), row, columns=columns) == ["<u>q<a>[[r<u>]]"]
+
+
 def test_a_reply_that_is_a_list_of_objects_but_no_chat_stays_text():
     for text in ('[{"value": 1}]', '{"role": "user", "rights": []}'):
         assert trained(template("unclosed"), {"prompt": "q", "completion": text}) == [f"<u>q<a>[[{text}<u>]]"]
@@ -285,6 +294,8 @@ def test_a_row_that_would_lose_its_meaning_is_refused(name, row, message):
         ("dated", answered("r") | {"Images": ["a.png"]}, "data.columns.images=false"),
         ("dated", answered("r") | {"videos": ["a.mp4"]}, "whose videos is not read"),
         ("dated", answered("r") | {"reasoning": "Add."}, "whose reasoning is not read"),
+        ("dated", {"prompt": "q", "completion": "nan"}, "looks like a printed list or a missing value"),
+        ("dated", {"prompt": "['a' 'b']", "completion": "r"}, "looks like a printed list or a missing value"),
         ("dated", answered("r") | {"weight": 0}, "whose weight is not read"),
         ("dated", answered("r") | {"completion": "s"}, "whose completion is not read"),
         ("dated", answered("r") | {"chosen": "s", "rejected": "t"}, "ends in a reply that is not read"),

@@ -7,6 +7,7 @@ own, so the working tree cannot change what it records.
 """
 
 import argparse
+import copy
 import json
 import os
 import re
@@ -46,6 +47,9 @@ def write_inputs():
         "texts": [{"text": " ".join(row)} for row in texts],
         "held-out": [{"prompt": "our tea", "response": " is hot"}, {"prompt": "the bus", "response": " came late"}],
     }
+    files["marked"] = copy.deepcopy(files["chats"])
+    for row in files["marked"][3:]:  # a stream's first window has none
+        row["messages"][1]["loss"] = False
     DATA.mkdir()
     for name, rows in files.items():
         tiny.write_rows(DATA / f"{name}.jsonl", rows)
@@ -76,9 +80,9 @@ def record(checkout, staged):
         folder = scenarios.go_on(name)
         for file in (file for pattern in RESULTS for file in folder.rglob(pattern)):
             if "earlier" not in file.parts:
-                copy = staged / EXPECTED.name / name / file.relative_to(folder)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(file, copy)
+                kept = staged / EXPECTED.name / name / file.relative_to(folder)
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, kept)
 
 
 def write_record(path, described):

@@ -97,7 +97,13 @@ WITH_PLUGINS = {
     ),
     "metric": new(f"algorithm=sft {ADAM} {PAIRS} {HELD_OUT} eval.metrics=[longest] eval.{SHORT}"),
 }
-SCENARIOS = STORED | WITH_PLUGINS
+# The release trained the turns of these chats that `loss: false` marks, so later versions get other numbers.
+MARKED = f"algorithm=sft {ADAM} data.path={DATA}/marked.jsonl data.template=chatml"
+CORRECTED = {
+    "marked": resumed(f"{MARKED} data.eval_fraction=0.3"),
+    "marked-stream": resumed(f"{MARKED} data.streaming=true data.window=3 data.shuffle=false"),
+}
+SCENARIOS = STORED | WITH_PLUGINS | CORRECTED
 
 
 def perform(name, command):

@@ -16,7 +16,9 @@ from release import scenarios
 from release.fixed_folder import unpacked
 from release.results import assert_same_results, assert_same_values, assert_same_weights, read_json, read_lines
 from release.scenarios import CACHE, EXPECTED, RUNS, STUDENT, STUDENT_WIDTH, TEACHER_WIDTH, go_on
+from support.isolation import train_in_this_process
 
+from alignlib import UserError
 from alignlib.cli.main import main
 
 IN_EVERY_TRAINING_FILE = "kettle"
@@ -74,13 +76,18 @@ def observed():
         yield work
 
 
+def is_mark(file):
+    """Whether a file is an empty one by which jobs take turns, or note that a table has been checked."""
+    return file.suffix == ".lock" or file.name.startswith("checked-")
+
+
 def files_in(folder):
     """Each file's content, and its time, which tells if it was written again with the same content."""
 
     def written(file):  # reading stored responses cuts off any torn line, which always sets the time
         return None if file.parent.name.startswith("responses-") else file.stat().st_mtime_ns
 
-    files = (file for file in folder.rglob("*") if file.is_file() and file.suffix != ".lock")
+    files = (file for file in folder.rglob("*") if file.is_file() and not is_mark(file))
     return {str(file): (written(file), file.read_bytes()) for file in files}
 
 
@@ -127,6 +134,45 @@ def test_a_checkpoint_exports_to_the_model_that_the_release_exported(name, tmp_p
     assert_same_weights(tmp_path / "model", RUNS / name / "model")
     for file, key in (("tokenizer.json", "added_tokens"), ("generation_config.json", "eos_token_id")):
         assert read_json(tmp_path / "model" / file)[key] == read_json(RUNS / name / "model" / file)[key]
+
+
+def test_a_run_whose_tokens_are_corrected_is_told_so_once_and_goes_on_with_the_new_ones(capfd):
+    first_steps = read_lines(RUNS / "marked/metrics.jsonl")
+    lines = read_lines(go_on("marked") / "metrics.jsonl")
+    assert "This version corrects how the run's data becomes tokens" in "".join(capfd.readouterr())
+    assert lines[: len(first_steps)] == first_steps
+    now, released = (
+        [each["loss"] for each in found if "loss" in each]
+        for found in (lines, read_lines(EXPECTED / "marked/metrics.jsonl"))
+    )
+    assert len(now) == 4 and now[2] != pytest.approx(released[2], abs=1e-4)
+    go_on("marked")
+    assert "corrects" not in "".join(capfd.readouterr())
+
+
+def test_without_its_cache_such_a_run_is_told_the_likely_cause_and_how_to_go_on():
+    shutil.rmtree(CACHE)
+    with pytest.raises(UserError, match=r"(?s)this version corrects how they become tokens.*allow_changes=true"):
+        go_on("marked")
+    scenarios.perform("marked", f"{scenarios.SCENARIOS['marked'].then} checkpoint.allow_changes=true")
+    assert read_lines(RUNS / "marked/metrics.jsonl")[-1]["step"] == 4
+
+
+def test_a_run_whose_file_has_changed_is_not_taken_for_a_corrected_one():
+    (file := scenarios.DATA / "marked.jsonl").write_text(file.read_text().replace("and", "or"))
+    with pytest.raises(UserError, match="the content of data is different"):
+        go_on("marked")
+
+
+def test_a_stream_whose_later_tokens_are_corrected_goes_on(capfd):
+    assert read_lines(go_on("marked-stream") / "metrics.jsonl")[-1]["step"] == 4
+    assert "this version corrects how it becomes tokens" in "".join(capfd.readouterr())
+
+
+def test_eval_scores_a_corrected_run_on_the_rows_that_it_held_out(tmp_path, monkeypatch):
+    train_in_this_process(monkeypatch)
+    assert main(["eval", str(RUNS / "marked"), "eval.metrics=[perplexity]", f"output_dir={tmp_path}"]) == 0
+    assert read_json(tmp_path / "results.json")["examples"] == 2
 
 
 def test_a_training_job_learns_from_stored_rollouts_and_samples_nothing():

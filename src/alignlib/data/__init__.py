@@ -1,6 +1,7 @@
 """From a file or the hub to rows of tokens, in an order that depends on the seed alone.
 
-`sources` and `files` read raw rows. `schemas` and `messages` recognise their prompts and replies. `template` and
-`encoder` turn those into tokens, and `example_builder` into what an algorithm learns from. `cache` and `stored`, or
-`streamed`, hold the examples and order them. `loading` puts all of this together for a run.
+`sources`, `folders` and `formats` read raw rows. `columns`, `schemas` and `message_reader` recognise their prompts and
+replies. `chat` renders those, `template` and `encoder` turn the text into tokens, and `example_builder` into what an
+algorithm learns from. `cache` and `stored`, or `streamed`, hold the examples and order them. `loading` puts all of this
+together for a run.
 """

@@ -22,6 +22,7 @@ from alignlib.core.batch import Record, Row
 from alignlib.core.errors import UserError
 from alignlib.core.signals import die_with_parent
 from alignlib.core.storage import atomic_folder, check_version, one_at_a_time
+from alignlib.data import released
 from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example
 from alignlib.data.files import Rows
@@ -33,7 +34,7 @@ from alignlib.data.stats import DataStats
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-BUILDER_VERSION = 3  # raise it whenever the same rows and settings would give different tokens
+BUILDER_VERSION = 4  # raise it whenever the same rows and settings would give different tokens
 CHUNK = 1000  # the rows that are tokenised in one task
 MOST_WORKERS = 16
 # Opening a table checks this many evenly spread blocks of its examples, which is all of them up to 32 MiB.
@@ -56,7 +57,7 @@ class Table:
 
     def __init__(self, folder: Path, columns: Columns, as_written: bool) -> None:
         """`columns` and `as_written` are those that the rows were read with. Records need them for their references."""
-        self._folder, self._columns, self._as_written = folder, columns, as_written
+        self.folder, self._columns, self._as_written = folder, columns, as_written
         facts = json.loads((folder / "table.json").read_bytes())
         check_version(folder, facts["format_version"], FORMAT_VERSION)
         self.stats, self.fingerprint = DataStats.from_dict(facts["account"]), facts["fingerprint"]
@@ -84,9 +85,9 @@ class Table:
             )
         except (ValueError, TypeError) as error:  # between the blocks that were checked
             with suppress(OSError):
-                (self._folder / "table.json").unlink()
+                (self.folder / "table.json").unlink()
             raise UserError(
-                f"The token cache {self._folder} is damaged. Run the command again, which rebuilds it and goes on "
+                f"The token cache {self.folder} is damaged. Run the command again, which rebuilds it and goes on "
                 "from the last checkpoint."
             ) from error
         references = References(columns, self._columns, self._as_written)
@@ -137,8 +138,12 @@ def cache_folder(settings: DataSettings) -> Path:
 
 def load_table(reader: Reader, builder: ExampleBuilder) -> Table:
     """Opens a source's table, after tokenising it if the cache lacks it. Of several jobs, only one does that work."""
-    folder = cache_folder(builder.settings) / f"tokens-v{FORMAT_VERSION}" / _name(reader, builder)
+    content = reader.content()
+    folder = _folder(BUILDER_VERSION, content, reader, builder)
     if table := _open(folder, builder):
+        return table
+    table = _open(_folder(released.BUILDER_VERSION, content, reader, builder), builder)
+    if table and _is_still_right(table, reader, builder):
         return table
     with one_at_a_time(folder, "data.cache_dir"):
         if table := _open(folder, builder):  # another job made it while we waited
@@ -154,6 +159,26 @@ def load_table(reader: Reader, builder: ExampleBuilder) -> Table:
     return Table(folder, builder.columns, builder.settings.reads_as_written)
 
 
+def released_table(reader: Reader, builder: ExampleBuilder) -> Table | None:
+    """The first release's table of these very files and settings, if the cache has it. Its tokens may be wrong."""
+    return _open(_folder(released.BUILDER_VERSION, reader.content(), reader, builder), builder)
+
+
+def _is_still_right(table: Table, reader: Reader, builder: ExampleBuilder) -> bool:
+    """Whether a table of the first release has today's tokens. A mark in its folder saves checking its rows again."""
+    if not released.has_same_settings(reader, builder):
+        return False
+    mark = table.folder / f"checked-{BUILDER_VERSION}"
+    if mark.exists():
+        return True
+    records = (table[at].rows[0].record for at in range(len(table)))
+    if not released.has_same_rows(reader, builder, records, table.stats.read):
+        return False
+    with suppress(OSError):  # a shared cache may be read-only
+        mark.touch()
+    return True
+
+
 def _open(folder: Path, builder: ExampleBuilder) -> Table | None:
     try:
         return Table(folder, builder.columns, builder.settings.reads_as_written)
@@ -161,15 +186,15 @@ def _open(folder: Path, builder: ExampleBuilder) -> Table | None:
         return None  # a missing table and a damaged one are both rebuilt
 
 
-def _name(reader: Reader, builder: ExampleBuilder) -> str:
-    """A table's folder name: a hash of everything that its tokens depend on.
+def _folder(version: int, content: list[str], reader: Reader, builder: ExampleBuilder) -> Path:
+    """A table's folder under a `BUILDER_VERSION`. Its name is a hash of everything that its tokens depend on.
 
     It hashes the `repr` of each part. Changing one, or their order, orphans every table that users have.
     """
     settings, template = builder.settings, builder.template
     parts = [
-        BUILDER_VERSION,
-        reader.content(),
+        version,
+        content,
         reader.source.limit,
         builder.columns,
         builder.kind,
@@ -183,7 +208,11 @@ def _name(reader: Reader, builder: ExampleBuilder) -> str:
         settings.skip_malformed,
         (builder.stage, settings.shares) if builder.stage else None,
     ]
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    if version > released.BUILDER_VERSION:
+        parts += [settings.system, template.identity, template.traits.render.source_for_tools, template.stops]
+        parts += [builder.columns.images, builder.model_takes_images]
+    name = hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+    return cache_folder(settings) / f"tokens-v{FORMAT_VERSION}" / name
 
 
 def _write(folder: Path, reader: Reader, builder: ExampleBuilder) -> None:

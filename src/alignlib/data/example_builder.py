@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
@@ -19,6 +20,7 @@ from alignlib.data.stats import DataStats, count
 from alignlib.data.template import Template
 
 SPELLS_SPECIALS = "that spell a special token, which is read as plain text (data.formatted=true makes it the token)"
+_PRINTED_VALUE = re.compile(r"nan|\['.*'\]", re.DOTALL)  # as pandas writes these into a table's cell
 
 
 class _Elsewhere(Exception):
@@ -107,17 +109,16 @@ class ExampleBuilder:
     def _warnings(self, item: Item) -> list[str]:
         """Signs that a row is not read as its author meant. Each completes the sentence "Kept 3 rows ..."."""
         warnings, prompt = [], item.record.prompt
+        replies = [] if self.kind == "prompts" else [reply[0]["content"] for reply in item.replies if reply]
+        if item.schema != "chats" and any(map(_PRINTED_VALUE.fullmatch, (prompt, *replies))):
+            warnings.append("whose prompt or reply looks like a printed list or a missing value, and is read as text")
         if item.has_images:
             warnings.append("whose images are not read, as the model takes none (data.columns.images=false says so)")
         if self.template.name == "plain" and self.settings.template == "auto" and len(item.record.messages) == 1:
             warnings.append("with nothing between prompt and reply, as the template is plain (see data.template)")
         if self.kind == "replies" and str(item.value("label")).strip().lower() in ("0", "no"):
             warnings.append("whose label is 0 or no (data.columns.label=label drops them)")
-        if (
-            self.kind != "prompts"
-            and len(prompt) > 8
-            and any(reply and reply[0]["content"].startswith(prompt) for reply in item.replies)
-        ):
+        if len(prompt) > 8 and any(reply.startswith(prompt) for reply in replies):
             warnings.append("whose reply repeats the prompt")
         return warnings
 

@@ -7,13 +7,14 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy
 
 from alignlib.core.batch import Batch
 from alignlib.core.errors import UserError
 from alignlib.core.streams import stream
-from alignlib.data.cache import CHUNK, Table, content_of, load_table
+from alignlib.data.cache import CHUNK, Table, content_of, load_table, released_table
 from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example, as_batch
 from alignlib.data.files import Malformed
@@ -27,6 +28,13 @@ from alignlib.data.views import Views
 logger = logging.getLogger(__name__)
 
 HeldOut = list[tuple[Example, Columns]]  # each example with the column names of its source
+
+
+class Split(NamedTuple):
+    """Cached examples, divided by `data.eval_fraction`."""
+
+    train: StoredRows
+    held_out: HeldOut
 
 
 @dataclass
@@ -96,21 +104,20 @@ def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all
         reader.report()
     held_tables, held_out = _read_held_out(readers, builder)
     builders = [replace(builder, columns=reader.columns) for reader in readers]
-    weights = [reader.source.weight for reader in readers if reader.source.weight]
     train: StoredRows | StreamedRows
     if settings.streaming:
         cursors = [Cursor(*pair, (seed, "order", at)) for at, pair in enumerate(zip(readers, builders, strict=True))]
-        train, tables = StreamedRows(cursors, weights or [1.0], seed), []
+        train, tables = StreamedRows(cursors, _weights(readers) or [1.0], seed), []
         all_stats = [cursor.stats for cursor in cursors]
         keys = numpy.array([example.key for cursor in cursors for example in cursor.window], numpy.uint64)
     else:
         tables = list(map(load_table, readers, builders))
-        kept = [numpy.arange(len(table)) for table in tables]
-        if settings.eval_fraction:
-            kept, held_out = _hold_out(tables, readers, settings, seed)
-        train = StoredRows(tables, kept, weights or None, seed, settings.shuffle)
+        train, set_aside = _split(tables, readers, settings, seed)
+        held_out += set_aside
         all_stats = [table.stats for table in tables]
-        keys = numpy.concatenate([table.entries["key"][indices] for table, indices in zip(tables, kept, strict=True)])
+        keys = numpy.concatenate(
+            [table.entries["key"][indices] for table, indices in zip(tables, train.kept, strict=True)]
+        )
     for reader, stats in zip(readers, all_stats, strict=True):
         stats.report(f"The start of {reader.name}" if settings.streaming else reader.name)
     for name, table in held_tables:
@@ -126,6 +133,26 @@ def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all
     tables = [*tables, *(table for _, table in held_tables)]
     columns = {name for stats in (*all_stats, *(table.stats for table in tables)) for name in stats.columns}
     return Data(train, Views(builder, held_out), tables, columns, seed)
+
+
+def released_split(readers: Sequence[Reader], builder: ExampleBuilder, seed: int) -> Split | None:
+    """The examples as the first release made them, if the token cache still has its tables of these very files."""
+    if builder.settings.streaming:
+        return None
+    found = (released_table(reader, replace(builder, columns=reader.columns)) for reader in readers)
+    tables = [table for table in found if table]
+    return _split(tables, readers, builder.settings, seed) if len(tables) == len(readers) else None
+
+
+def _split(tables: list[Table], readers: Sequence[Reader], settings: DataSettings, seed: int) -> Split:
+    kept, held_out = [numpy.arange(len(table)) for table in tables], HeldOut()
+    if settings.eval_fraction:
+        kept, held_out = _hold_out(tables, readers, settings, seed)
+    return Split(StoredRows(tables, kept, _weights(readers) or None, seed, settings.shuffle), held_out)
+
+
+def _weights(readers: Sequence[Reader]) -> list[float]:
+    return [reader.source.weight for reader in readers if reader.source.weight]
 
 
 def _read_held_out(train: Sequence[Reader], builder: ExampleBuilder) -> tuple[list[tuple[str, Table]], HeldOut]:

@@ -27,7 +27,9 @@ def has_same_settings(reader: Reader, builder: ExampleBuilder) -> bool:
     """Whether the settings and the template treat a plain chat as they did in the release. This check is quick."""
     if builder.kind == "text" and any(suffix_of(file) in (".csv", ".tsv") for file in reader.files):
         return False  # blocks of text do not keep the rows that they were read from, so nothing can be compared
-    return not (builder.settings.system or builder.template.kwargs) and _writes_as_released(builder.template)
+    if builder.settings.system or builder.template.kwargs or builder.columns.images is not None:
+        return False
+    return _writes_as_released(builder.template)
 
 
 def has_same_rows(reader: Reader, builder: ExampleBuilder, stored: Iterator[Record], rows_read: int) -> bool:

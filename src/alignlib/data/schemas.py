@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 from alignlib.core.batch import Message, Record
 from alignlib.data import messages, unread
+from alignlib.data.columns import RawRow
 from alignlib.data.files import Malformed
 from alignlib.data.message_reader import MessageReader, holds_messages, read_tools
 from alignlib.data.messages import ASSISTANT, is_blank, is_transcript, read_transcript, said
@@ -15,38 +15,16 @@ from alignlib.data.settings import Columns
 
 Reply = list[Message]  # usually one turn of the assistant, but tool calls and their results may precede it
 
-# For each role that a column can play, the names that it usually has. The first that a row has is taken.
-USUAL_NAMES = {
-    "prompt": ("prompt", "instruction", "question", "input"),
-    "context": ("context", "input"),
-    "system": ("system", "system_prompt"),
-    "completion": ("completion", "response", "output", "answer"),
-    "messages": ("messages", "conversations", "conversation"),
-    "tools": ("tools",),
-    "chosen": ("chosen", "preferred_output"),
-    "rejected": ("rejected", "non_preferred_output"),
-    "label": ("label",),
-    "margin": ("margin",),
-    "text": ("text",),
-    "images": ("images", "image"),
-}
 LABELS = {
     **dict.fromkeys(("true", "1", "1.0", "yes", "good"), True),
     **dict.fromkeys(("false", "0", "0.0", "no", "bad"), False),
 }
 
 
-def header_names(columns: Columns) -> set[str]:
-    """The lower-case column names by which a table's header is told from a title above it."""
-    mapped = {name.lower() for name in asdict(columns).values() if name}
-    return mapped | {name for role in ("prompt", "messages", "chosen", "text") for name in USUAL_NAMES[role]}
-
-
-class Item:
+class Item(RawRow):
     """One raw row, read according to its schema. `ExampleBuilder` makes one for each row.
 
-    A *role* is what a column is used for, such as "prompt" or "chosen", and `names` maps each role that the row has to
-    its column. Parts are parsed on demand, so a row is `Malformed` only if a part that the algorithm reads is.
+    Parts are parsed on demand, so a row is `Malformed` only if a part that the algorithm reads is.
     """
 
     def __init__(self, origin: str, row: Any, columns: Columns, as_written: bool, system: str | None = None) -> None:
@@ -54,54 +32,10 @@ class Item:
 
         `system` is the system text for a row that has none.
         """
-        if isinstance(row, Malformed):
-            raise row
-        if not isinstance(row, Mapping):
-            raise Malformed(f'a row must be an object such as {{"prompt": "..."}}, not {row!r:.60}.')
-        self.origin, self.row, self.mapped, self.as_written = origin, row, columns, as_written
-        self._values, self._default_system = _unwrapped(_by_name(row)), system
+        super().__init__(row, columns)
+        self.origin, self.as_written, self._default_system = origin, as_written, system
         self._read_messages = MessageReader(skips_images=columns.images is False)
         self._last_turn: Reply = []  # the reply that ends the row's `messages`, once they are read
-        self.names = self._find_names()
-        for role, name in vars(columns).items():
-            if name:
-                self.value(role)  # raises if a named column is missing, even one that is never read
-
-    def _find_names(self) -> dict[str, str]:
-        """The column of each role that the row has: the one that the user named, or else one with a usual name."""
-        mapped, present = self.mapped, self._values
-        # In a table that joins several schemas, a row has nulls in the columns of the others.
-        filled = {name for name, value in present.items() if value is not None}
-        names = {}
-        for role, usual in USUAL_NAMES.items():
-            found = [name for name in usual if name in filled]
-            if not found and role in ("prompt", "completion", "rejected"):  # a null here is an empty text
-                found = [name for name in usual if name in present]
-            if found:
-                names[role] = found[0]
-        if "instruction" in filled and names.get("completion") in ("response", "output"):
-            names["prompt"] = "instruction"  # a `prompt` beside it is the same text, already templated
-        prompt = (mapped.prompt or names.get("prompt", "")).lower()
-        self._unread_context = None
-        if names.get("context") == prompt or prompt not in ("instruction", "question", "input"):
-            context = names.pop("context", None)
-            self._unread_context = context if prompt == "prompt" and not (mapped.prompt or mapped.context) else None
-        # A column that the user has named wins over any other schema that the row also fits.
-        hidden: set[str] = set()
-        if mapped.prompt:
-            hidden |= {"messages"}
-        if mapped.completion:
-            hidden |= {"messages", "chosen", "rejected"}
-        if mapped.messages and isinstance(chosen := present.get("chosen"), list) and len(chosen) > 1:
-            hidden |= {"chosen", "rejected"}  # they are whole chats, not replies to the named one
-        if mapped.text:
-            hidden |= {"prompt", "messages", "chosen", "rejected"}
-        if mapped.images is False:
-            hidden |= {"images"}
-        if "messages" in names and "tools" not in names and "functions" in filled:  # OpenAI's older name
-            names["tools"] = "functions"
-        names = {role: name for role, name in names.items() if role not in hidden}
-        return names | {role: name for role, name in vars(mapped).items() if name}
 
     def warnings(self, with_replies: bool) -> dict[str, str]:
         """Signs that the parts of the row that were asked for so far are not read as its author meant.
@@ -135,44 +69,6 @@ class Item:
     @property
     def has_images(self) -> bool:
         return "images" in self.names and unread.is_filled(self.value("images"))
-
-    def missing(self, what: str, role: str) -> Malformed:
-        """The error for a row that has no column for `role`. `what` names its content, such as "replies"."""
-        return Malformed(
-            f"there is no column of {what}, such as {USUAL_NAMES[role][0]}, only {', '.join(map(str, self.row))}. "
-            f"Fix the row, or name the column with data.columns.{role}."
-        )
-
-    def value(self, role: str) -> Any:
-        """The raw value of a role, or None if the row has no such column. Dots in a name lead into nested values."""
-        if (name := self.names.get(role)) is None:
-            return None
-        if name.lower() in self._values:
-            return self._values[name.lower()]
-        value: Any = self.row
-        for step in name.lower().split("."):
-            inner = {str(at): each for at, each in enumerate(value)} if isinstance(value, list) else value
-            if not isinstance(inner, Mapping) or step not in (inner := _by_name(inner)):
-                found = f"only {', '.join(inner)}" if isinstance(inner, Mapping) and inner else f"only {inner!r:.40}"
-                raise Malformed(f"there is no column {name}, {found}. Fix the row, or data.columns.{role}.")
-            value = inner[step]
-        return value
-
-    def text(self, role: str) -> str:
-        """The value of a role as text.
-
-        A list of texts is joined with spaces. As a completion it is several right answers, and gives the first.
-        """
-        value = self.value(role)
-        if isinstance(value, list) and all(isinstance(each, str) for each in value):
-            return "".join(value[:1]) if role == "completion" else " ".join(value)
-        if role == "completion" and type(value) in (int, float):
-            return str(value)
-        if not isinstance(value, str | None):
-            raise Malformed(
-                f"{self.names[role]} must be text, not {value!r:.60}. Fix the row, or set data.columns.{role}."
-            )
-        return value or ""
 
     @property
     def is_pair(self) -> bool:
@@ -358,21 +254,6 @@ class References(Sequence[str]):
 
     def __repr__(self) -> str:
         return repr(self._texts)
-
-
-def _by_name(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """A row's values by lower-case column name, without surrounding spaces."""
-    return {str(name).strip().lower(): value for name, value in row.items()}
-
-
-def _unwrapped(values: dict[str, Any]) -> dict[str, Any]:
-    """A row's values, with those that OpenAI's preference files keep under `input` moved to the top."""
-    if "preferred_output" not in values or not values.get("input"):
-        return values
-    inner = messages.nested(values["input"], "input")
-    if not isinstance(inner, Mapping):
-        raise Malformed(f"input must be an object with messages, not {inner!r:.60}. Fix the row.")
-    return {name: value for name, value in values.items() if name != "input"} | _by_name(inner)
 
 
 def _with_begun_reply(prompt: list[Message]) -> list[Message]:

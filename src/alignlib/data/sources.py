@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from alignlib.core.errors import Problem, UserError, first_line, suggest
+from alignlib.data.columns import USUAL_NAMES, header_names
 from alignlib.data.files import COMPRESSIONS, Reading, Rows, folded, numbered, suffix_of
 from alignlib.data.folders import Choice, choose_files, choose_table, partition_of, twins
 from alignlib.data.formats.arrow import tidied
 from alignlib.data.formats.by_suffix import READERS, blamed, parts_of, read_file
-from alignlib.data.schemas import USUAL_NAMES, header_names
 from alignlib.data.settings import DEMO, Columns, Source
 from alignlib.data.splits import TRAIN
 

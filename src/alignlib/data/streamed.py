@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +11,13 @@ import numpy
 
 from alignlib.core.errors import UserError
 from alignlib.core.streams import Key, stream
-from alignlib.data.cache import chunks, content_of
+from alignlib.data.cache import BUILDER_VERSION, chunks, content_of
 from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example
 from alignlib.data.sources import Reader
 from alignlib.data.stats import DataStats
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -50,7 +53,7 @@ class Cursor:
             yield from self.builder(chunk)[0]
 
     def state_dict(self) -> dict[str, Any]:
-        place = {"passes": self.passes, "windows": self.windows, "taken": self.taken}
+        place = {"passes": self.passes, "windows": self.windows, "taken": self.taken, "builder": BUILDER_VERSION}
         return place | {"window": self._window_hash(), "account": self.stats.to_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -58,10 +61,15 @@ class Cursor:
         self._seek(state["passes"], state["windows"] - 1)
         self._read_window()
         if self._window_hash() != state["window"]:
-            raise UserError(
-                f"{self.reader.name} has changed where the run stopped. Restore it, or choose a new output_dir."
+            if state.get("builder") == BUILDER_VERSION:
+                raise UserError(
+                    f"{self.reader.name} has changed where the run stopped. Restore it, or choose a new output_dir."
+                )
+            logger.warning(
+                f"{self.reader.name} gives other tokens where the run stopped. Unless it has changed, the cause is "
+                "that this version corrects how it becomes tokens."
             )
-        self.taken, self.stats = state["taken"], DataStats.from_dict(state["account"])
+        self.taken, self.stats = min(state["taken"], len(self.window)), DataStats.from_dict(state["account"])
 
     def _seek(self, passes: int, windows: int) -> None:
         """Moves to just before a window. The rows before it are read again, but not tokenised."""

@@ -3,9 +3,9 @@
 from typing import Any
 
 from alignlib.buffers.disk import DiskBuffer
-from alignlib.data.cache import BUILDER_VERSION
 from alignlib.core.errors import Interrupted
 from alignlib.core.signals import StopRequest
+from alignlib.data.cache import BUILDER_VERSION
 from alignlib.engines.memory import peak_gb
 from alignlib.reporting.report import write_report
 from alignlib.reporting.terminal import Terminal

@@ -80,8 +80,8 @@ def _with_corrections_explained(
         is_corrected = released.train.fingerprint == facts["fingerprints"]["data"]
     if is_corrected:
         logger.warning(
-            "This version corrects how the run's data becomes tokens, so the steps so far trained on other tokens than "
-            "further ones will. `alignlib inspect` shows the new ones. To train on those alone, choose a new output_dir."
+            "This version corrects how the run's data becomes tokens. The steps so far trained on the old ones, and "
+            "any further steps use the new ones. To train on those alone, choose a new output_dir."
         )
         found = [change for change in found if change.key != "data"]
     cause = ". If the files are as they were, the cause is that this version corrects how they become tokens"
