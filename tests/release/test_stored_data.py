@@ -164,9 +164,9 @@ def test_a_run_whose_file_has_changed_is_not_taken_for_a_corrected_one():
         go_on("marked")
 
 
-def test_a_stream_whose_later_tokens_are_corrected_goes_on(capfd):
+def test_a_stream_whose_later_tokens_are_corrected_is_told_so_and_goes_on(capfd):
     assert read_lines(go_on("marked-stream") / "metrics.jsonl")[-1]["step"] == 4
-    assert "this version corrects how it becomes tokens" in "".join(capfd.readouterr())
+    assert "This version corrects how some rows become tokens" in "".join(capfd.readouterr())
 
 
 def test_eval_scores_a_corrected_run_on_the_rows_that_it_held_out(tmp_path, monkeypatch):

@@ -97,9 +97,9 @@ SHARED_SETS = {
 def test_every_shared_data_set_trains_as_it_is(model):
     present = {path.name for path in SHARED_DATA.iterdir() if path.is_dir()} - {"templates"}
     assert {name.partition("/")[0] for name in SHARED_SETS} == present
-    short = ["data.limit=200", "data.max_length=256", "data.too_long=cut", "train.batch_size=2"]
+    short = ["data.limit=200", "data.max_length=256", "train.batch_size=2"]
     for name, words in SHARED_SETS.items():
-        arguments = f"algorithm={words}".split()
+        arguments = f"algorithm={words}".split() + ([] if words == "lm" else ["data.too_long=cut"])
         run = tiny.session(*arguments, f"model.path={model('bytes')}", f"data.path={SHARED_DATA / name}", *short)
         assert run.plan.data.tables[0].stats.kept >= 0.5 * run.plan.data.tables[0].stats.read, name
         assert tiny.take_step(run, 1)["loss"] > 0, name

@@ -60,14 +60,13 @@ class Cursor:
         """Goes back to a saved position, and refuses if the window there has changed."""
         self._seek(state["passes"], state["windows"] - 1)
         self._read_window()
-        if self._window_hash() != state["window"]:
-            if state.get("builder") == BUILDER_VERSION:
-                raise UserError(
-                    f"{self.reader.name} has changed where the run stopped. Restore it, or choose a new output_dir."
-                )
-            logger.warning(
-                f"{self.reader.name} gives other tokens where the run stopped. Unless it has changed, the cause is "
-                "that this version corrects how it becomes tokens."
+        is_same = self._window_hash() == state["window"]
+        if state.get("builder") != BUILDER_VERSION:  # its rows cannot all be compared, so a change may be ours
+            finding = "may give other tokens further on" if is_same else "gives other tokens where the run stopped"
+            logger.warning(f"This version corrects how some rows become tokens. {self.reader.name} {finding}.")
+        elif not is_same:
+            raise UserError(
+                f"{self.reader.name} has changed where the run stopped. Restore it, or choose a new output_dir."
             )
         self.taken, self.stats = min(state["taken"], len(self.window)), DataStats.from_dict(state["account"])
 
