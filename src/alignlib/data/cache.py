@@ -42,6 +42,8 @@ CHECKED_BLOCKS, BLOCK = 256, 2**17
 # An entry of index.bin: the size of the example's line, its longest row in tokens, and `Example.key`.
 INDEX = numpy.dtype([("bytes", "<u4"), ("length", "<u4"), ("key", "<u8")])
 
+_COMPACT_JSON = json.JSONEncoder(separators=(",", ":"), default=str)
+
 Chunk = Sequence[tuple[str, Any]]  # consecutive raw rows, each after its origin
 Packed = tuple[bytes, bytes, bytes, DataStats]  # a chunk's lines, index entries, content hash and stats
 
@@ -127,7 +129,7 @@ def content_of(example: Example) -> str:
     record = example.rows[0].record
     rows = [[row.prompt, row.response, row.stopped, row.ignored] for row in example.rows]
     parts = [rows, example.values, record.prompt, record.columns, record.messages, record.tools]
-    return json.dumps(parts, separators=(",", ":"), default=str)
+    return _COMPACT_JSON.encode(parts)
 
 
 def cache_folder(settings: DataSettings) -> Path:

@@ -58,11 +58,10 @@ class RawRow:
         filled = {name for name, value in present.items() if value is not None}
         names = {}
         for role, usual in USUAL_NAMES.items():
-            found = [name for name in usual if name in filled]
-            if not found and role in ("prompt", "completion", "rejected"):  # a null here is an empty text
-                found = [name for name in usual if name in present]
-            if found:
-                names[role] = found[0]
+            if not filled.isdisjoint(usual):
+                names[role] = next(name for name in usual if name in filled)
+            elif role in ("prompt", "completion", "rejected") and not present.keys().isdisjoint(usual):
+                names[role] = next(name for name in usual if name in present)  # a null here is an empty text
         if "instruction" in filled and names.get("completion") in ("response", "output"):
             names["prompt"] = "instruction"  # a `prompt` beside it is the same text, already templated
         prompt = (mapped.prompt or names.get("prompt", "")).lower()

@@ -31,6 +31,10 @@ class Encoder:
         # The tokens that the tokenizer adds before and after every text, such as BOS.
         self.opening: list[int] = wrapped[:start]
         self.closing: list[int] = wrapped[start + len(bare) :]
+        # Read once, as transformers looks an id up on every access. GPT-2 has one token for unknown, EOS and BOS.
+        self.bos_id: int | None = tokenizer.bos_token_id
+        is_shared = tokenizer.unk_token_id in (tokenizer.eos_token_id, self.bos_id)
+        self.unknown_id: int | None = None if is_shared else tokenizer.unk_token_id
         # SentencePiece adds a space before every text. To avoid it, we encode after a line feed and drop these ids.
         self._guard = self._ids("\n") if tokenizer.convert_ids_to_tokens(bare)[0] != "a" else []
 
@@ -51,6 +55,10 @@ class Encoder:
 
         `value` may be a text, or lists and dicts of texts. With `specials_are_meant`, texts are only checked.
         """
+        if isinstance(value, str):
+            if not value.isascii() and SURROGATE.search(value):
+                raise Malformed("its text holds half of a surrogate pair, which is not a character. Remove it.")
+            return value if specials_are_meant else self.special.sub(_with_cut, value)
         if isinstance(value, dict):
             return {
                 self.quoted(key, specials_are_meant): self.quoted(inner, specials_are_meant)
@@ -58,11 +66,7 @@ class Encoder:
             }
         if isinstance(value, list | tuple):
             return [self.quoted(inner, specials_are_meant) for inner in value]
-        if not isinstance(value, str):
-            return value
-        if SURROGATE.search(value):
-            raise Malformed("its text holds half of a surrogate pair, which is not a character. Remove it.")
-        return value if specials_are_meant else self.special.sub(lambda match: match[0][0] + CUT + match[0][1:], value)
+        return value
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
         """The ids of a text, with a token boundary at each `CUT` and no BOS or EOS added.
@@ -90,3 +94,7 @@ class Encoder:
         if self._backend:  # several times as fast as transformers' wrapper on a short text
             return self._backend.encode(text, add_special_tokens=False).ids
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _with_cut(match: re.Match[str]) -> str:
+    return match[0][0] + CUT + match[0][1:]

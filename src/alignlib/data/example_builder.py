@@ -100,9 +100,7 @@ class ExampleBuilder:
         return made, detailed | dict.fromkeys(notes, ""), schema
 
     def _has_unknown_tokens(self, examples: list[Example]) -> bool:
-        tokenizer = self.template.tokenizer
-        unknown = tokenizer.unk_token_id
-        if unknown in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):  # GPT-2 has one token for all three
+        if (unknown := self.template.encoder.unknown_id) is None:
             return False
         return any(unknown in row.prompt or unknown in row.response for example in examples for row in example.rows)
 

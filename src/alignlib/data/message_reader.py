@@ -34,6 +34,8 @@ _NAMES_CONTENT = re.compile(r"""["'](content|value|tool_calls)["']\s*:""", re.IG
 
 def holds_messages(value: Any) -> bool:
     """Whether a column's value is a message or a list of them, perhaps written out as text."""
+    if value is None:
+        return False
     if not isinstance(value, str):
         listed = value if isinstance(value, list) else [value]
         return any(isinstance(each, Mapping) for each in listed)

@@ -59,7 +59,9 @@ def nested(value: Any, name: str) -> Any:
 def template_kwargs_of(row: Mapping[str, Any]) -> dict[str, Any]:
     """The variables that a raw row gives to the chat template."""
     value = next((row[name] for name in row if str(name).strip().lower() == "chat_template_kwargs"), None)
-    kwargs = nested(value or {}, "chat_template_kwargs")
+    if not value:
+        return {}
+    kwargs = nested(value, "chat_template_kwargs")
     if not isinstance(kwargs, Mapping):
         raise Malformed(
             f'chat_template_kwargs must be an object such as {{"enable_thinking": false}}, not {value!r:.60}.'

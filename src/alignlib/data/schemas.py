@@ -194,7 +194,9 @@ class Item(RawRow):
 
     def _history(self) -> list[Message]:
         """The earlier turns that an Alpaca row lists under `history`."""
-        history = messages.nested(self._values.get("history") or [], "history") if self.schema == "instructions" else []
+        if self.schema != "instructions" or not self._values.get("history"):
+            return []
+        history = messages.nested(self._values["history"], "history")
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
             raise Malformed(f"history must list pairs of an instruction and its answer, not {history!r:.60}.")
         turns = [said(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]

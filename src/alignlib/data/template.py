@@ -197,8 +197,9 @@ class Template:
 
     def spells_special(self, message: Message) -> bool:
         """Whether a message's text spells a special token, which then stays text."""
-        if not self.encoder.special.search(text := self.unended(message["content"])):
+        if not self.encoder.special.search(message["content"]):
             return False
+        text = self.unended(message["content"])
         found = self.adapter.block_in(text) if message["role"] == "assistant" else None
         return CUT in self.adapter.quoted(found[1].thought + found[1].answer if found else text)
 
@@ -277,6 +278,6 @@ class Template:
         ids = self.encoder.encode(text)
         if self.encoder_decoder:
             return self.encoder.opened(ids) + self.encoder.closing
-        if ids[:2] == [self.tokenizer.bos_token_id] * 2:
+        if ids[:2] == [self.encoder.bos_id] * 2:
             return ids[1:]
         return self.encoder.opened(ids) if bare else ids

@@ -55,8 +55,10 @@ class Adapter:
     def unended(self, text: str) -> str:
         """A reply's text without a stop token spelled at its end, so that it does not get a second one."""
         stripped = text.rstrip()
-        stop = next((stop for stop in self.stops.all if stripped.endswith(stop)), None)
-        return stripped.removesuffix(stop) if stop else text
+        for stop in self.stops.all:
+            if stripped.endswith(stop):
+                return stripped.removesuffix(stop)
+        return text
 
     def block_in(self, text: str) -> tuple[Markers, Block] | None:
         """The reasoning that a reply's text holds, in `<think>` tags or in the template's own markers."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from alignlib.data.chat import probes
 from alignlib.data.chat.probes import ANSWERED, ASKED, CALLED, RETURNED, TOOLS
@@ -19,7 +20,7 @@ class Stops:
     call: str  # ends a reply that calls tools
     declared: tuple[str, ...]  # all at which the model says that it stops
 
-    @property
+    @cached_property
     def all(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((self.reply, self.call, *self.declared)))
 
