@@ -1,13 +1,18 @@
 """What is trained under templates with the traits of real ones, as worked texts. Trained text is [[like this]]."""
 
 import functools
+import json
+import re
 from dataclasses import replace
 
 import pytest
 from support.chats import FAMILIES, TOOLS, Family, build, call, reply, result, trained, user
 
 from alignlib import UserError
-from alignlib.data.settings import Columns
+from alignlib.data.chat.defaults import with_defaults
+from alignlib.data.example_builder import ExampleBuilder
+from alignlib.data.limits import Limits
+from alignlib.data.settings import Columns, DataSettings
 
 ADD = '{"name": "add", "arguments": {"x": 1}}'
 TWO_TURNS = {"messages": [user("q"), reply("Oak."), user("p"), reply("Elm.")]}
@@ -92,7 +97,7 @@ def test_of_several_closing_tokens_the_declared_one_is_the_stop():
 def test_reasoning_under_any_name_is_one_block_after_the_prompt_that_thinks(name, expected):
     for row in (
         answered("4", reasoning_content="Add."),
-        answered("4", reasoning="Add."),
+        answered("4", reasoning="Add.", thinking=False),
         answered("4", Thinking="Add.", reasoning="Add."),
         answered([{"type": "thinking", "thinking": "Add."}, {"type": "text", "text": "4"}]),
         answered([{"type": "reasoning", "text": "Add."}, {"type": "output_text", "text": "4"}]),
@@ -150,10 +155,43 @@ def test_reasoning_that_does_not_close_is_dropped_and_counted(name):
     assert not rows and stats.dropped == {"with reasoning that does not close": [1, "row 1"]}
 
 
-@pytest.mark.parametrize("content", ["Hi <think>a</think> b", "<think>a</think> b </think> c"])
-def test_a_reply_of_which_the_template_would_lose_a_piece_is_dropped_and_counted(content):
-    rows, stats = build(template("forgets"), "replies", answered(content))
-    assert not rows and "would lose text" in next(iter(stats.dropped))
+@pytest.mark.parametrize(
+    "content", ["Hi <think>a</think> b", "Split on `</think>` and go on.", "End with </think> then."]
+)
+def test_a_reply_that_only_mentions_a_reasoning_tag_stays_whole(content):
+    for name in ("forgets", "opens", "channels", "switched"):
+        for row in (answered(content), answered(content, reasoning="Hm."), answered(f"<think>Hm.</think>{content}")):
+            (text,) = trained(template(name), row)
+            assert re.search(rf"[>\n\[]{re.escape(content)}<\w+>]]$", text), text
+    assert "in the middle of a reply" in next(iter(build(template("opens"), "replies", answered(content))[1].noted))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("dated", "a:[[<think>loop<e>]]"),
+        ("forgets", "a:<think>\n[[loop<e>]]"),
+        ("channels", "a[[/think<m>loop<return>]]"),
+    ],
+)
+def test_a_reply_that_is_trained_against_may_break_off_in_its_reasoning(name, expected):
+    assert trained(template(name), {"prompt": "q", "chosen": "4", "rejected": "<think>loop"}, "pairs")[1].endswith(
+        expected
+    )
+    assert not trained(template(name), {"prompt": "q", "chosen": "<think>loop", "rejected": "4"}, "pairs")
+    assert trained(template(name), answered("<think>loop") | {"label": False}, "labelled replies")[0].endswith(expected)
+
+
+def test_lm_counts_the_earlier_reasoning_that_a_whole_chat_lacks():
+    row = {"messages": [user("q"), reply("r", reasoning="Hm."), user("p"), reply("s")]}
+    builder = ExampleBuilder("text", template("opens"), Limits(1000), DataSettings())
+    assert "whose earlier reasoning" in next(iter(builder([("row 1", row)])[1].noted))
+
+
+def test_a_later_stage_keeps_the_default_system_text_beside_tools_that_are_text():
+    system, first = 'It\'s "kind".\n\\', template("opens")
+    later = replace(FAMILIES["opens"], source=with_defaults(first.source, first.traits, system)).template()
+    assert trained(later, TOOL_USE) == trained(first, TOOL_USE, system=system)
 
 
 def test_both_sides_of_a_pair_follow_the_prompt_that_thinks_if_one_has_reasoning():
@@ -168,7 +206,12 @@ def test_both_sides_of_a_pair_follow_the_prompt_that_thinks_if_one_has_reasoning
 def test_a_rows_variables_win_over_the_runs():
     thinking, row = template("switched", enable_thinking=True), {"prompt": "q"}
     assert trained(thinking, row, "prompts") == ["<on><h>u:q<e>\n<h>a:"]
-    for kwargs in ({"enable_thinking": False}, '{"enable_thinking": false}', "{'enable_thinking': False}"):
+    for kwargs in (
+        {"enable_thinking": False},
+        {"enable_thinking": "false"},
+        '{"enable_thinking": false}',
+        "{'enable_thinking': False}",
+    ):
         assert trained(thinking, row | {"chat_template_kwargs": kwargs}, "prompts") == [
             "<h>u:q<e>\n<h>a:<ch>thought\n</ch>"
         ]
@@ -232,6 +275,12 @@ def test_a_content_that_is_not_text_is_written_as_json():
     assert trained(template("unclosed"), row) == [f'add;<u>0<a>[[{ADD}<t>]]{{"sum": [2]}}<a>[[0<u>]]']
 
 
+@pytest.mark.parametrize("value", [{"text": "hi", "lang": "en"}, ["a", "b"], []])
+def test_a_tools_result_loses_nothing(value):
+    row = {"messages": [user("q"), call(), result(value), reply("r")]}
+    assert f"<t>]]{json.dumps(value)}<a>" in trained(template("unclosed"), row)[0]
+
+
 def test_openais_preference_rows_are_pairs():
     row = {
         "input": {"messages": [user("q")], "tools": TOOLS, "parallel_tool_calls": True},
@@ -250,7 +299,12 @@ def test_a_dot_leads_into_an_object_that_a_table_holds_as_text():
 
 
 def test_a_reply_that_is_a_list_of_objects_but_no_chat_stays_text():
-    for text in ('[{"value": 1}]', '{"role": "user", "rights": []}'):
+    for text in (
+        '[{"value": 1}]',
+        json.dumps(reply("hi")),
+        json.dumps({"messages": [user("hi")]}),
+        "[{'role': 'cook'}]",
+    ):
         assert trained(template("unclosed"), {"prompt": "q", "completion": text}) == [f"<u>q<a>[[{text}<u>]]"]
 
 
@@ -265,6 +319,7 @@ TWO_CALLS = reply("", tool_calls=call()["tool_calls"] * 2)
         ("forgets", answered("4", reasoning={"text": "a"}), "the reasoning of message 2 of messages must be text"),
         ("forgets", answered([{"type": "refusal", "text": "No."}]), "must hold text or reasoning alone"),
         ("forgets", answered([{"type": "image"}]), "data.columns.images=false"),
+        ("forgets", answered("", tool_calls=[{"name": "f", "kwargs": {"x": 1}}]), "with 'kwargs' and no arguments"),
         ("forgets", answered("r", mask=True), "could mean to train it or not to"),
         ("forgets", answered("r", loss="last"), "the loss of message 2 of messages must be 0 or 1"),
         (

@@ -119,3 +119,9 @@ def test_sparks_escapes_are_known_by_its_quotes_or_by_its_file_names(tmp_path):
     assert replies(written(tmp_path / "other.csv", "".join(lines[:2]))) == ["C:\\\\dir, x"]
     standard = 'prompt,completion\nq,"\\\\srv, ""q"""\nq,"ends,\\"\n'  # as Spark writes with escape='"'
     assert replies(written(tmp_path / "part-00001-c000.csv", standard)) == ['\\\\srv, "q"', "ends,\\"]
+
+
+def test_a_repeated_header_is_counted_and_a_title_of_two_cells_is_passed_over(read, tmp_path, caplog):
+    path = written(tmp_path / "a.csv", "Author,Bob\nprompt,id\na,1\nprompt,id\nb,2\n")
+    assert read(path, "ppo").data.train.size == 2
+    assert "Dropped 1 row as repeating the table's header" in caplog.text and "line 4" in caplog.text

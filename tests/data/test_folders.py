@@ -29,6 +29,7 @@ def chosen(folder, **settings):
         ("train", "train.jsonl", "train_test.jsonl trainval.jsonl training_log.jsonl"),
         ("train", "a.jsonl", "val.jsonl TestSet.csv myEvalData.json held-out.jsonl test2.jsonl devtest.txt"),
         ("train", "contest.jsonl latest.jsonl retrieval.jsonl tool_training.jsonl values.jsonl", ""),
+        ("train", "traindataset.jsonl", "testdataset.jsonl evalfile.jsonl gsm8ktest.jsonl"),
         ("train", "split=train/0.parquet", "split=test/0.parquet"),
         ("train", "is_test=false/0.parquet", "is_test=true/0.parquet"),
         ("train", "train=true/0.parquet", "train=false/0.parquet"),
@@ -55,6 +56,18 @@ def test_test_data_alone_is_read_only_as_held_out_rows_or_by_name(split, name, t
         chosen(folder_of(tmp_path, name), split=split)
     assert chosen(tmp_path, split="test", for_training=False) == chosen(tmp_path, split="test") == name
     assert raw_rows(tmp_path / name) == [{"prompt": name}]
+
+
+def test_a_file_whose_only_table_looks_like_test_data_is_read_only_by_name(tmp_path):
+    file = written(folder_of(tmp_path, "b.jsonl") / "a.json", '{"test": [{"prompt": "a"}]}')
+    with pytest.raises(UserError, match="holds only the table test"):
+        raw_rows(tmp_path)
+    assert raw_rows(file) == [{"prompt": "a"}]
+
+
+def test_a_training_file_in_a_folder_named_like_tests_is_passed_over_with_a_warning(tmp_path, caplog):
+    reader(folder_of(tmp_path, "docs/train.jsonl unit_tests/train.jsonl")).report()
+    assert [each.levelname for each in caplog.records if "unit_tests/train.jsonl" in each.message] == ["WARNING"]
 
 
 def test_linked_folders_are_read_once(tmp_path):

@@ -1,5 +1,6 @@
 """Reading a source with no config and no tokenizer, for the tests of files and folders."""
 
+from alignlib.data.files import RepeatedHeader
 from alignlib.data.settings import Columns, Source
 from alignlib.data.sources import Reader
 
@@ -10,8 +11,8 @@ def reader(path, split="train", subset=None, for_training=True, as_document=Fals
 
 
 def raw_rows(path, **settings):
-    """A source's rows, without their origins."""
-    return [row for _, row in reader(path, **settings).rows()]
+    """A source's rows, without their origins and the marks of repeated headers."""
+    return [row for _, row in reader(path, **settings).rows() if not isinstance(row, RepeatedHeader)]
 
 
 def written(path, text):

@@ -174,7 +174,7 @@ def _is_still_right(table: Table, reader: Reader, builder: ExampleBuilder) -> bo
     if mark.exists():
         return True
     records = (table[at].rows[0].record for at in range(len(table)))
-    if not released.has_same_rows(reader, builder, records, table.stats.read):
+    if not released.has_same_rows(reader, builder, records, table.stats):
         return False
     with suppress(OSError):  # a shared cache may be read-only
         mark.touch()

@@ -11,7 +11,7 @@ from alignlib.core.batch import Record, Row
 from alignlib.core.errors import UserError
 from alignlib.core.hashing import hash_of
 from alignlib.data.examples import Example, as_blocks, with_mismatches
-from alignlib.data.files import Malformed, Passage
+from alignlib.data.files import Malformed, Passage, RepeatedHeader
 from alignlib.data.limits import Limits
 from alignlib.data.messages import Unusable, is_blank, said
 from alignlib.data.schemas import Item, Reply, shared_start
@@ -54,6 +54,8 @@ class ExampleBuilder:
                 stats.elsewhere += 1
             except Unusable as reason:
                 count(stats.dropped, str(reason), origin)
+            except RepeatedHeader:
+                count(stats.dropped, "as repeating the table's header, which then names the columns below it", origin)
             except Malformed as error:
                 if not self.settings.skip_malformed:
                     raise UserError(f"{origin}: {error} (data.skip_malformed=true drops such rows.)") from error
@@ -160,19 +162,23 @@ class ExampleBuilder:
             if not rows:
                 raise Unusable("with no reply")
             if self.kind == "text":
+                if len(rows) > 1 and template.thinks(record.conversation):
+                    notes.append("whose earlier reasoning the template leaves out (algorithm=sft trains it)")
                 rows = [Row(rows[-1].prompt + rows[-1].response, record=record)]
             return [Example([row], key) for row in rows]
         replies = [self._non_empty(reply) for reply in item.replies]
         if self.kind == "whole pairs":
             return [Example(self._whole_pair(record, replies, notes), key, {"margin": _or_nan(item.margin)})]
         thinking = any(map(template.thinks, replies))
-        rows = [self._one_row(record, reply, thinking, notes) for reply in replies]
+        labels = [True, False] if len(replies) == 2 else [item.label]
+        rows = [
+            self._one_row(record, reply, thinking, label, notes) for reply, label in zip(replies, labels, strict=True)
+        ]
         if rows[0].prompt != rows[-1].prompt:
             raise Malformed("the two sides do not reply to the same turns. Let each start with the assistant's turn.")
         _check_sides_differ(rows)
         if self.kind == "pairs":
             return [Example(rows, key)]
-        labels = [True, False] if len(rows) == 2 else [item.label]
         return [Example([row], key, {"label": label}) for row, label in zip(rows, labels, strict=True)]
 
     def _check_schema(self, item: Item) -> None:
@@ -199,9 +205,9 @@ class ExampleBuilder:
             raise Unusable("with an empty reply")
         return reply
 
-    def _one_row(self, record: Record, reply: Reply, thinking: bool, notes: list[str]) -> Row:
+    def _one_row(self, record: Record, reply: Reply, thinking: bool, is_good: bool, notes: list[str]) -> Row:
         """A reply as a single row, as each side of a pair must be."""
-        rows = self.template.rows(record, reply, thinking=thinking, notes=notes)
+        rows = self.template.rows(record, reply, thinking=thinking, imitated=is_good, notes=notes)
         if not rows:
             raise Unusable("with no reply")
         if len(rows) > 1:

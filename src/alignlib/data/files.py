@@ -24,6 +24,10 @@ class Malformed(Exception):
     """A row that cannot be read. The message says why and how to fix it, and the catcher adds the file and line."""
 
 
+class RepeatedHeader(Malformed):
+    """Stands for a table's header that comes again, as where exports were joined. It is counted, and stops no run."""
+
+
 class Passage(NamedTuple):
     """A piece of a text file that is one long document, as language modelling reads it."""
 

@@ -48,7 +48,9 @@ class Choice:
         for name in splits.names:
             if name in kept:
                 continue
-            if splits.names_any(name) and is_divided:
+            if splits.names_both(name) and split == TRAIN:
+                self.pass_over(name, "as named both train and like held-out data", doubted=True)
+            elif splits.names_any(name) and is_divided:
                 self.pass_over(name, "as of another split")
             elif splits.is_held_out(name):
                 self.pass_over(name, "as named like held-out data", doubted=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from alignlib.core.batch import Message
 from alignlib.core.errors import suggest
-from alignlib.data.cells import looks_nested
+from alignlib.data.cells import looks_nested, parse_nested
 from alignlib.data.files import Malformed
 from alignlib.data.messages import REASONING, ROLES, nested, said, within_limit
 
@@ -25,23 +25,38 @@ _WITHOUT_MEANING = {"id", "index", "timestamp", "created_at", "model", "finish_r
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "think", "reasoning_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
+_ARGUMENTS = ("arguments", "parameters", "params", "args", "input")
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
-_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from)["']\s*:""")
-_NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
-_NAMES_CONTENT = re.compile(r"""["'](content|value|tool_calls)["']\s*:""", re.IGNORECASE)
+_OPENS_JSON_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|from)"\s*:')
 
 
-def holds_messages(value: Any) -> bool:
-    """Whether a column's value is a message or a list of them, perhaps written out as text."""
-    if value is None:
-        return False
+def holds_messages(value: Any, may_be_one: bool = False) -> bool:
+    """Whether a column's value is a message or a list of them, perhaps written out as text.
+
+    Any other text that spells objects is a prompt or a reply like any other. With `may_be_one`, a single message in
+    Python's notation counts too, as pandas writes a side of a pair.
+    """
     if not isinstance(value, str):
         listed = value if isinstance(value, list) else [value]
-        return any(isinstance(each, Mapping) for each in listed)
+        return value is not None and any(isinstance(each, Mapping) for each in listed)
     if not looks_nested(value):
         return False
-    return bool(_OPENS_MESSAGES.match(value) or (_NAMES_A_ROLE.search(value) and _NAMES_CONTENT.search(value)))
+    if _OPENS_JSON_MESSAGES.match(value):
+        return True
+    try:
+        parsed = parse_nested(value)
+    except ValueError:
+        return value.startswith(("[{'role':", "[{'from':", "[{'content':"))  # and is then refused with the reason
+    if isinstance(parsed, list):
+        return all(map(_is_message, parsed))
+    return may_be_one and value.startswith("{'") and _is_message(parsed)
+
+
+def _is_message(value: Any) -> bool:
+    fields = {str(key).lower(): inner for key, inner in value.items()} if isinstance(value, Mapping) else {}
+    role = str(fields.get("role") or fields.get("from")).lower()
+    return role in ROLES and not fields.keys().isdisjoint(("content", "value", "tool_calls", "function_call"))
 
 
 @dataclass
@@ -92,7 +107,7 @@ class MessageReader:
         if content is None or isinstance(content, str):
             return content or "", ""
         parts = content if isinstance(content, list) else [content]
-        if isinstance(content, int | float) or (role == "tool" and not all(map(_is_text_part, parts))):
+        if isinstance(content, int | float) or (role == "tool" and not _are_typed_parts(parts)):
             return json.dumps(content, ensure_ascii=False), ""  # a tool may return any JSON value
         texts, thoughts = [], []
         for part in parts:
@@ -117,7 +132,7 @@ class MessageReader:
         present = {key: value for key, value in fields.items() if value is not None}
         kept = {key: present[key] for key in ("name", "tool_call_id", "weight", *REASONING) if key in present}
         for key in REASONING:
-            if not isinstance(kept.get(key, ""), str):
+            if not isinstance(kept.get(key) or "", str):
                 raise Malformed(f"the {key} of {name} must be text, not {kept[key]!r:.60}. Fix the row.")
         if role == "assistant":
             if self._is_untrained(present, name) and kept.get("weight") != 0:
@@ -155,12 +170,22 @@ def _is_text_part(part: Any) -> bool:
     return isinstance(part, str)
 
 
+def _are_typed_parts(parts: list[Any]) -> bool:
+    """Whether a tool's result is a list of parts, and not a JSON value that happens to hold texts."""
+    kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
+    return bool(kinds) and all(kind and kind in (*_TEXT_PARTS, *_IMAGE_PARTS) for kind in kinds)
+
+
 def _call(call: Any, name: str) -> dict[str, Any]:
     """A tool call in the form that chat templates expect, where the arguments are an object and not JSON text."""
     function = call.get("function") or call if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not function.get("name"):
         raise Malformed(f"{name} has a tool call with no name: {call!r:.60}. Fix the row.")
-    given: Any = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
+    given: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
+    if not given and (
+        others := [key for key in function if key not in ("name", "id", "type", "index") and function[key]]
+    ):
+        raise Malformed(f"{name} has a tool call with {others[0]!r:.40} and no arguments. Call that key arguments.")
     known = {"id": call["id"]} if call.get("id") else {}
     arguments = nested(given, f"the arguments in {name}")
     return known | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -16,6 +16,7 @@ from alignlib.data.message_reader import holds_messages
 from alignlib.data.messages import template_kwargs_of
 from alignlib.data.schemas import Item
 from alignlib.data.sources import Reader
+from alignlib.data.stats import DataStats
 from alignlib.data.template import TRANSCRIPTS, Template
 
 BUILDER_VERSION = 3
@@ -32,11 +33,13 @@ def has_same_settings(reader: Reader, builder: ExampleBuilder) -> bool:
     return _writes_as_released(builder.template)
 
 
-def has_same_rows(reader: Reader, builder: ExampleBuilder, stored: Iterator[Record], rows_read: int) -> bool:
+def has_same_rows(reader: Reader, builder: ExampleBuilder, stored: Iterator[Record], stats: DataStats) -> bool:
     """Whether all rows are plain, and are read as they were. `stored` has each example's record, in order.
 
     This check reads the whole source, but tokenises nothing.
     """
+    if "as malformed" in stats.dropped:
+        return False
     template = builder.template
     marks = [mark for markers in template.adapter.known_markers for mark in (markers.opener, markers.closer)]
     marks += set(template.stops.all) - {template.end, template.tokenizer.eos_token}
@@ -55,7 +58,7 @@ def has_same_rows(reader: Reader, builder: ExampleBuilder, stored: Iterator[Reco
             if _as_json(record) != _as_json(item.record):
                 return False
             record = next(stored, None)
-    return record is None and count == rows_read
+    return record is None and count == stats.read
 
 
 def _writes_as_released(template: Template) -> bool:
@@ -78,7 +81,7 @@ def _is_plain(item: Item, marks: list[str]) -> bool:
             return False
         if turn["role"] == "assistant" and any(mark in turn["content"] for mark in marks):
             return False
-    if any(isinstance(value, str) and holds_messages(value) for value in item.row.values()):
+    if any(isinstance(value, str) and holds_messages(value, may_be_one=True) for value in item.row.values()):
         return False
     return not (item.record.tools or item.has_images or template_kwargs_of(item.row) or item.warnings(True))
 

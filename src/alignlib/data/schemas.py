@@ -35,6 +35,7 @@ class Item(RawRow):
         super().__init__(row, columns)
         self.origin, self.as_written, self._default_system = origin, as_written, system
         self._read_messages = MessageReader(skips_images=columns.images is False)
+        self._chat_roles: dict[str, bool] = {}  # whether each role that was asked about holds messages
         self._last_turn: Reply = []  # the reply that ends the row's `messages`, once they are read
 
     def warnings(self, with_replies: bool) -> dict[str, str]:
@@ -92,7 +93,9 @@ class Item(RawRow):
         return "instructions" if self.names.get("prompt") == "instruction" else "prompts"
 
     def _holds_messages(self, role: str) -> bool:
-        return holds_messages(self.value(role))
+        if role not in self._chat_roles:
+            self._chat_roles[role] = holds_messages(self.value(role), may_be_one=role in ("chosen", "rejected"))
+        return self._chat_roles[role]
 
     @cached_property
     def _is_transcript_pair(self) -> bool:

@@ -17,7 +17,7 @@ from alignlib.data.folders import Choice, choose_files, choose_table, partition_
 from alignlib.data.formats.arrow import tidied
 from alignlib.data.formats.by_suffix import READERS, blamed, parts_of, read_file
 from alignlib.data.settings import DEMO, Columns, Source
-from alignlib.data.splits import TRAIN
+from alignlib.data.splits import TRAIN, Splits
 
 logger = logging.getLogger(__name__)
 
@@ -146,6 +146,11 @@ class Reader:
         table = self._table
         if self._folder and (tables := parts_of(file, self._reading)):
             (table,) = choose_table(file, tables, None, None, self.for_training).read
+            if self.for_training and Splits([table]).is_held_out(table) and self.source.split == TRAIN:
+                raise UserError(
+                    f"{self.key}: {file} holds only the table {table}, which looks like test data. Move the file out "
+                    "of the folder, or name it directly to train on it."
+                )
         rows = read_file(file, replace(self._reading, part=table))
         if partition := self._partition(file):
             return ((origin, partition | row if isinstance(row, dict) else row) for origin, row in rows)

@@ -7,10 +7,11 @@ from alignlib.data.schemas import shared_start
 
 TRAIN = "train"
 # For each split, the words that stand for it. Every split but the first is held out from training.
-_ENDING = r"(?:s|sets?|data|split|cases?)?"
+# A leading k is what remains of a name such as gsm8ktest.
+_ENDING = r"(?:s|sets?|data|datasets?|files?|split|cases?)?"
 SPELLINGS = {
-    TRAIN: re.compile(rf"train(?:ing|val|valid|dev|test)?{_ENDING}"),
-    "test": re.compile(rf"(?:train|dev|my|unit)?test(?:ing)?{_ENDING}|(?:held|hold)out{_ENDING}"),
+    TRAIN: re.compile(rf"k?train(?:ing|val|valid|dev|test)?{_ENDING}"),
+    "test": re.compile(rf"(?:train|dev|my|unit|k)?test(?:ing)?{_ENDING}|(?:held|hold)out{_ENDING}"),
     "validation": re.compile(rf"(?:train)?val(?:id|idation)?{_ENDING}"),
     "dev": re.compile(rf"(?:train)?dev{_ENDING}"),
     "eval": re.compile(rf"eval(?:uation)?{_ENDING}"),
@@ -38,6 +39,10 @@ class Splits:
     def is_held_out(self, name: str) -> bool:
         """Whether a path looks like test data."""
         return bool(self._splits[name] - {TRAIN})
+
+    def names_both(self, name: str) -> bool:
+        """Whether a path looks like training data and like test data at once."""
+        return _is_both(self._splits[name])
 
     def names_any(self, name: str) -> bool:
         """Whether a path names a split."""

@@ -9,10 +9,10 @@ from alignlib.core.batch import Message, Record, Row
 from alignlib.core.errors import Problem, UserError
 from alignlib.data.chat import probes
 from alignlib.data.chat.adapter import Adapter
-from alignlib.data.chat.defaults import has_defaults
+from alignlib.data.chat.defaults import default_system, has_defaults
 from alignlib.data.chat.exchanges import UNCLOSED, Exchanges
 from alignlib.data.chat.following import text_after_reply
-from alignlib.data.chat.reasoning import THINK
+from alignlib.data.chat.reasoning import THINK, with_switches_read
 from alignlib.data.chat.renderer import Chat, Renderer
 from alignlib.data.chat.stops import find_stops
 from alignlib.data.chat.traits import Traits
@@ -71,12 +71,12 @@ class Template:
         if not stops:
             raise UserError(f"{self.tokenizer.name_or_path} has no token that ends a reply. Set data.end_of_turn.")
         self.stops, self.end = stops, stops.reply
-        self.adapter = Adapter(self.traits, stops, self.encoder, self.formatted)
+        self.adapter = Adapter(self.traits, stops, self.encoder, self.formatted, default_system(self.source))
         self.exchanges = Exchanges(self.adapter)
         self._thinks_unasked = self.traits.thinks_unasked(Chat([]))
 
     def _probe(self) -> Traits:
-        render = Renderer.of(self.tokenizer, self.kwargs)
+        render = Renderer.of(self.tokenizer, with_switches_read(self.kwargs))
         for name in self.kwargs:
             if not render.is_variable(name):
                 key = f"data.template_kwargs.{name}"
@@ -103,6 +103,7 @@ class Template:
         reply: Sequence[Message],
         every_turn: bool = False,
         thinking: bool = False,
+        imitated: bool = True,
         notes: list[str] | None = None,
     ) -> list[Row]:
         """The rows that train `reply`, and with `every_turn` the assistant's earlier turns too.
@@ -112,13 +113,15 @@ class Template:
         does for an encoder-decoder, whose decoder cannot read the turns between.
 
         A turn with reasoning follows the prompt of the mode that thinks. With `thinking` all turns do, which lets the
-        two sides of a pair share their prompt.
+        two sides of a pair share their prompt. Only a reply that is not `imitated` may break off inside its reasoning.
         """
         if text := self._bare_reply(record, reply):
-            if THINK.is_unclosed(reply[0]["content"]):
+            if imitated and THINK.is_unclosed(reply[0]["content"]):
                 raise Unusable(UNCLOSED)
             return [self._row([self.adapter.quoted(record.prompt), text], record, bare=True)]
         notes = [] if notes is None else notes
+        if reply and not imitated:
+            reply = [*reply[:-1], self.adapter.with_reasoning_closed(reply[-1])]
         chat = self._chat(record, reply, every_turn, notes)
         turns = self._trained_turns(chat, has_reply=bool(reply), notes=notes)
         if any(self.exchanges.thought_of(chat.messages[at]) for at in turns):
@@ -200,7 +203,7 @@ class Template:
         if not self.encoder.special.search(message["content"]):
             return False
         text = self.unended(message["content"])
-        found = self.adapter.block_in(text) if message["role"] == "assistant" else None
+        found = self.adapter.block_in(message) if message["role"] == "assistant" else None
         return CUT in self.adapter.quoted(found[1].thought + found[1].answer if found else text)
 
     def _chat(self, record: Record, reply: Sequence[Message], every_turn: bool, notes: list[str] | None) -> Chat:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from alignlib.config.config import Config
 from alignlib.core.errors import Problems, UserError
-from alignlib.data.files import Malformed
+from alignlib.data.files import Malformed, RepeatedHeader
 from alignlib.data.limits import Limits
 from alignlib.data.loading import train_readers
 from alignlib.data.schemas import Item
@@ -133,5 +133,7 @@ def _recognise_rows(plan: RunPlan) -> None:
         for origin, row in itertools.islice(reader.rows(), 0 if settings.skip_malformed else RECOGNISED_ROWS):
             try:
                 _ = Item(origin, row, reader.columns, settings.reads_as_written).record
+            except RepeatedHeader:
+                continue
             except Malformed as error:
                 raise UserError(f"{origin}: {error}") from error

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from alignlib.core.batch import Message, Record
-from alignlib.data.chat.reasoning import THINK, Block, Markers
+from alignlib.data.chat.reasoning import THINK, Block, Markers, with_switches_read
 from alignlib.data.chat.renderer import Chat
 from alignlib.data.chat.stops import Stops
 from alignlib.data.chat.traits import Traits
-from alignlib.data.encoder import Encoder
+from alignlib.data.encoder import CUT, Encoder
 from alignlib.data.files import Malformed
 from alignlib.data.messages import REASONING, said, template_kwargs_of
 
@@ -25,6 +25,7 @@ class Adapter:
     stops: Stops
     encoder: Encoder
     formatted: bool
+    default_system: str | None  # the text that an earlier run wrote into the template
 
     def chat(self, record: Record, reply: Sequence[Message], every_turn: bool, notes: list[str]) -> Chat:
         """The prompt's turns and then the reply's. Warnings about the row are added to `notes`.
@@ -60,20 +61,28 @@ class Adapter:
                 return stripped.removesuffix(stop)
         return text
 
-    def block_in(self, text: str) -> tuple[Markers, Block] | None:
+    def block_in(self, message: Message) -> tuple[Markers, Block] | None:
         """The reasoning that a reply's text holds, in `<think>` tags or in the template's own markers."""
-        own = self.traits.markers
-        if own and own.starts(text) and (block := own.split(text)):
-            return own, block
-        # A model whose prompt opens the block writes only the closing tag, and so does data that came from one.
-        if (self.traits.thinks or THINK.starts(text)) and (block := THINK.split(text)):
+        text = self.unended(message["content"])
+        for markers in self.known_markers:
+            if markers.starts(text) and (block := markers.split(text)):
+                return markers, block
+        if self.traits.thinks and not _thoughts(message) and THINK.starts_inside(text) and (block := THINK.split(text)):
             return THINK, block
         return None
 
     def has_reasoning(self, message: Message) -> bool:
         """Whether a reply has reasoning, under any of its names."""
-        found = self.block_in(message["content"])
+        found = self.block_in(self.with_reasoning_closed(message))
         return bool(_thoughts(message) or (found and found[1].thought))
+
+    def with_reasoning_closed(self, message: Message) -> Message:
+        """A reply that can be rendered even if it breaks off in its reasoning. `CONTINUED` then marks that place."""
+        for markers in self.known_markers:
+            if markers.is_unclosed(message["content"]):
+                content = self.unended(message["content"]) + CONTINUED + markers.closing + "."
+                return message | {"content": content, "breaks_off": True}
+        return message
 
     def _continued(self, begun: Message, rest: Message) -> Message:
         start = {key: value for key, value in begun.items() if key not in ("prefix", "weight")}
@@ -88,7 +97,7 @@ class Adapter:
         """One message, quoted, with its reasoning where the template looks for it."""
         if message["role"] != "assistant":
             return self.quoted(message)
-        content, thought = self._content_and_thought(message)
+        content, thought = self._content_and_thought(message, notes)
         others = {key: value for key, value in message.items() if key not in (*REASONING, "content", "begun")}
         fitted = self.quoted(others) | {"content": content}
         if thought and self.traits.thinks:
@@ -104,18 +113,20 @@ class Adapter:
             fitted["begun"] = self._message(message["begun"], notes)
         return fitted
 
-    def _content_and_thought(self, message: Message) -> tuple[str, str]:
+    def _content_and_thought(self, message: Message, notes: list[str]) -> tuple[str, str]:
         """A reply's quoted content, and the reasoning that is not in it.
 
         Reasoning stays in the content if the template spells it the same way, or has no place for it. Its tags are then
         meant as tags, even for a tokenizer that calls them special.
         """
         content, thoughts = self.unended(message["content"]), _thoughts(message)
-        if found := self.block_in(content):
+        if found := self.block_in(message):
             markers, block = found
             is_native = self.traits.reads_inline and markers.opener == self.known_markers[0].opener
             if not thoughts and (is_native or not self.traits.thinks):
-                return block.opening + self.quoted(block.thought) + block.closing + self.quoted(block.answer), ""
+                return block.opening + self.quoted(block.thought) + block.closing + self._answer(
+                    block.answer, notes
+                ), ""
             content, thoughts = block.answer, {each.strip() for each in (*thoughts, block.thought)} - {""}
         if len(thoughts) > 1:
             raise Malformed("a message holds two different texts as its reasoning. Keep one.")
@@ -123,7 +134,17 @@ class Adapter:
         for markers in self.known_markers:
             if markers.is_unclosed(content):  # left visible, so that it is never trained
                 return markers.opener.join(self.quoted(content.split(markers.opener, 1))), thought
-        return self.quoted(content), thought
+        return self._answer(content, notes), thought
+
+    def _answer(self, text: str, notes: list[str]) -> str:
+        """The quoted text after any reasoning. Tags in it are escaped, or the template would cut the text at them."""
+        text, markers = self.quoted(text), self.traits.markers
+        if not markers or markers.closer not in text:
+            return text
+        notes.append("with a reasoning tag in the middle of a reply, which is read as plain text")
+        for tag in (markers.opener, markers.closer):
+            text = text.replace(tag, tag[0] + CUT + tag[1:])
+        return text
 
     def _with_tools_fitted(
         self, messages: list[Message], tools: list[Any], notes: list[str]
@@ -140,7 +161,7 @@ class Adapter:
         if not traits.writes_results:
             messages = _with_results_as_text(messages)
         if tools and not traits.lists_tools:
-            return _with_tools_as_text(messages, tools), []
+            return _with_tools_as_text(messages, tools, self.quoted(self.default_system)), []
         return messages, tools
 
     def _with_system_fitted(self, messages: list[Message]) -> list[Message]:
@@ -158,11 +179,11 @@ class Adapter:
                 raise Malformed(f"chat_template_kwargs cannot set {name!r:.40}, which is not a template's to take.")
             if not self.traits.render.may_read(name):
                 notes.append("with chat_template_kwargs that the template does not read")
-        return self.quoted(kwargs)
+        return self.quoted(with_switches_read(kwargs))
 
 
 def _thoughts(message: Message) -> set[str]:
-    return {message[name] for name in REASONING if name in message and message[name].strip()}
+    return {message[name] for name in REASONING if message.get(name) and message[name].strip()}
 
 
 def _with_calls_as_text(message: Message) -> Message:
@@ -186,8 +207,8 @@ def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     return plain
 
 
-def _with_tools_as_text(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """The chat with the tools listed at the end of its system text."""
+def _with_tools_as_text(messages: Sequence[Message], tools: Sequence[Any], default: str | None) -> list[Message]:
+    """The chat with the tools listed at the end of its system text, which is `default` if it has none."""
     listed = "\n".join(["<tools>", *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools), "</tools>"])
     own = [message["content"] for message in messages[:1] if message["role"] == "system"]
-    return [said("system", "\n\n".join([*own, listed])), *messages[len(own) :]]
+    return [said("system", "\n\n".join([*(own or filter(None, [default])), listed])), *messages[len(own) :]]

@@ -1,11 +1,14 @@
 """Writing `data.system` and `data.template_kwargs` into a template, so that an export prompts as it was trained."""
 
+import ast
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from alignlib.data.chat.traits import Traits
 
 HEADING = "{# The defaults that this model was trained with. #}\n"
+_SYSTEM_LINE = re.compile(r"""^\{% set trained_system = ((['"])(?:\\.|(?!\2)[^\\])*\2) %}$""", re.MULTILINE)
 
 
 def with_defaults(template: str | Mapping[str, str], traits: Traits, system: str | None) -> Any:
@@ -22,10 +25,10 @@ def with_defaults(template: str | Mapping[str, str], traits: Traits, system: str
         if render.may_read(name)
     ]
     if system:
-        turn = {"role": "system", "content": render.content(system)}
-        lines.append(
-            _set_if("messages[0]['role'] not in ['system', 'developer']", "messages", f"[{turn!r}] + messages")
-        )
+        lines.append(f"{{% set trained_system = {system!r} %}}\n")
+        content = "[{'type': 'text', 'text': trained_system}]" if render.content_as_parts else "trained_system"
+        turn = f"{{'role': 'system', 'content': {content}}}"
+        lines.append(_set_if("messages[0]['role'] not in ['system', 'developer']", "messages", f"[{turn}] + messages"))
     if system and not traits.writes_system:
         gap = render.content("\n\n")
         first = f"{{'role': messages[1]['role'], 'content': messages[0]['content'] + {gap!r} + messages[1]['content']}}"
@@ -37,6 +40,12 @@ def with_defaults(template: str | Mapping[str, str], traits: Traits, system: str
 def has_defaults(template: str) -> bool:
     """Whether `with_defaults` has written into a template."""
     return template.startswith(HEADING)
+
+
+def default_system(template: str) -> str | None:
+    """The system text that `with_defaults` has written into a template, if any."""
+    found = _SYSTEM_LINE.search(template) if has_defaults(template) else None
+    return ast.literal_eval(found[1]) if found else None
 
 
 def _set_if(condition: str, name: str, value: str) -> str:

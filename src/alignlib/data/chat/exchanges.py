@@ -48,6 +48,8 @@ class Exchanges:
             reply = whole[len(prompt) :]
         else:
             prompt, reply = self._new_reply(chat)
+        if message.get("breaks_off"):
+            reply = reply.rpartition(CONTINUED)[0]
         return Exchange(prompt, self.adapter.stops.cut(reply, "tool_calls" in message))
 
     def thought_of(self, message: Message) -> str:
@@ -58,7 +60,7 @@ class Exchanges:
         """A message's reasoning, with the markers that its own text has around it, if any."""
         if "reasoning_content" in message:
             return Block("", message["reasoning_content"].strip(), "", message["content"])
-        found = self.adapter.block_in(message["content"])
+        found = self.adapter.block_in(message)
         return found[1] if found else Block("", "", "", message["content"])
 
     def _begun_prompt(self, chat: Chat) -> str:
@@ -116,9 +118,7 @@ class Exchanges:
             return False
         if markers.is_closed(prompt) and (block.thought or markers.starts(reply)):
             return False
-        if reply.count(markers.closer) > 1 + block.answer.count(markers.closer):
-            return False
-        if block.closing and markers.closer in block.answer and block.answer.strip() not in reply:
+        if reply.count(markers.closer) > 1:
             return False
         if block.thought and not (markers.is_open(prompt) or (markers.opener in reply and markers.closer in reply)):
             return False
@@ -131,8 +131,6 @@ class Exchanges:
             if block.thought and not block.closing:
                 raise Malformed("the template would lose this reply's reasoning. Remove it, or use another template.")
             return block.opening + block.thought + block.closing
-        if markers.opener in block.thought or (block.closing and markers.closer in block.answer):
-            raise Unusable("with reasoning tags in the middle of a reply, where the template would lose text")
         closed = block.thought + (block.closing or markers.closing)
         if markers.is_open(prompt):
             space = "" if prompt[-1].isspace() else block.opening.partition(markers.opener)[2]

@@ -1,8 +1,9 @@
 """Reasoning blocks: the markers that a template puts around them, and finding them in a message or a prompt."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from alignlib.data.chat.probes import ANSWER, ANSWERED, ASKED, CALLED, QUESTION, THINKING, THOUGHT, TOOLS
 from alignlib.data.chat.renderer import Chat, Renderer
@@ -11,6 +12,7 @@ _TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\])"
 _LAST_TAG = re.compile(rf"{_TAG}\w*\s*\Z")  # a word may follow, as in Gemma's <|channel>thought
 _FIRST_TAG = re.compile(rf"\s*{_TAG}\s*")
 _REASONING_TAG = re.compile(r"([<\[])/?([\w:]*(?:think|thought|reason)\w*[>\]])\s*\Z", re.IGNORECASE)
+_SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 class Block(NamedTuple):
@@ -51,6 +53,11 @@ class Markers:
         """Whether a reply's text opens a block."""
         return text.lstrip().startswith(self.opener)
 
+    def starts_inside(self, text: str) -> bool:
+        """Whether a text closes a block that its prompt opened. A mention of the tag follows a space or a quote."""
+        before, closer, _ = text.partition(self.closer)
+        return bool(closer) and self.opener not in before and not before.endswith((" ", "`", "'", '"'))
+
     def is_unclosed(self, text: str) -> bool:
         """Whether a reply's text opens a block that it never closes."""
         return self.starts(text) and self.closer not in text
@@ -65,6 +72,14 @@ class Markers:
 
 
 THINK = Markers("<think>\n", "\n</think>\n\n")  # how data usually spells reasoning, whichever model it is for
+
+
+def with_switches_read(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A template's variables, with a switch for thinking as true or false. To Jinja, the text "false" is true."""
+    return {
+        name: _SWITCHES.get(str(value).strip().lower(), value) if name in THINKING else value
+        for name, value in kwargs.items()
+    }
 
 
 def render_thought(render: Renderer) -> str | None:

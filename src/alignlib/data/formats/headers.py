@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from alignlib.data.files import Malformed, Reading, Rows, folded
+from alignlib.data.files import Malformed, Reading, RepeatedHeader, Rows, folded
 
 HEADER_WITHIN = 20  # lines; a title may stand above the header
 FENCE = "```"  # around a table that was copied from a chat or a README
+COMMON_NAMES = frozenset({"id", "index", "source", "category"})  # they have no role, but are signs of a header
 
 Cells = list[str]
 
@@ -74,6 +75,7 @@ def named_rows(header: Cells, records: Iterable[tuple[str, Cells]], titles: Sequ
         if max(map(len, cells)) <= short and not landmarks.isdisjoint(map(folded, cells)):
             if _repeats(own := _names(cells), names):
                 header, held = [name.lstrip("\ufeff").strip() for name in cells], []
+                yield place, RepeatedHeader()
                 continue
             if own == closing:
                 continue
@@ -114,7 +116,7 @@ def _repeats(own: list[str], names: set[str]) -> bool:
 
 
 def _is_surely_header(names: list[str], reading: Reading) -> bool:
-    return len(reading.known.intersection(names)) > 1 and not reading.anchors.isdisjoint(names)
+    return len((reading.known | COMMON_NAMES).intersection(names)) > 1 and not reading.anchors.isdisjoint(names)
 
 
 def _is_spaced(cells: Cells) -> bool:
