@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -19,7 +20,8 @@ def own_hydra() -> Iterator[None]:
     outer, version_base, job_name = GlobalHydra.instance().hydra, VersionBase().getbase(), JobRuntime().get("name")
     GlobalHydra.instance().clear()
     try:
-        hydra.initialize(config_path=None, job_name="alignlib", version_base="1.3")
+        # This folder holds no config. `hydra.initialize` needs none, but it is slow, as it inspects the whole stack.
+        hydra.initialize_config_dir(str(Path(__file__).absolute().parent), job_name="alignlib", version_base="1.3")
         yield
     finally:
         GlobalHydra.instance().clear()

@@ -27,6 +27,8 @@ from alignlib.core.trees import Tree, escaped
 
 DEFAULT_CHOICES = {"algorithm": "ppo", "model": "distilgpt2", "parallel": "auto", "data": "demo"}
 PRIMARY, BENEATH = "alignlib_primary", "alignlib_beneath"  # the names of an experiment's parts in Hydra's store
+# Hydra's own groups. A run reads none of them, and loading them would take a third of the time to compose.
+HYDRA_GROUPS = ("output", "launcher", "sweeper", "help", "hydra_help", "hydra_logging", "job_logging", "env")
 
 
 def find_presets(group: str, folders: Sequence[Path]) -> dict[str, Path]:
@@ -67,7 +69,8 @@ def merge_with_presets(
 
     # The search path is for the defaults lists of presets, by which one builds on another.
     search_path = [escaped(f"file://{folder.absolute()}") for folder in folders]
-    primary = {"defaults": [BENEATH, *entries, "_self_"], "hydra": {"searchpath": search_path}, **values}
+    left_out = [{f"override hydra/{group}": None} for group in HYDRA_GROUPS]
+    primary = {"defaults": [BENEATH, *entries, "_self_", *left_out], "hydra": {"searchpath": search_path}, **values}
     ConfigStore.instance().store(name=BENEATH, node=beneath)
     ConfigStore.instance().store(name=PRIMARY, node=primary)
     return _compose([forced(each) for each in overrides if _sets_value(each)])
