@@ -7,6 +7,10 @@ import tempfile
 os.environ["HF_HUB_OFFLINE"] = "1"
 gc.set_threshold(100_000)  # as a worker does
 os.environ["OMP_NUM_THREADS"] = "1"
+if hasattr(os, "SCHED_BATCH"):
+    # On busy cores, gloo's reading thread preempts the thread whose lock it needs, and then spins. Under this policy,
+    # which child processes inherit, a thread that wakes does not preempt.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ["CUDA_VISIBLE_DEVICES_FOR_TESTS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 CACHE = tempfile.TemporaryDirectory(prefix="alignlib-test-cache-")
@@ -19,6 +23,10 @@ pytest.register_assert_rewrite("support")
 import peft
 import torch
 from support import experiments, tiny
+
+
+def pytest_collection_finish():
+    gc.freeze()  # a collection need not pass over all that is imported
 
 
 @pytest.fixture(scope="session")

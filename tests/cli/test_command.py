@@ -6,7 +6,6 @@ import pty
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -91,25 +90,6 @@ def test_a_terminal_gets_a_progress_bar(opt, tmp_path):
             while True:
                 shown += os.read(ours, 4096)
     assert re.search(r"━.*3/3.* reward .* kl .* tok/s .* left", shown.decode())
-
-
-def test_ranks_that_start_seconds_apart_share_one_folder(opt, two_ranks, tmp_path):
-    late = tmp_path / "late.py"
-    late.write_text(
-        "import os, sys, time\ntime.sleep(2 * int(os.environ['RANK']))\n"
-        "from alignlib.cli.main import main\nsys.exit(main())"
-    )
-    torchrun = [
-        Path(sys.executable).with_name("torchrun"),
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        late,
-    ]
-    result = tiny.command(*opt, "parallel=zero2", launcher=torchrun, cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    (folder,) = (tmp_path / "runs").iterdir()
-    assert_close(tiny.weights(folder), tiny.weights(two_ranks[0]), atol=1e-4, rtol=0)
 
 
 def test_one_ranks_failure_stops_all_and_is_shown_once(opt, tmp_path):

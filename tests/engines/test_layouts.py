@@ -3,11 +3,14 @@
 import functools
 import shutil
 
+import peft
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from support import tiny
 from support.experiments import EXPERIMENTS, NVME, SAMPLED, SPLITTABLE, UNSHARDED, WIDE, assert_same_run
 from support.together import run_together
+from torch.testing import assert_close
 
 SMALL = "train.micro_batch_tokens=20"  # a row or two, so four or more micro-batches in a step
 ONE_ROW = "train.micro_batch_tokens=1"
@@ -78,6 +81,10 @@ def cases(layouts, *marks):
     return [pytest.param(name, layout, marks=marks) for layout, (_, _, names) in layouts.items() for name in names]
 
 
+def start_of(arguments):
+    return next(word for word in arguments if word.startswith("model.path=")).partition("=")[2]
+
+
 @pytest.fixture(scope="module")
 def oracle(experiment, tmp_path_factory):
     @functools.cache
@@ -91,7 +98,7 @@ def oracle(experiment, tmp_path_factory):
 def trained(experiment, tmp_path_factory, request):
     """All the selected cases with one number of ranks share a launch."""
     layouts = LAYOUTS | SLOW_LAYOUTS
-    items = [item for item in request.session.items if item.originalname == "test_layout_does_not_change_learning"]
+    items = [item for item in request.session.items if item.path == request.path and "trained" in item.fixturenames]
     selected = [(item.callspec.params["name"], item.callspec.params["layout"]) for item in items]
 
     @functools.cache
@@ -112,9 +119,19 @@ def test_layout_does_not_change_learning(name, layout, oracle, trained):
     assert_same_run(trained(name, layout), oracle(name))
 
 
+@pytest.mark.parametrize(("name", "layout"), [("ppo-saved-adapter", "zero3"), ("ppo-lora", "zero3-offload")])
+def test_a_sharded_adapter_loads_in_plain_peft_and_gives_the_exports_logits(name, layout, trained, experiment):
+    folder, ids = trained(name, layout), torch.tensor([[tiny.BOS, 5, 9, 3, 20, 7]])
+    start = start_of(experiment(name))
+    adapted = peft.PeftModel.from_pretrained(tiny.plain_model(start), folder / "adapter")
+    assert_close(adapted(ids).logits, tiny.plain_model(folder / "model")(ids).logits, atol=1e-5, rtol=0)
+    assert (adapted(ids).logits - tiny.plain_model(start)(ids).logits).abs().max() > 1e-2
+    assert all(weight.any() for key, weight in adapted.named_parameters() if "lora_B" in key)
+
+
 @pytest.mark.parametrize("name", EXPERIMENTS | UNSHARDED | WIDE)
 def test_each_experiment_moves_its_weights_far_more_than_the_tolerance(name, oracle, experiment):
-    start = next(word for word in experiment(name) if word.startswith("model.path=")).partition("=")[2]
+    start = start_of(experiment(name))
     before, after = load_file(f"{start}/model.safetensors"), load_file(oracle(name) / "model/model.safetensors")
     alike = [key for key in before.keys() & after.keys() if after[key].shape == before[key].shape]
     assert max((after[key] - before[key]).abs().max() for key in alike) > 1e-3

@@ -1,5 +1,6 @@
 """Half precision, overflow and quantisation, on every engine."""
 
+import functools
 import json
 
 import pytest
@@ -41,7 +42,12 @@ def run(small, model, tmp_path_factory):
         jobs |= {f"{layout}-{name}": [*fixed, f"parallel={layout}", f"model.path={model(name)}"] for name in SPLITS}
     home = tmp_path_factory.mktemp("precision")
     finished = run_together(2, {name: job for name, job in jobs.items() if not name.startswith("single")}, home)
-    return lambda name: tiny.train(*jobs[name], f"output_dir={home / name}") if "single" in name else finished(name)
+
+    @functools.cache
+    def folder_of(name):
+        return tiny.train(*jobs[name], f"output_dir={home / name}") if "single" in name else finished(name)
+
+    return folder_of
 
 
 def column(folder, name):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -32,17 +33,20 @@ def launcher_of(kind, node, port, folder):
     ], {}
 
 
-def on_two_nodes(kind, arguments, folder):
+def on_two_nodes(kind, arguments, folder, seconds_apart=0):
     port, nodes = tiny.free_port(), []
     try:
         for node in (0, 1):
+            time.sleep(node * seconds_apart)
             words, variables = launcher_of(kind, node, port, folder)
             environment = (
                 os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | {key: str(value) for key, value in variables.items()}
             )
             with (folder / f"node-{node}.out").open("w") as output:
                 nodes.append(
-                    subprocess.Popen([*words, "alignlib", *arguments], env=environment, stdout=output, stderr=output)
+                    subprocess.Popen(
+                        [*words, "alignlib", *arguments], cwd=folder, env=environment, stdout=output, stderr=output
+                    )
                 )
         codes = [node.wait(200) for node in nodes]
     finally:
@@ -52,13 +56,14 @@ def on_two_nodes(kind, arguments, folder):
 
 
 @pytest.mark.parametrize("kind", ["torchrun", pytest.param("deepspeed", marks=pytest.mark.slow), "slurm"])
-def test_two_nodes_train_the_same_model(kind, ppo, tmp_path):
+def test_two_nodes_that_start_seconds_apart_share_one_folder_and_train_the_same_model(kind, ppo, tmp_path):
     if kind == "deepspeed" and shutil.which("nvidia-smi"):
         pytest.skip("this launcher would give both nodes the same GPU, which NCCL refuses")
-    codes, output = on_two_nodes(kind, [*ppo, "parallel=zero3"], tmp_path)
+    codes, output = on_two_nodes(kind, [*ppo, "parallel=zero3", "output_dir=null"], tmp_path, seconds_apart=2)
     assert codes == [0, 0], output
-    assert json.loads((tmp_path / "run" / "run.json").read_text())["ranks"] == 2
-    assert_same_run(tmp_path / "run", tiny.train(*ppo, f"output_dir={tmp_path / 'single'}"))
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert json.loads((folder / "run.json").read_text())["ranks"] == 2
+    assert_same_run(folder, tiny.train(*ppo, f"output_dir={tmp_path / 'single'}"))
 
 
 def test_a_failure_on_one_node_stops_the_other_and_is_shown_once(ppo, tmp_path):

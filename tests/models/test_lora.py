@@ -5,7 +5,6 @@ import pytest
 import torch
 import transformers
 from support import tiny
-from support.together import run_together
 from torch.testing import assert_close
 
 from alignlib import UserError
@@ -67,17 +66,6 @@ def test_the_merged_model_and_the_adapter_agree_despite_tied_embeddings(option, 
     adapted = probed(peft.PeftModel.from_pretrained(tiny.plain_model(model()), folder / "adapter"))
     assert_close(probed(tiny.plain_model(folder / "model")), adapted, atol=1e-5, rtol=0)
     assert (adapted - probed(tiny.plain_model(model()))).abs().max() > 1e-2
-
-
-def test_an_adapter_trained_under_zero3_loads_in_plain_peft_and_gives_the_exports_logits(offline, model, tmp_path):
-    lora = ["model.lora.rank=2", "model.lora.alpha=32", "model.lora.modules_to_save=[lm_head]"]
-    job = [*offline, "algorithm=sft", f"model.path={model('llama')}", *lora, "parallel=zero3"]
-    folder = run_together(2, {"sharded": job}, tmp_path)("sharded")
-    ids = torch.tensor([PROBE.prompt + PROBE.response])
-    adapted = peft.PeftModel.from_pretrained(tiny.plain_model(model("llama")), folder / "adapter")
-    assert_close(adapted(ids).logits, tiny.plain_model(folder / "model")(ids).logits, atol=1e-5, rtol=0)
-    assert (adapted(ids).logits - tiny.plain_model(model("llama"))(ids).logits).abs().max() > 1e-2
-    assert all(weight.any() for name, weight in adapted.named_parameters() if "lora_B" in name)
 
 
 def test_a_critics_adapter_brings_its_head_and_serves_as_a_reward_model(ppo, small, model):

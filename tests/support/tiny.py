@@ -22,6 +22,7 @@ from alignlib.store.folder import RESULTS
 from alignlib.training.context import TrainerRun
 from alignlib.training.models import Models
 from alignlib.training.plan import RunPlan
+from support.shortcuts import shortcuts
 
 SUPPORT = Path(__file__).parent
 TOKENS = ["<unk>", "<s>", "</s>", *string.ascii_lowercase, " ", ".", ":"]
@@ -166,11 +167,13 @@ def reward(name):
     return ["reward=function", f"reward.target={SUPPORT / 'reward_functions.py'}:{name}"]
 
 
+@shortcuts()
 def plan(*arguments, **options):
     """A run's plan, of which nothing has been worked out yet."""
     return RunPlan(build_config(Request.parse(list(map(str, arguments))).compose()), **options)
 
 
+@shortcuts()
 def session(*arguments):
     """A loaded run that a test can step by hand."""
     settled = plan(*arguments)
@@ -206,6 +209,7 @@ def tokens_through(module):
         yield counts
 
 
+@shortcuts()
 def train(*arguments, report=False):
     """Drawing the report would take a quarter of a tiny run."""
     with contextlib.nullcontext() if report else mock.patch("alignlib.reporting.report._page", return_value=""):

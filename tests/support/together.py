@@ -49,11 +49,14 @@ def run_together(ranks, jobs, folder, env=None):
 
 def main(listing):
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+    from deepspeed.utils import nvtx
 
     from alignlib.distributed.ranks import Ranks
+    from alignlib.launch.worker import leave
     from support import plugins  # noqa: F401
 
     CPU_Accelerator.is_fp16_supported = lambda _: True  # it is, only slowly
+    nvtx.enable_nvtx = False  # marks for NVIDIA's profiler
     ranks = Ranks.join()
     for folder, arguments in json.loads(Path(listing).read_text()).items():
         gc.freeze()  # DeepSpeed collects garbage for each engine, which need not pass over all that is imported
@@ -64,6 +67,8 @@ def main(listing):
         for is_break, words in itertools.groupby(arguments, "then".__eq__):
             if not is_break:
                 tiny.train(*(word for word in words if not word.startswith("crashed=")), f"output_dir={folder}")
+    ranks.gather(None)  # a rank that left first would break another's last collective
+    leave(0)  # as a worker does; Python's own clean-up takes over a second
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ To add a command, write a function that takes the remaining arguments in a file 
 it in `COMMANDS`, and name it in `usage.py`.
 """
 
+import gc
 import importlib
 import os
 import signal
@@ -12,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from alignlib.core.errors import Interrupted, RunError, UserError, suggest
 from alignlib.core.signals import die_with_parent
-from alignlib.launch.worker import LaterFailure, leave
+from alignlib.launch.worker import GC_THRESHOLD, LaterFailure, leave
 from alignlib.reporting.terminal import printable
 
 # Each command, and the name of both its module and its function. Only the one that runs is imported.
@@ -43,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from alignlib.cli.completion import answer_the_shell
 
         answer_the_shell(COMMANDS)
+    if arguments is None:  # the process is ours
+        gc.set_threshold(GC_THRESHOLD)
     given = sys.argv[1:] if arguments is None else arguments
     # The deepspeed launcher adds this argument. It sets LOCAL_RANK too, which is what we read.
     words = [word for word in given if not word.startswith(("--local_rank=", "--local-rank="))]

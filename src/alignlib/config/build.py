@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic_core import to_jsonable_python
 
@@ -20,7 +20,7 @@ from alignlib.config.unknown_keys import known_part
 from alignlib.core import secrets
 from alignlib.core.errors import Problem, Problems, UserError, first_line, separate
 from alignlib.core.registry import load_listed
-from alignlib.core.trees import Tree
+from alignlib.core.trees import Tree, merged
 from alignlib.core.validation import validated
 
 DEFAULT_TEACHERS = {"distilbert/distilgpt2": "openai-community/gpt2"}
@@ -62,6 +62,8 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
 
 def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:
     """The given values over the defaults, with interpolations resolved. One that fails is left at its default."""
+    if _is_literal(defaults) and _is_literal(given):  # OmegaConf would take a hundred times as long
+        return copy.deepcopy(merged(defaults, given))
     try:
         tree: Any = OmegaConf.to_container(OmegaConf.merge(defaults, given), resolve=True)
     except OmegaConfBaseException as error:
@@ -75,6 +77,17 @@ def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:
             problems.broken.update(parents[:1])
         return _resolved(given, defaults, problems)
     return tree
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether a value is plain data in which OmegaConf has nothing to resolve, convert or refuse."""
+    if type(value) is dict:
+        return all(type(key) is str and _is_literal(inner) for key, inner in value.items())
+    if type(value) is list:
+        return all(map(_is_literal, value))
+    if type(value) is str:
+        return "${" not in value and value != MISSING
+    return value is None or type(value) in (bool, int, float)
 
 
 def _build_sections(tree: Tree, schema: Schema, problems: Problems) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -24,6 +24,7 @@ from alignlib.store.folder import RunFolder
 from alignlib.training.job import Job
 
 GRACE_SECONDS = 3  # for the rank that failed to say why, before another's exit makes a launcher kill it
+GC_THRESHOLD = 100_000  # at Python's 700, collecting garbage takes a fifth of the time of the imports
 
 
 class LaterFailure(Exception):
@@ -90,7 +91,7 @@ def leave(status: int) -> NoReturn:
 
 def _main(config: str, path: str, launcher: str, lock: str, job: str) -> int:
     die_with_parent()
-    gc.set_threshold(100_000)  # at Python's 700, collecting takes a fifth of the time of the imports
+    gc.set_threshold(GC_THRESHOLD)
     os.set_inheritable(int(lock), False)
     if os.getppid() != int(launcher):  # it died while we were starting
         return 1
