@@ -53,12 +53,12 @@ def test_eval_of_a_model_takes_every_metric_that_its_rows_allow(model, pairs_fil
     assert len(tiny.read_lines(tmp_path / "eval_samples.jsonl")) == 5 * 7
 
 
-def test_generate_answers_a_file_and_a_typed_prompt_alike(finished, prompts_file, tmp_path):
+def test_generate_answers_a_file_and_a_typed_prompt_alike(finished, prompts_file, tmp_path, monkeypatch, capfd):
     greedy = ["sampling.greedy=true", "sampling.max_new_tokens=6"]
-    result = tiny.command(
-        "generate", finished, f"data.path={prompts_file}", *greedy, "--output", "out.jsonl", cwd=tmp_path
-    )
-    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    train_in_this_process(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    status = main(["generate", str(finished), f"data.path={prompts_file}", *greedy, "--output", "out.jsonl"])
+    assert (status, capfd.readouterr().out) == (0, "")
     lines = tiny.read_lines(tmp_path / "out.jsonl")
     assert [line["row"] for line in lines] == tiny.read_lines(prompts_file)
     result = tiny.command("generate", finished / "model", "--prompt", tiny.PROMPTS[2], *greedy, cwd=tmp_path)

@@ -34,8 +34,9 @@ def troubled(ppo, folder):
 
 
 @pytest.fixture
-def unbroken(troubled, tmp_path):
-    return tiny.train(*troubled, f"output_dir={tmp_path / 'unbroken'}")
+def unbroken(troubled, tmp_path_factory):
+    """Every test has the same folder, so only the first trains."""
+    return tiny.train(*troubled, f"output_dir={tmp_path_factory.getbasetemp() / 'unbroken'}")
 
 
 def status(folder):

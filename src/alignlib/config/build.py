@@ -62,7 +62,7 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
 
 def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:
     """The given values over the defaults, with interpolations resolved. One that fails is left at its default."""
-    if _is_literal(defaults) and _is_literal(given):  # OmegaConf would take a hundred times as long
+    if _is_literal(defaults) and _is_literal(given):  # OmegaConf would take most of the time of a build
         return copy.deepcopy(merged(defaults, given))
     try:
         tree: Any = OmegaConf.to_container(OmegaConf.merge(defaults, given), resolve=True)

@@ -1,6 +1,7 @@
 """A list of every config key, read from the dataclasses. The JSON Schema, shell completion and the docs use it."""
 
 import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Iterator
@@ -81,6 +82,7 @@ def choices(group: str, request: Request) -> list[str]:
     return sorted({*request.presets(group), *components})
 
 
+@functools.cache
 def _comments(schema: Any) -> dict[str, str]:
     """The meaning of each field of a dataclass, which is the comment at the end of its line."""
     found: dict[str, str] = {}

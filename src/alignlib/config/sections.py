@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import OmegaConf
 from pydantic_core import to_jsonable_python
 
 from alignlib.config import built_ins  # noqa: F401
@@ -17,7 +16,7 @@ from alignlib.config.settings import CheckpointSettings, LogSettings, TrainSetti
 from alignlib.core.bounds import Natural
 from alignlib.core.errors import Problem, suggest
 from alignlib.core.registry import registered
-from alignlib.core.trees import Tree
+from alignlib.core.trees import Tree, merged
 from alignlib.data.settings import DataSettings, PretrainSettings
 from alignlib.engines.settings import ParallelSettings
 from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
@@ -104,8 +103,7 @@ def sections_of(given: Mapping[str, Any]) -> set[str]:
 
 def with_defaults(tree: Tree) -> Tree:
     """A saved config, with any keys that a later release has added."""
-    filled: Any = OmegaConf.to_container(OmegaConf.merge(schema_for(tree).defaults, tree))
-    return filled
+    return merged(schema_for(tree).defaults, tree)
 
 
 def defaults_of(kind: Any) -> Tree:
