@@ -20,6 +20,7 @@ from alignlib import Run, UserError, compose, register
         ("optimiser.lr=1", "Did you mean optimizer.lr?"),
         ("batch_size=1", "train.batch_size"),
         ("sed=1", "Did you mean seed?"),
+        ("optimizer.betas={a:1}", "optimizer.betas={'a': 1}: it must be a valid tuple."),
         ("+loss.typo=1", "The keys here are: name, epsilon."),
         ("algorithm=pop", "Did you mean ppo?"),
         ("algorithm.name=pop", "Did you mean ppo?"),
