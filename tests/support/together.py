@@ -1,11 +1,13 @@
 """Runs many experiments in one launch of several ranks, since starting DeepSpeed costs more than a tiny run."""
 
 import gc
+import importlib
 import itertools
 import json
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 gc.set_threshold(100_000)
 
@@ -49,6 +51,7 @@ def run_together(ranks, jobs, folder, env=None):
 
 def main(listing):
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+    from deepspeed.runtime import compiler
     from deepspeed.utils import nvtx
 
     from alignlib.distributed.ranks import Ranks
@@ -57,6 +60,8 @@ def main(listing):
 
     CPU_Accelerator.is_fp16_supported = lambda _: True  # it is, only slowly
     nvtx.enable_nvtx = False  # marks for NVIDIA's profiler
+    with mock.patch.object(compiler, "compile", lambda: compiler.dummy_decorator):
+        importlib.import_module("deepspeed.runtime.zero.muon.original_muon")  # unused, and seconds to compile
     ranks = Ranks.join()
     for folder, arguments in json.loads(Path(listing).read_text()).items():
         gc.freeze()  # DeepSpeed collects garbage for each engine, which need not pass over all that is imported

@@ -1,6 +1,5 @@
 """DeepSpeed: ZeRO stages 0 to 3, offload and tensor parallelism."""
 
-import importlib
 import math
 import os
 import shutil
@@ -13,7 +12,6 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.runtime import compiler
 from deepspeed.runtime.utils import clip_grad_norm_
 from deepspeed.utils import groups
 from torch import Tensor
@@ -47,7 +45,6 @@ class DeepSpeedEngine(Engine):
         self.ranks, self.may_gather = ranks, may_gather
         self.ways, self._linked = placement.tensor_parallel, False
         _connect(ranks, self.ways)
-        _import_muon_uncompiled()
         # AutoTP splits whole layers, and ZeRO-3 shards what it leaves.
         # transformers tells flan-T5's own head from a tied one by comparing weights, and empty shards are all equal.
         loads_whole = self.ways > 1 or spec.source.config.is_encoder_decoder
@@ -178,15 +175,6 @@ def _connect(ranks: Ranks, ways: int) -> None:
         groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = groups._DATA_PARALLEL_GROUP = None
         groups.mpu = None
     groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None  # ZeRO++ makes this for each model, and refuses if it exists
-
-
-def _import_muon_uncompiled() -> None:
-    """ZeRO imports DeepSpeed's Muon optimizer, which we never use. Compiling it would add seconds to each start."""
-    usual, compiler.compile = compiler.compile, lambda: compiler.dummy_decorator
-    try:
-        importlib.import_module("deepspeed.runtime.zero.muon.original_muon")
-    finally:
-        compiler.compile = usual
 
 
 @contextmanager
