@@ -16,6 +16,9 @@ PRIVATE = {
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "DISABLE_SAFETENSORS_CONVERSION": "1",
     "USE_HUB_KERNELS": "0",  # some models, such as RWKV, download code for a GPU whatever `use_kernels` says
+    # With AVX512-BF16, importing bitsandbytes downloads and runs this kernel, and peft imports it for any LoRA.
+    # Pointed at a path that has no kernel, it uses its own.
+    "LOCAL_KERNELS": f"kernels-community/quantization-bitsandbytes={os.devnull}",
 }
 
 
