@@ -66,6 +66,8 @@ def test_the_student_learns_from_a_teacher_with_its_adapter_or_quantised(change,
     else:
         nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
         teacher = AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4, dtype=torch.float32)
+        for module in teacher.modules():
+            module.support_avx512bf16_for_cpu = False  # that kernel rounds to bf16, and fails on layers this narrow
         setting = "teacher.quantization=4bit"
     # The student is the teacher's base model, so the loss would be 0 if the setting were ignored.
     own = ["algorithm=kd", "algorithm.kd_ratio=1", f"model.path={folder}", f"teacher.path={folder}", setting]
