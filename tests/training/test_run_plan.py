@@ -49,7 +49,9 @@ def test_a_component_is_built_once_from_its_given_values_and_asked_as_an_instanc
             plan.settle()
 
 
-def test_the_weights_are_freed_without_waiting_for_the_garbage_collector(ppo):
+def test_the_weights_are_freed_without_waiting_for_the_garbage_collector(ppo, caplog):
+    # On some CPUs its import logs an exception. pytest would keep that, and with it the frames that load the model.
+    caplog.set_level("ERROR", logger="bitsandbytes")
     gc.disable()
     try:
         with Models(tiny.plan(*ppo, "model.lora.rank=2")) as models:

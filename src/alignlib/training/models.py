@@ -45,7 +45,11 @@ class Models:
         # A role and its generator refer to each other, which would keep the weights until the next garbage collection.
         for role in self.roles.values():
             vars(role).pop("sampler", None)
+        # So would this object and its plan: an error that jinja raised for a probe holds their frames in a cycle.
         self.generators.clear()
+        self.learners.clear()
+        self.roles.clear()
+        self.plan.reward_context.classifiers.clear()
 
     def load(self, leave_out: Collection[str] = ()) -> None:
         """Loads every role, except a `reference` or a `teacher` that is in `leave_out`."""
