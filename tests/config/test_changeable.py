@@ -11,7 +11,7 @@ from alignlib.config.keys import all_keys
 ROLE = "model|reference|critic|reward_model|teacher"
 RELEASED_RESUME = (
     r"(parallel|eval|checkpoint|log)\..*|output_dir|plugins|train\.(micro_batch_tokens|max_steps|max_updates|epochs)"
-    r"|reward\.(parts\.[\w-]+\.)?(timeout|retries|pause|batch_size|url|token_variable)|buffer\.(job|folder|steps)"
+    r"|reward\.(parts\.[\w-]+\.)?(timeout|retries|pause|batch_size|concurrency|url|token_variable)|buffer\.(job|folder|steps)"
     r"|sampling\.cache_tokens|data\.(eval_(path|split)|cache_dir|workers)"
     r"|algorithm\.(precompute|reference_file)"
     rf"|({ROLE})\.(zero_stage|offload_\w+|precision|tensor_parallel|gradient_checkpointing)"

@@ -69,6 +69,10 @@ def troubled(prompts, responses):
             raise ValueError("trouble")
         elif trouble == "exit":
             sys.exit(0)
+        elif trouble == "os-exit":
+            os._exit(0)
+        elif trouble == "compiled-loop":
+            sum(range(10**15))
         elif trouble == "stuck-thread":
             with ThreadPoolExecutor() as pool:
                 pool.submit(time.sleep, 4).result()

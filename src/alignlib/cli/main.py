@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from alignlib.core.errors import Interrupted, RunError, UserError, suggest
+from alignlib.core.secrets import redacted
 from alignlib.core.signals import die_with_parent
 from alignlib.launch.worker import GC_THRESHOLD, LaterFailure, leave
 from alignlib.reporting.terminal import printable
@@ -66,7 +67,7 @@ def _run(words: list[str]) -> int:
         else:
             _load(DEFAULT_COMMAND)(words)
     except (UserError, RunError) as error:
-        print(printable(f"Error: {error}"), file=sys.stderr)
+        print(printable(f"Error: {redacted(str(error))}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except LaterFailure:
         return 1  # another rank reports the cause

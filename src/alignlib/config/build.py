@@ -17,7 +17,7 @@ from alignlib.config.demo_defaults import demo_defaults
 from alignlib.config.no_effect import keys_without_effect
 from alignlib.config.sections import ALWAYS, COMPONENTS, ROLES, SCALARS, SETTINGS, Schema, schema_for
 from alignlib.config.unknown_keys import known_part
-from alignlib.core import secrets
+from alignlib.core import secrets, urls
 from alignlib.core.errors import Problem, Problems, UserError, first_line, separate
 from alignlib.core.registry import load_listed
 from alignlib.core.trees import Tree, merged
@@ -53,7 +53,8 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
     built, inputs = _build_sections(tree, schema, problems)
     components = {section: built.pop(section) for section in COMPONENTS if section in built}
     types = {section: type(component) for section, component in components.items()}
-    config = Config(tree, types, {section: inputs[section] for section in types}, **built)
+    values = {section: inputs[section] for section in types}
+    config = Config(urls.without_queries(tree), types, values, whole_urls=urls.with_queries(tree), **built)
     _add_contradictions(config, Components(**components), problems)
     if not (getattr(components.get("loss"), "uses_reference", True) or "reference" in config.metric_sections):
         config = config.without(["reference"])  # a value has turned it off, such as loss.beta=0

@@ -34,7 +34,7 @@ FREE_ON_RESUME: Table = [
     ("buffer", ["job", "folder", "steps"]),
     ("algorithm", ["precompute", "reference_file"]),
     # How a reward is reached.
-    (ANY_REWARD, ["timeout", "retries", "pause", "batch_size", "url", "token_variable"]),
+    (ANY_REWARD, ["timeout", "retries", "pause", "batch_size", "concurrency", "url", "token_variable"]),
     # Files may move, because a resume compares their content instead.
     (ANY_ROLE, ["path", "revision", "adapter"]),
     ("data", ["path", "sources", "template"]),

@@ -11,6 +11,7 @@ from alignlib.config.config import Config
 from alignlib.config.sections import with_defaults
 from alignlib.core.errors import UserError
 from alignlib.core.trees import Tree, flatten
+from alignlib.core.urls import without_queries
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Change:
 
 def changed_settings(earlier: Tree, config: Config) -> list[Change]:
     """The settings that affect learning, and differ from those of an earlier run."""
-    before, now = flatten(with_defaults(earlier)), flatten(config.tree)
+    before, now = flatten(without_queries(with_defaults(earlier))), flatten(config.tree)
     if {before.get("buffer.name"), now.get("buffer.name")} == {"disk", "on-policy"}:  # they give the same batches
         del before["buffer.name"], now["buffer.name"]
     new_parts = [key for key in now if key not in before and key.startswith("reward.parts.")]

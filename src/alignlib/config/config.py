@@ -9,6 +9,7 @@ from alignlib.buffers.base import Buffer
 from alignlib.buffers.disk import DiskBuffer
 from alignlib.config.sections import COMPONENTS, FOR_METRICS, defaults_of, metric_sections, schema_for
 from alignlib.config.settings import CheckpointSettings, LogSettings, TrainSettings
+from alignlib.core import urls
 from alignlib.core.errors import Problem
 from alignlib.core.trees import Tree
 from alignlib.core.validation import validated
@@ -48,7 +49,7 @@ class Config:
     It holds no state, so one config can start any number of runs, and each gets its own `build_components()`.
     """
 
-    tree: Tree  # every key with its value, as config.yaml holds it
+    tree: Tree  # every key with its value, as config.yaml holds it. URLs are without their queries.
     component_types: dict[str, Any]  # the registered class of each section that names one
     component_values: dict[str, Tree]  # what each is built from; `tree` has them as the class then understood them
     model: TrainedModelSettings
@@ -69,6 +70,12 @@ class Config:
     teacher: FrozenModelSettings | None = None
     pretrain: PretrainSettings | None = None
     warnings: list[Problem] = field(default_factory=list)  # of keys that have no effect, and of the demo's defaults
+    whole_urls: dict[str, str] = field(default_factory=dict, repr=False)  # those that `tree` has cut, by dotted key
+
+    @property
+    def given_tree(self) -> Tree:
+        """`tree` with the queries of its URLs, from which the config can be built again. It must not be saved."""
+        return urls.restored(self.tree, self.whole_urls)
 
     def build_components(self) -> Components:
         """New components, in the state in which a run starts."""

@@ -20,6 +20,8 @@ Component = TypeVar("Component", bound=type)
 
 KINDS = ("trainer", "loss", "buffer", "reward", "metric", "optimizer", "schedule")
 _components: dict[str, dict[str, type]] = {kind: {} for kind in KINDS}
+# The built-in components that are newer than the first release. Users had plugins of these names, and those win.
+REPLACEABLE = {("reward", "judge"), ("reward", "math")}
 
 
 def register(kind: str, name: str) -> Callable[[Component], Component]:
@@ -37,12 +39,18 @@ def register(kind: str, name: str) -> Callable[[Component], Component]:
             raise UserError(f"The {kind} {name!r} must be a dataclass: put @dataclass beneath @register.")
         earlier = _components[kind].get(name, component)
         # The same class may be registered again, as when a notebook cell is run twice.
-        if (earlier.__module__, earlier.__qualname__) != (component.__module__, component.__qualname__):
+        is_same = (earlier.__module__, earlier.__qualname__) == (component.__module__, component.__qualname__)
+        if is_same or ((kind, name) in REPLACEABLE and is_built_in(earlier)):
+            _components[kind][name] = component
+        elif not ((kind, name) in REPLACEABLE and is_built_in(component)):
             raise UserError(f"The {kind} name {name!r} is taken by {earlier.__qualname__}. Choose another.")
-        _components[kind][name] = component
         return component
 
     return add
+
+
+def is_built_in(component: type) -> bool:
+    return component.__module__.startswith("alignlib.")
 
 
 def registered(kind: str) -> dict[str, type]:

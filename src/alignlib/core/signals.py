@@ -1,4 +1,4 @@
-"""Signal handling: requests to stop, time limits, and ending a worker when its launcher ends."""
+"""Signal handling: requests to stop, and ending a worker when its launcher ends."""
 
 import ctypes
 import os
@@ -42,43 +42,23 @@ class StopRequest:
     def __init__(self, patient: bool = False) -> None:
         self.patient = patient
         self.signal = 0
+        self.raised: Interrupted | None = None
 
     def __call__(self, number: int, _: Any) -> None:
         if not self.patient or (self.signal and number == signal.SIGINT):
-            raise Interrupted(number)
+            self.raised = Interrupted(number)
+            raise self.raised
         self.signal = self.signal or number
 
 
-class TimeIsUp(BaseException):
-    """Raised inside a `time_limit` block. It is not an `Exception`, which a user's retry loop would swallow."""
-
-
 @contextmanager
-def time_limit(seconds: float | None) -> Iterator[None]:
-    """Raises `TimeIsUp` in the block after `seconds`. With None, or outside the main thread, there is no limit."""
-
-    def expire(*_: Any) -> None:
-        raise TimeIsUp
-
-    def signal_until_done(thread: int) -> None:
-        # The signal repeats each second, as the first may only start clean-up code that blocks on the same thing.
-        pause = seconds
-        while not done.wait(pause):
-            signal.pthread_kill(thread, signal.SIGVTALRM)
-            pause = 1
-
-    done = threading.Event()
-    # SIGALRM is left to the code being timed: answer checkers often set alarms of their own.
-    with handling([signal.SIGVTALRM], expire) as handled:
-        timer = threading.Thread(target=signal_until_done, args=[threading.get_ident()], daemon=True)
-        if seconds and handled:
-            timer.start()
-        try:
-            yield
-        finally:
-            done.set()
-            if timer.is_alive():
-                timer.join()
+def interruption_kept() -> Iterator[None]:
+    """Raises a stop request's `Interrupted` again after a block that has caught it, as a bare `except` does."""
+    stop = signal.getsignal(signal.SIGINT)
+    earlier = getattr(stop, "raised", None)
+    yield
+    if isinstance(stop, StopRequest) and stop.raised and stop.raised is not earlier:
+        raise stop.raised
 
 
 @contextmanager

@@ -1,9 +1,22 @@
 """Text metrics, which rewards and evaluation share."""
 
 import functools
+import re
 import string
 from collections.abc import Sequence
 from typing import Any
+
+_GROUPED_DIGITS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3}){1,99}(?!,?\d)")
+_MARK = f"[{re.escape(string.punctuation)}]"
+# ASCII punctuation. That of a number or a formula is `kept`, since it changes the answer.
+_PUNCTUATION = re.compile(
+    rf"""(?P<kept>
+        (?<=\d){_MARK}{{1,3}}(?=\d) | (?<=\d[ ])[-*/:](?=[ ]?\d)  # between digits
+        | (?<!\w)-(?=[$(]?\.?\d|\\|[a-z]\b) | (?<![\w.])\.(?=\d)  # a sign, and a leading decimal point
+        | (?<=\b[a-z])[-*/](?=[a-z]\b) | \+(?!\d) | (?<=[\w)])\+ | [=^] | [<>](?==?[ ]?-?\d)  # operators
+    ) | {_MARK}""",
+    re.VERBOSE,
+)
 
 
 @functools.cache
@@ -25,12 +38,14 @@ def rouge_can_read(text: str) -> bool:
 
 
 def exact_match(response: str, references: Sequence[str]) -> float:
-    """100 if the response equals any reference, ignoring case, punctuation and spacing, and otherwise 0."""
+    """100 if the response equals any reference, ignoring case, spacing and prose punctuation, and otherwise 0."""
     return 100.0 if _normalised(response) in map(_normalised, references) else 0.0
 
 
 def _normalised(text: str) -> list[str]:
-    return text.lower().translate(str.maketrans("", "", string.punctuation)).split()
+    """A text's words. One that has only punctuation keeps it."""
+    plain = _GROUPED_DIGITS.sub(lambda number: number[0].replace(",", ""), text.lower().replace("\u2212", "-"))
+    return _PUNCTUATION.sub(lambda mark: mark["kept"] or "", " ".join(plain.split())).split() or text.split()
 
 
 def distinct(responses: Sequence[str], n: int) -> float:

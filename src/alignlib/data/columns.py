@@ -99,16 +99,10 @@ class RawRow:
             return None
         if name.lower() in self._values:
             return self._values[name.lower()]
-        value: Any = self.row
-        for step in name.lower().split("."):
-            if isinstance(value, str) and (looks_nested(value) or value.startswith("[")):  # as a table's cell holds it
-                value = messages.nested(value, name)
-            inner = {str(at): each for at, each in enumerate(value)} if isinstance(value, list) else value
-            if not isinstance(inner, Mapping) or step not in (inner := _by_name(inner)):
-                found = f"only {', '.join(inner)}" if isinstance(inner, Mapping) and inner else f"only {inner!r:.40}"
-                raise Malformed(f"there is no column {name}, {found}. Fix the row, or data.columns.{role}.")
-            value = inner[step]
-        return value
+        try:
+            return nested_value(self.row, name)
+        except NoSuchColumn as error:
+            raise Malformed(f"{error}. Fix the row, or data.columns.{role}.") from None
 
     def text(self, role: str) -> str:
         """The value of a role as text.
@@ -125,6 +119,28 @@ class RawRow:
                 f"{self.names[role]} must be text, not {value!r:.60}. Fix the row, or set data.columns.{role}."
             )
         return value or ""
+
+
+class NoSuchColumn(Malformed):
+    """A row lacks a column. The message says which it has, and the caller adds the fix."""
+
+
+def nested_value(row: Mapping[str, Any], name: str) -> Any:
+    """A row's value in a column, whatever the name's case. Dots in the name lead into objects and lists."""
+    if name in row:
+        return row[name]
+    if name.lower() in (values := _by_name(row)):
+        return values[name.lower()]
+    value: Any = row
+    for step in name.lower().split("."):
+        if isinstance(value, str) and (looks_nested(value) or value.startswith("[")):  # as a table's cell holds it
+            value = messages.nested(value, name)
+        inner = {str(at): each for at, each in enumerate(value)} if isinstance(value, list) else value
+        if not isinstance(inner, Mapping) or step not in (inner := _by_name(inner)):
+            found = f"only {', '.join(inner)}" if isinstance(inner, Mapping) and inner else f"only {inner!r:.40}"
+            raise NoSuchColumn(f"there is no column {name}, {found}")
+        value = inner[step]
+    return value
 
 
 def _by_name(row: Mapping[Any, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -81,9 +81,17 @@ class Encoder:
         """The ids with the tokenizer's `opening` in front, unless they start with it already."""
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
 
-    def decode(self, ids: list[int]) -> str:
-        """The text of some ids, without special tokens."""
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, ids: list[int], shown: Collection[int] = ()) -> str:
+        """The text of some ids, without special tokens other than those that are `shown`."""
+        if shown:
+            ids = [token for token in ids if token in shown or token not in self.special_ids]
+        return self.tokenizer.decode(ids, skip_special_tokens=not shown, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        """The tokens that the tokenizer leaves out of a decoded text."""
+        marked = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return marked | set(self.tokenizer.all_special_ids)
 
     def _continuation(self, text: str) -> list[int]:
         if self._guard and (ids := self._ids("\n" + text))[: len(self._guard)] == self._guard:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from alignlib.core.batch import Message, Record, Row
@@ -14,6 +15,7 @@ from alignlib.data.chat.exchanges import UNCLOSED, Exchanges
 from alignlib.data.chat.following import text_after_reply
 from alignlib.data.chat.reasoning import THINK, with_switches_read
 from alignlib.data.chat.renderer import Chat, Renderer
+from alignlib.data.chat.sampled import SampledReasoning
 from alignlib.data.chat.stops import find_stops
 from alignlib.data.chat.traits import Traits
 from alignlib.data.encoder import CUT, Encoder
@@ -22,6 +24,7 @@ from alignlib.data.messages import Unusable, is_blank, is_text_alone, said, show
 from alignlib.data.tokenizer_changes import NAMED
 
 TRANSCRIPTS = ("hh", "plain")  # the templates that write a chat as `Human:` and `Assistant:`, with one final EOS
+PROMPT_ENDING = 32  # enough tokens to hold the marker that opens reasoning
 OTHER_MODE = (
     "with reasoning, in the mode that thinks, though sampling and the exported template use the other "
     "(see data.template_kwargs.enable_thinking)"
@@ -173,15 +176,30 @@ class Template:
             return self.encoder.encode(text)[1:]  # the stop token may swallow the white space after it
         return self.encoder.encode(text, continues=True)
 
-    def response_text(self, row: Row) -> str:
-        """A row's response as text, without its stop token.
+    def response_text(self, row: Row, markers: bool = True) -> str:
+        """A row's response as text. Its only special tokens are the markers of reasoning, unless `markers` is false.
 
         It is decoded after the prompt's last tokens, because SentencePiece drops the space that starts a text.
         """
         context = [] if self.encoder_decoder else row.prompt[-8:]
         response = row.response[:-1] if row.stopped and not row.keeps_end else row.response
-        before, both = self.encoder.decode(context), self.encoder.decode(context + response)
-        return both[len(before) :] if both.startswith(before) else self.encoder.decode(response)
+        shown = self.reasoning.special_ids.intersection(response) if markers else ()
+        before, both = self.encoder.decode(context, shown), self.encoder.decode(context + response, shown)
+        return both[len(before) :] if both.startswith(before) else self.encoder.decode(response, shown)
+
+    def after_reasoning(self, row: Row, response: str) -> str | None:
+        """What a sampled reply says after any reasoning, or None if it ends inside its reasoning.
+
+        `response` is the text of `row`. The reasoning may have been opened by the prompt, or by a begun reply.
+        """
+        last = row.record.conversation[-1]
+        begun = last["content"] if last.get("prefix") else ""
+        ending = [] if self.encoder_decoder else row.prompt[-PROMPT_ENDING:]
+        return self.reasoning.answer(response, self.encoder.decode(ending, self.reasoning.special_ids), begun)
+
+    @cached_property
+    def reasoning(self) -> SampledReasoning:
+        return SampledReasoning(self.traits, self.encoder)
 
     def reply_content(self, record: Record, response: str) -> str:
         """A response's text as the content of a message, without the space that the template puts before a reply."""

@@ -50,7 +50,7 @@ class Run:
 
     def precompute(self, *, isolated: bool = False) -> None:
         """Stores the reference's log-probabilities for DPO or KTO, and trains nothing. `output_dir` is not touched."""
-        tree = self._config.tree
+        tree = self._config.given_tree
         if not (issubclass(self._config.trainer_type, OfflineTrainer) and self._config.reference):
             raise UserError(
                 "There is nothing to precompute. Use algorithm=dpo or kto, with a loss that has a reference."
@@ -77,7 +77,7 @@ class Run:
                 if ranks:
                     work(config, folder, ranks, own_process=isolated, job=job)
                 else:
-                    self.late_signal = launch(config.tree, folder, devices, lock, job)
+                    self.late_signal = launch(config.given_tree, folder, devices, lock, job)
             except KeyboardInterrupt:
                 if not ranks or ranks.is_main:
                     folder.end("interrupted")

@@ -140,8 +140,11 @@ class Supervisor:
         self.running.append(child)
         return child
 
-    def wait(self) -> list[Child]:
-        """Waits until a child ends, and returns all that have ended since the last call, each with its `status`."""
+    def wait(self, watch: Callable[[], None] | None = None) -> list[Child]:
+        """Waits until a child ends, and returns all that have ended since the last call, each with its `status`.
+
+        Meanwhile it calls `watch` again and again, which may raise to give the children up.
+        """
         while self.running:
             for child in self.running:
                 child.status = child.poll()
@@ -151,6 +154,8 @@ class Supervisor:
                     self.running.remove(child)
                 return ended
             self._pass_on_stop_request()
+            if watch:
+                watch()
             time.sleep(POLL_SECONDS)
         return []
 
@@ -164,12 +169,12 @@ class Supervisor:
 
 
 @contextmanager
-def supervising(on_stop: Callable[[], None] | None = None) -> Iterator[Supervisor]:
+def supervising(on_stop: Callable[[], None] | None = None, patient: bool = True) -> Iterator[Supervisor]:
     """Yields a supervisor, which handles stop signals for the block. However the block ends, no child outlives it.
 
-    `on_stop` is called just before a stop request is passed on.
+    `on_stop` is called just before a stop request is passed on. Unless `patient`, one raises `Interrupted` at once.
     """
-    stop = StopRequest(patient=True)
+    stop = StopRequest(patient)
     supervisor = Supervisor(stop, on_stop)
     with handling(STOP_SIGNALS, stop):
         try:

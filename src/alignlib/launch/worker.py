@@ -13,11 +13,13 @@ from typing import NoReturn
 
 from alignlib.config.build import build_config
 from alignlib.config.config import Config
-from alignlib.core import in_memory
+from alignlib.core import in_memory, urls
 from alignlib.core.errors import Interrupted
 from alignlib.core.signals import STOP_SIGNALS, StopRequest, die_with_parent, handling, not_inherited
-from alignlib.distributed.ranks import Ranks
-from alignlib.launch import failure
+from alignlib.core.watched_calls import is_watched, watched_through
+from alignlib.distributed.ranks import Ranks, is_launched
+from alignlib.launch import failure, watchdog
+from alignlib.launch.workers import FINISHED, URLS_VARIABLE
 from alignlib.reporting.redirect import keep_private, redirect_output
 from alignlib.reporting.terminal import Terminal
 from alignlib.store.folder import RunFolder
@@ -36,6 +38,8 @@ def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job
     keep_private()
     stop, quiet = StopRequest(), job.name == "generate"  # whose standard output is for the responses
     with ExitStack() as stack:
+        if is_launched() and not is_watched() and "reward" in config.component_types:
+            stack.enter_context(watchdog.watching_this_rank(folder, ranks.rank))
         stream = (
             stack.enter_context(redirect_output(folder.log_file(ranks.rank), 2 if quiet else 1))
             if own_process
@@ -57,7 +61,7 @@ def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job
             from alignlib.training.jobs import do_job  # slow to import, so after the first line is shown
 
             do_job(job, config, folder, ranks, terminal, stop)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # a plugin that calls exit() has not done the job
             if not (explained := failure.record(error, folder, ranks.rank)):
                 if own_process:
                     threading.Event().wait(GRACE_SECONDS)
@@ -89,7 +93,7 @@ def leave(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _main(config: str, path: str, launcher: str, lock: str, job: str) -> int:
+def _main(scratch: str, path: str, launcher: str, lock: str, job: str) -> int:
     die_with_parent()
     gc.set_threshold(GC_THRESHOLD)
     os.set_inheritable(int(lock), False)
@@ -97,22 +101,18 @@ def _main(config: str, path: str, launcher: str, lock: str, job: str) -> int:
         return 1
     folder = RunFolder(Path(path))
     try:
-        with not_inherited(int(lock)):
-            in_memory.receive(Path(config).with_suffix(".pickle"))
-            work(
-                build_config(json.loads(Path(config).read_text())),
-                folder,
-                Ranks.join(),
-                own_process=True,
-                job=Job(**json.loads(job)),
-            )
+        with not_inherited(int(lock)), watched_through(Path(scratch)):
+            in_memory.receive(Path(scratch, "config.pickle"))
+            tree = json.loads(Path(scratch, "config.json").read_text())
+            config = build_config(urls.restored(tree, json.loads(os.environ.pop(URLS_VARIABLE))))
+            work(config, folder, Ranks.join(), own_process=True, job=Job(**json.loads(job)))
     except Interrupted as interruption:
         return interruption.status
     except Exception as error:
         if not folder.failure_file.exists():
             failure.record(error, folder, int(os.environ["RANK"]))
         return 1  # the launcher reports it
-    return 0
+    return FINISHED
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Every check that a run makes before it loads weights, going on past each mistake to find the others."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -24,10 +25,12 @@ OPTIONAL_SECTIONS = {"reference", "critic", "reward_model", "teacher", "reward",
 RECOGNISED_ROWS = 1000
 
 
-def preflight(config: Config, hardware: Hardware, problems: Problems) -> RolePlan | None:
+def preflight(
+    config: Config, hardware: Hardware, problems: Problems, with_reward: Callable[[RunPlan], None] | None = None
+) -> RolePlan | None:
     """Adds a run's mistakes to `problems`, and skips only the checks that need something broken.
 
-    Returns the run's roles, if they could be settled.
+    Without any, it calls `with_reward` if the run has one. Returns the run's roles, if they could be settled.
     """
     sources = _open_models(config, problems)
     plan = _LenientPlan(_without_broken(config, problems.broken), hardware, sources, problems)
@@ -41,6 +44,9 @@ def preflight(config: Config, hardware: Hardware, problems: Problems) -> RolePla
                 _check_data(plan, problems)
             else:
                 _recognise_rows(plan)
+    if with_reward and plan.components.reward and not (problems.found or problems.broken):
+        with problems.noted():
+            with_reward(plan)
     return roles
 
 

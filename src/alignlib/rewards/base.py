@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alignlib.core.batch import Record, Row
 from alignlib.core.errors import Problem, suggest
 from alignlib.core.lazy import torch
+from alignlib.core.secrets import redacted
+from alignlib.data.columns import nested_value
+from alignlib.data.files import Malformed
 
 if TYPE_CHECKING:
     from alignlib.data.template import Template
@@ -148,10 +152,16 @@ class SharedOutReward(Reward):
         raise NotImplementedError
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Scores:
-        share = range(run.ranks.rank, len(rows), run.ranks.size)
-        own_rows, own_responses = [rows[index] for index in share], [responses[index] for index in share]
-        scores = self.checked(self.score(run, own_rows, own_responses), own_rows) if share else []
-        return run.ranks.merge(dict(zip(share, scores, strict=True)))
+        share = self._share(run, len(rows))
+        scores = self.score(run, [rows[at] for at in share], [responses[at] for at in share]) if share else []
+        return self._merged(run, rows, share, scores)
+
+    def _share(self, run: RewardContext, count: int) -> range:
+        """The indices of the rows that this rank scores."""
+        return range(run.ranks.rank, count, run.ranks.size)
+
+    def _merged(self, run: RewardContext, rows: Sequence[Row], share: range, scores: Any) -> Scores:
+        return run.ranks.merge(dict(zip(share, self.checked(scores, [rows[at] for at in share]), strict=True)))
 
     def checked(self, scores: Any, rows: Sequence[Row]) -> list[float | None]:
         """Converts `scores` to a list of floats. Refuses anything but one finite number or None for each row."""
@@ -161,26 +171,85 @@ class SharedOutReward(Reward):
             raise Problem(
                 self.key,
                 f"{self.title} must return a list with one score for each of its {len(rows)} rows, "
-                f"but returned {scores!r:.80}.",
+                f"but returned {redacted(repr(scores)):.80}.",
             )
         for score, row in zip(scores, rows, strict=True):
-            if score is not None and not (hasattr(score, "__float__") and math.isfinite(score)):
+            if score is not None and not _is_finite(score):
                 raise Problem(
                     self.key,
-                    f"{self.title} returned {score!r:.80} for {row.record.origin}. "
+                    f"{self.title} returned {redacted(repr(score)):.80} for {row.record.origin}. "
                     "It must return a finite number, or None for a row that it cannot score.",
                 )
         return [None if score is None else float(score) for score in scores]
 
 
+def _is_finite(score: Any) -> bool:
+    try:
+        return math.isfinite(score)
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # a text, an array or a tensor, or a huge integer
+        return False
+
+
+class WaitingReward(SharedOutReward):
+    """The base class of rewards that wait for a network. A mix starts all of these before it waits for any.
+
+    A subclass writes `scoring` in place of `score`.
+    """
+
+    def scoring(
+        self, run: RewardContext, rows: Sequence[Row], responses: list[str]
+    ) -> AbstractContextManager[Callable[[], Any]]:
+        """Starts to score this rank's rows, and yields a function that waits for the scores.
+
+        Any work that is left when the block ends is given up.
+        """
+        raise NotImplementedError
+
+    @property
+    def can_start_early(self) -> bool:
+        """Whether `started` gives the scores of a call. It does not for a subclass that has changed the call."""
+        return type(self).score is WaitingReward.score and type(self).__call__ is SharedOutReward.__call__
+
+    def score(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> Any:
+        with self.scoring(run, rows, responses) as wait:
+            return wait()
+
+    @contextmanager
+    def started(
+        self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]
+    ) -> Iterator[Callable[[], Scores]]:
+        """Starts a call on all the rows, and yields a function that finishes it. Every rank must call that function."""
+        share = self._share(run, len(rows))
+        own_rows, own_responses = [rows[at] for at in share], [responses[at] for at in share]
+        with self.scoring(run, own_rows, own_responses) if share else nullcontext(list) as wait:
+            yield lambda: self._merged(run, rows, share, wait())
+
+
 def cell(record: Record, name: str) -> Any:
-    """A record's value in a column, or None. Without an exact match, case and spaces around the name are ignored."""
-    if name in record.columns:
-        return record.columns[name]
-    return next((value for column, value in record.columns.items() if column.strip().lower() == name.lower()), None)
+    """A record's value in a column, or None. Names are read as in `data.columns`, so dots lead into nested values."""
+    try:
+        return nested_value(record.columns, name)
+    except Malformed:
+        return None
 
 
-def check_column(key: str, name: str, columns: Collection[str]) -> None:
-    """Refuses a column name that `cell` would not find. `key` is the setting that holds the name."""
-    if name.lower() not in {column.strip().lower() for column in columns}:
+def check_column(key: str, name: str, columns: Collection[str], run: RewardContext | None = None) -> None:
+    """Refuses a column name that `cell` would not find. `key` is the setting that holds the name.
+
+    The later steps of a dotted name are looked for in a sample of the records of `run`.
+    """
+    known = {column.strip().lower() for column in columns}
+    if name.lower() in known:
+        return
+    if name.lower().partition(".")[0] not in known or run is None:
         raise Problem(key, f"{key}: {name} is not a column of the data. {suggest(name, columns)}")
+    failures = []
+    for record in run.some_records():
+        try:
+            nested_value(record.columns, name)
+        except Malformed as error:
+            failures.append(f"{key}: in {record.origin}, {error}.")
+        else:
+            return
+    if failures:
+        raise Problem(key, failures[0])

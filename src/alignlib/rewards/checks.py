@@ -1,96 +1,60 @@
 """Rule-based rewards: a comparison with the correct answer, a regular expression and a length penalty."""
 
+import logging
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 
 from alignlib.core import text
 from alignlib.core.batch import Row
-from alignlib.core.bounds import Count, Natural
+from alignlib.core.bounds import Count, Natural, Positive
 from alignlib.core.errors import Problem
 from alignlib.core.registry import register
-from alignlib.rewards.base import Reward, RewardContext, Scores, SharedOutReward, cell, check_column
+from alignlib.rewards.answers import AgainstAnswers
+from alignlib.rewards.base import Reward, RewardContext, Scores, SharedOutReward
+from alignlib.rewards.final_answer import offered_answers
+from alignlib.rewards.plain_numbers import plain_number
+from alignlib.rewards.user_code import call_user_code
 
-# A dash after a word or a number is a hyphen or a subtraction, not a sign. The numbers of digits are bounded, so that
-# `Fraction` can convert any match.
-NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-\u2212])?(?:\\?[$€£])?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3}){1,99}(?!\d)|\d{1,300})(?:\.\d{1,300})?|(?<![\w.])\.\d{1,300})"
-    r"(?:e(?P<power>[-+]?\d{1,2})\b)?(?:/(?P<over>[1-9]\d{0,99}))?"
-)
+logger = logging.getLogger(__name__)
 
 
 def final_number(written: str) -> Fraction | None:
-    """The number that a text gives as its answer, or None if it has none.
-
-    That is the first number after the last answer marker: `\\boxed{`, or a `####` that is not a Markdown heading. In a
-    text without a marker, it is the last number.
-    """
-    plain = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", written.replace("{,}", ","))
-    *marked, rest = re.split(r"####(?=[^\w#]{0,20}\d[\d,]*(?![\d,]|[.)] +\w))|\\boxed\{", plain)
-    found = list(NUMBER.finditer(rest))
-    if not found:
-        return None
-    number = found[0 if marked else -1]
-    size = Fraction(f"{number['digits'].replace(',', '')}e{number['power'] or 0}") / int(number["over"] or 1)
-    return -size if number["sign"] else size
-
-
-@dataclass
-class AgainstAnswers(SharedOutReward):
-    """The base class of rewards that compare a response with its row's correct answers. A subclass writes `compare`.
-
-    A row without an answer is not scored.
-    """
-
-    column: str | None = None  # the column with the correct answer, or a list of them; by default the row's own reply
-
-    def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
-        key = f"{self.key}.column"
-        if self.column:
-            check_column(key, self.column, columns)
-        elif not any(record.references for record in run.some_records()):
-            raise Problem(
-                key,
-                f"The reward compares with each row's reply, and these rows have none. Set {key} to one of: "
-                f"{', '.join(sorted(columns))}.",
-            )
-
-    def score(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> Scores:
-        scores = []
-        for row, response in zip(rows, responses, strict=True):
-            answers = self._answers(row)
-            scores.append(self.compare(response, answers) if answers else None)
-        return scores
-
-    def _answers(self, row: Row) -> list[str]:
-        if not self.column:
-            return list(row.record.references)
-        value = cell(row.record, self.column)
-        listed = value if isinstance(value, list) else [value]
-        return [str(each) for each in listed if each is not None and str(each).strip()]
-
-    def compare(self, response: str, answers: list[str]) -> float | None:
-        """The score of one response, or None if none of the answers is usable. `answers` is never empty."""
-        raise NotImplementedError
+    """A text's final answer, if that is a plain number and the text offers no other."""
+    numbers = set(map(plain_number, offered_answers(written)))
+    return numbers.pop() if len(numbers) == 1 else None
 
 
 @register("reward", "number")
 @dataclass
 class FinalNumber(AgainstAnswers):
-    """1 if the response's final number equals that of an answer, and otherwise 0."""
+    """1 if the response's final answer is the same plain number as the row's, and otherwise 0."""
+
+    def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
+        super().prepare(run, columns)
+        answered = [(record, answers) for record in run.some_records() if (answers := self.answers(run, record))]
+        if others := [(record, answers) for record, answers in answered if self.compare("", answers) is None]:
+            record, answers = others[0]
+            shown = ", ".join(offered_answers(answers[0])) or answers[0]
+            logger.warning(
+                f"{self.key}: {len(others)} of {len(answered)} sampled rows will be unscored, as their correct answer "
+                f"{self.why_unusable()}. One is {shown:.60} ({record.origin})."
+            )
 
     def compare(self, response: str, answers: list[str]) -> float | None:
         correct = set(map(final_number, answers)) - {None}
         return float(final_number(response) in correct) if correct else None
 
+    def why_unusable(self) -> str:
+        return "is not a plain number. For formulas, use reward=math"
+
 
 @register("reward", "exact-match")
 @dataclass
 class ExactMatch(AgainstAnswers):
-    """1 if the response equals an answer, ignoring case, ASCII punctuation and spacing, and otherwise 0."""
+    """1 if the response equals an answer, ignoring case, spacing and the punctuation of prose, and otherwise 0."""
 
     def compare(self, response: str, answers: list[str]) -> float:
         return text.exact_match(response, answers) / 100
@@ -104,6 +68,9 @@ class RougeL(AgainstAnswers):
     def compare(self, response: str, answers: list[str]) -> float | None:
         return text.rouge_l(response, answers) / 100 if any(map(text.rouge_can_read, answers)) else None
 
+    def why_unusable(self) -> str:
+        return "is not in Latin letters, which are all that Rouge reads"
+
 
 @register("reward", "regex")
 @dataclass
@@ -111,6 +78,7 @@ class Regex(SharedOutReward):
     """1 if a regular expression matches the response, and otherwise 0."""
 
     pattern: str  # found anywhere in the response, unless it is anchored
+    timeout: Positive | None = field(default=600.0, kw_only=True)  # the seconds that one batch may take
 
     def __post_init__(self) -> None:
         """Does nothing. It is here for subclasses that call `super().__post_init__()`."""
@@ -123,7 +91,13 @@ class Regex(SharedOutReward):
         return _compiled(self.pattern, self.key)
 
     def score(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> Scores:
-        return [float(bool(self._pattern.search(response))) for response in responses]
+        pattern = self._pattern
+        return call_user_code(
+            lambda: [float(bool(pattern.search(response))) for response in responses],
+            f"The regular expression {self.key}.pattern",
+            f"{self.key}.timeout",
+            self.timeout,
+        )
 
 
 def _compiled(pattern: str, key: str) -> re.Pattern[str]:

@@ -1,13 +1,13 @@
 """A reward that calls the user's Python function."""
 
-import asyncio
 import copy
 import functools
 import hashlib
 import inspect
-import threading
-import traceback
-from collections.abc import Awaitable, Collection, Sequence
+import logging
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,10 +16,14 @@ from typing import Any
 from alignlib.core import in_memory
 from alignlib.core.batch import Record, Row
 from alignlib.core.bounds import Positive
-from alignlib.core.errors import Problem, RunError, UserError, suggest
+from alignlib.core.errors import Problem, suggest
 from alignlib.core.registry import import_source, register
-from alignlib.core.signals import TimeIsUp, time_limit
-from alignlib.rewards.base import RewardContext, SharedOutReward, cell
+from alignlib.core.time_limit import can_interrupt
+from alignlib.core.watched_calls import is_watched
+from alignlib.rewards.base import RewardContext, WaitingReward, cell
+from alignlib.rewards.user_code import awaiting_user_code, call_user_code
+
+logger = logging.getLogger(__name__)
 
 # The arguments that a function may ask for besides the data's columns. The last three are TRL's.
 OFFERED = {"prompts", "responses", "completions", "completion_ids", "trainer_state"}
@@ -27,7 +31,7 @@ OFFERED = {"prompts", "responses", "completions", "completion_ids", "trainer_sta
 
 @register("reward", "function")
 @dataclass
-class FunctionReward(SharedOutReward):
+class FunctionReward(WaitingReward):
     """Calls a function with those of `prompts`, `responses` and the data's columns that its signature names.
 
     The function, which may be async, returns a number or None for each row.
@@ -35,6 +39,8 @@ class FunctionReward(SharedOutReward):
 
     target: str  # file.py:name or module:name
     timeout: Positive | None = 600.0  # the seconds that one call may take
+
+    _folder = ""  # the working directory that the user's code has changed to
 
     def __post_init__(self) -> None:
         self._source, _, self._name = self.target.rpartition(":")
@@ -57,7 +63,8 @@ class FunctionReward(SharedOutReward):
             if self._name not in in_memory.functions:
                 raise Problem(key, f"{key}: {self._name} was given from Python. Give it again, or name its file.")
             return in_memory.functions[self._name]
-        module = import_source(self._source, key)
+        with self._in_own_folder():
+            module = import_source(self._source, key)
         functions = {name: value for name, value in vars(module).items() if callable(value)}
         if self._name not in functions:
             raise Problem(key, f"{key}: {self._source} has no function {self._name}. {suggest(self._name, functions)}")
@@ -82,6 +89,13 @@ class FunctionReward(SharedOutReward):
                 )
         self._written_for_trl = any(parameter.name == "completions" for parameter in parameters)
 
+    def check_environment(self) -> None:
+        if self.timeout and can_interrupt() and not is_watched():
+            logger.info(
+                f"In this process {self.key}.timeout stops Python code, but not all compiled code. "
+                "run.train(isolated=True) stops both."
+            )
+
     def fingerprint(self) -> str:
         function = self._function  # raises if there is none, which `alignlib check` relies on
         if self._source == in_memory.SOURCE:
@@ -90,23 +104,40 @@ class FunctionReward(SharedOutReward):
         content = Path(file).read_bytes() if file else b""
         return f"{self._name}:{hashlib.sha256(content).hexdigest()}"
 
-    def score(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> Any:
-        arguments = self._argument_values(run, rows, responses)
-        try:
-            with time_limit(self.timeout):
-                scores = self._function(**arguments)
-                return _awaited(scores) if inspect.isawaitable(scores) else scores
-        except TimeIsUp as error:
-            message = f"{self.title} gave no answer in {self.timeout:g} seconds"
-            if not inspect.iscoroutinefunction(self._function):  # a coroutine's frames are in another thread
-                place = traceback.extract_tb(error.__traceback__)[-2]  # the last frame is the timer's handler
-                message += f", and was at {place.filename}, line {place.lineno}"
-            raise RunError(f"{message}. Fix it, or raise {self.key}.timeout.") from None
-        except (Exception, SystemExit) as error:  # the function may run generated code, which may call exit()
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise UserError(
-                f"{self.title} raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})."
-            ) from error
+    @property
+    def can_start_early(self) -> bool:
+        """An async function can, unless it needs a working directory of its own, which the whole process shares."""
+        return super().can_start_early and self._is_async and not self._folder
+
+    @property
+    def _is_async(self) -> bool:
+        return any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+
+    @contextmanager
+    def scoring(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> Iterator[Callable[[], Any]]:
+        function = functools.partial(self._function, **self._argument_values(run, rows, responses))
+        limit = (self.title, f"{self.key}.timeout", self.timeout)
+        if self.can_start_early:
+            with awaiting_user_code(function, *limit) as wait:
+                yield wait
+            return
+        with self._in_own_folder():
+            scores = returned = call_user_code(function, *limit)
+            if inspect.isawaitable(returned):
+                with awaiting_user_code(lambda: returned, *limit) as wait:
+                    scores = wait()
+        yield lambda: scores
+
+    @contextmanager
+    def _in_own_folder(self) -> Iterator[None]:
+        """Lets the user's code keep a working directory that it changes to, while the run keeps its own."""
+        home = os.getcwd()
+        with chdir(self._folder if os.path.isdir(self._folder) else home):
+            yield
+            try:
+                self._folder = "" if os.getcwd() == home else os.getcwd()
+            except FileNotFoundError:  # it was a temporary folder
+                self._folder = ""
 
     def _argument_values(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> dict[str, Any]:
         """The function's keyword arguments.
@@ -114,6 +145,7 @@ class FunctionReward(SharedOutReward):
         Values from the data are copied, because the rows of a group share one record and the function may change them.
         """
         chats = [copy.deepcopy(row.record.conversation) if _came_as_messages(row.record) else None for row in rows]
+        texts = [_as_trl_decodes(run, row, text) for row, text in zip(rows, responses, strict=True)]
         offered = {
             "prompts": [
                 chat if chat and self._written_for_trl else row.record.prompt
@@ -122,7 +154,7 @@ class FunctionReward(SharedOutReward):
             "responses": responses,
             "completions": [
                 [{"role": "assistant", "content": run.template.reply_content(row.record, text)}] if chat else text
-                for row, text, chat in zip(rows, responses, chats, strict=True)
+                for row, text, chat in zip(rows, texts, chats, strict=True)
             ],
             "completion_ids": [list(row.response) for row in rows],
             "trainer_state": SimpleNamespace(global_step=run.steps_done, max_steps=run.total_steps),
@@ -141,32 +173,8 @@ def _came_as_messages(record: Record) -> bool:
     )
 
 
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """The event loop of async reward functions.
-
-    All calls share it, because async clients bind to a loop. It has its own thread, because a notebook is already
-    running a loop in the main one.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _awaited(pending: Awaitable[Any]) -> Any:
-    """Runs an awaitable to its end and returns its result. It is cancelled if the wait is interrupted."""
-
-    async def wait() -> Any:
-        try:
-            return await pending
-        except SystemExit as error:  # raised here, it would stop the event loop and leave the caller waiting
-            return error
-
-    future = asyncio.run_coroutine_threadsafe(wait(), _event_loop())
-    try:
-        result = future.result()
-    finally:
-        future.cancel()
-    if isinstance(result, SystemExit):
-        raise result
-    return result
+def _as_trl_decodes(run: RewardContext, row: Row, response: str) -> str:
+    """A response with no special token, not even one that marks reasoning."""
+    if run.template.reasoning.special_ids.isdisjoint(row.response):
+        return response
+    return run.template.response_text(row, markers=False)

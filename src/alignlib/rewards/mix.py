@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -13,7 +14,7 @@ from alignlib.core.bounds import Real
 from alignlib.core.errors import Problem, Problems, RunError, UserError, separate, suggest
 from alignlib.core.registry import register, registered
 from alignlib.core.validation import validated
-from alignlib.rewards.base import Reward, RewardContext, Scores
+from alignlib.rewards.base import Reward, RewardContext, Scores, WaitingReward
 
 
 @register("reward", "mix")
@@ -64,9 +65,9 @@ class Mix(Reward):
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Scores:
         terms: list[list[float]] = [[] for _ in rows]
+        by_label = self._scores_of_parts(run, rows, responses)
         for label, reward in self.rewards.items():
-            with _naming_part(reward.key, type(reward)):
-                scores = reward(run, rows, responses)
+            scores = by_label[label]
             scored = [score for score in scores if score is not None]
             if not all(map(math.isfinite, scored)):
                 raise RunError(f"{reward.key} gave a score that is not finite.")
@@ -77,6 +78,23 @@ class Mix(Reward):
                 if score is not None:
                     row_terms.append(self._weights[label] * score)
         return [math.fsum(row_terms) if row_terms else None for row_terms in terms]
+
+    def _scores_of_parts(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> dict[str, Scores]:
+        """Starts the parts that wait on a network, runs the others meanwhile, and then waits for the first."""
+        with ExitStack() as stack:
+            here: dict[str, Callable[[], Scores]] = {}
+            started: dict[str, Callable[[], Scores]] = {}
+            for label, reward in self.rewards.items():
+                if isinstance(reward, WaitingReward) and reward.can_start_early:
+                    with _naming_part(reward.key, type(reward)):
+                        started[label] = stack.enter_context(reward.started(run, rows, responses))
+                else:
+                    here[label] = partial(reward, run, rows, responses)
+            scores = {}
+            for label, finish in (here | started).items():
+                with _naming_part(self.rewards[label].key, type(self.rewards[label])):
+                    scores[label] = finish()
+            return scores
 
 
 def part_schema(label: Any, values: Mapping[str, Any]) -> tuple[str, Any]:

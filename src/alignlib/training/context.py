@@ -2,8 +2,9 @@
 
 import logging
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from statistics import fmean
 from typing import Any
 
@@ -146,7 +147,8 @@ class TrainerRun:
         reward = self.plan.components.reward
         if reward is None:
             raise UserError("The trainer calls run.score, but has no reward. Add 'reward' to its sections.")
-        with self.ranks.clock.phase("scoring"):
+        # A user's code may change the working directory, or turn gradients off for its own model.
+        with self.ranks.clock.phase("scoring"), chdir(os.curdir), torch.set_grad_enabled(torch.is_grad_enabled()):
             scores = reward(self.plan.reward_context, rows, responses)
         for row, score in zip(rows, scores, strict=True):
             if score is not None and not math.isfinite(score):

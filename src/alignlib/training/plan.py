@@ -8,7 +8,8 @@ from functools import cached_property
 import torch
 
 from alignlib.config.config import Config
-from alignlib.core.errors import UserError
+from alignlib.core import urls
+from alignlib.core.errors import Problem, UserError
 from alignlib.data.corpus import Corpus
 from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.limits import Limits
@@ -98,6 +99,9 @@ class RunPlan:
     def check_machine(self) -> None:
         """Refuses a run for which this very machine lacks something. A dry run, made for another, leaves this out."""
         self.layout.check_machine()
+        for key, url in urls.lost_queries(self.config.tree).items():
+            if self.uses_reward or not key.startswith("reward."):
+                raise Problem(key, urls.ask_again(key, url))
         if self.uses_reward and (check := getattr(self.components.reward, "check_environment", None)):
             check()
 

@@ -13,6 +13,7 @@ from alignlib.distributed.ranks import Ranks
 from alignlib.engines.role import Role
 from alignlib.models.loading import ModelSpec
 from alignlib.models.source import ModelSource
+from alignlib.rewards.trial import NeedsWeights
 from alignlib.training.step_metrics import Progress
 
 SAMPLED_RECORDS = 256
@@ -37,7 +38,8 @@ class RewardRun:
         return self.progress.steps_done
 
     def some_records(self) -> list[Record]:
-        return [example.rows[0].record for example in self.data.train.spare(SAMPLED_RECORDS, ("some",))]
+        records = [example.rows[0].record for example in self.data.train.spare(SAMPLED_RECORDS, ("some",))]
+        return list({(record.origin, record.prompt): record for record in records}.values())  # small data repeats
 
     def references(self, record: Record) -> list[str]:
         return list(record.references)
@@ -50,4 +52,10 @@ class RewardRun:
 
     def classifier(self, source: ModelSource) -> Callable[[Sequence[Sequence[int]]], torch.Tensor]:
         self.classifier_specs.append(ModelSpec(source, "classifier"))
-        return lambda rows: self.classifiers[source.key].classify(rows)
+
+        def classify(rows: Sequence[Sequence[int]]) -> torch.Tensor:
+            if source.key not in self.classifiers:
+                raise NeedsWeights(f"The reward has called {source.path} before its weights were loaded.")
+            return self.classifiers[source.key].classify(rows)
+
+        return classify

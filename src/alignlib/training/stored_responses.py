@@ -107,7 +107,7 @@ class StoredResponses(StoredOutputs[Responses]):
         answers = role.sample(Batch([self._in_own_tokens(row, role) for row in rows], key)).rows
         lines = []
         for row, answer in zip(rows, answers, strict=True):
-            text = own.response_text(answer)
+            text = own.response_text(answer, markers=False)
             if own is not self.plan.template:
                 answer = self._in_student_tokens(row, own.reply_content(row.record, text), answer.stopped)
             line = {"row": _name(row), "prompt": own.shown_prompt(row.record), "response": text}

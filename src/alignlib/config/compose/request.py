@@ -56,7 +56,7 @@ def compose(
 
             path = stored(rows, argument, request.compose()["data"].get("cache_dir"))
             request = request.with_values({"data": {key: str(path)}})
-    return OmegaConf.create(escaped(build_config(request.compose()).tree))
+    return OmegaConf.create(escaped(build_config(request.compose()).given_tree))
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from alignlib.data.chat.renderer import Chat, Renderer
 _TAG = r"(?:<[^<>\s]+>|\[/?[A-Z_]+\])"
 _LAST_TAG = re.compile(rf"{_TAG}\w*\s*\Z")  # a word may follow, as in Gemma's <|channel>thought
 _FIRST_TAG = re.compile(rf"\s*{_TAG}\s*")
-_REASONING_TAG = re.compile(r"([<\[])/?([\w:]*(?:think|thought|reason)\w*[>\]])\s*\Z", re.IGNORECASE)
+REASONING_TAG = re.compile(r"([<\[])/?([\w:]*(?:think|thought|reason)\w*[>\]])\s*\Z", re.IGNORECASE)
 _SWITCHES = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
@@ -105,7 +105,7 @@ def find_markers(render: Renderer) -> Markers | None:
                 return markers
     modes = THINKING, dict.fromkeys(THINKING, False)
     for text in (*(render.attempt(Chat([ASKED], kwargs=mode), generating=True) for mode in modes), before_answer):
-        if tag := _REASONING_TAG.search(text):
+        if tag := REASONING_TAG.search(text):
             return Markers(f"{tag[1]}{tag[2]}\n", f"\n{tag[1]}/{tag[2]}\n\n")
     inline = ANSWERED | {"content": f"{THINK.opening}{THOUGHT}{THINK.closing}{ANSWER}"}
     text = render.attempt(Chat([ASKED, inline, ASKED]), generating=True)
