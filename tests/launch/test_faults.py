@@ -146,6 +146,27 @@ def test_a_reward_that_raises_or_hangs_fails_the_run_which_then_resumes(
     assert_same_run(tiny.train(*troubled), unbroken, tolerance=0)
 
 
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ("os-exit", "troubled ended the process with status 0"),
+        ("compiled-loop", "troubled gave no answer in 1 seconds, and could not be interrupted"),
+    ],
+)
+def test_a_worker_that_a_reward_ends_or_jams_fails_the_run(trouble, message, troubled, folder):
+    result = tiny.command(*troubled, *TWO_RANKS, "reward.timeout=1", env={"TROUBLE": trouble})
+    assert (result.returncode, status(folder)) == (1, "failed")
+    assert re.fullmatch(rf"Error: The reward function \S+{message}.*\n.*checkpoint of step 2.*\n", result.stderr)
+    assert ("in troubled" in (folder / "logs/rank-1.log").read_text()) == (trouble == "compiled-loop")
+
+
+def test_a_jammed_rank_of_another_launcher_is_ended_too(troubled, folder):
+    launched = {"TROUBLE": "compiled-loop", "RANK": "0", "WORLD_SIZE": "1"}
+    result = tiny.command(*troubled, "reward.timeout=1", env=launched)
+    assert (result.returncode, status(folder)) == (-signal.SIGKILL, "failed")
+    assert "troubled gave no answer in 1 seconds, and could not be interrupted" in result.stderr
+
+
 def test_a_full_disk_leaves_the_last_checkpoint(troubled, folder, unbroken):
     result = tiny.command(*troubled, "checkpoint.keep=1", env={"TROUBLE": "fill-disk"})
     assert (result.returncode, status(folder)) == (1, "failed")

@@ -62,7 +62,7 @@ def test_a_score_that_the_response_spells_is_not_trusted(reply, verdict):
 
 
 @pytest.fixture
-def judged(ppo):
+def judged(any_reward):
     """Has a server that says `answer(last message)` judge some responses. Returns the scores and the requests."""
 
     def judge(answer, responses, *arguments, path="/v1", columns=None):
@@ -72,7 +72,7 @@ def judged(ppo):
 
         with serving(reply) as server:
             keys = ["reward=judge", f"reward.url='{server.address}{path}'", "reward.model=big", "reward.pause=0"]
-            run = tiny.session(*ppo, *keys, "reward.prompt='{response}'", *arguments)
+            run = tiny.session(*any_reward, *keys, "reward.prompt='{response}'", *arguments)
             rows = [Row([1], record=Record("asked", columns or {}))] * len(responses)
             return run.scores(rows, responses), server.requests
 
@@ -148,7 +148,7 @@ def test_a_wrong_setting_is_refused_before_any_request(argument, message, judged
         judged(pytest.fail, ["a"], argument)
 
 
-def test_the_parts_of_a_mix_that_wait_run_side_by_side(ppo):
+def test_the_parts_of_a_mix_that_wait_run_side_by_side(any_reward):
     """Each part answers only once all the others have been asked."""
     everyone = threading.Barrier(4, timeout=20)
 
@@ -168,7 +168,7 @@ def test_the_parts_of_a_mix_that_wait_run_side_by_side(ppo):
     with serving(answer) as server:
         parts = [f"{name}={{target:'{target}'}}" for name, target in zip("ab", targets, strict=True)]
         parts += [f"judge={{url:'{server.address}',model:big}}", f"http={{url:'{server.address}'}}"]
-        run = tiny.session(*ppo, "reward=mix", *(f"reward.parts.{part}" for part in parts))
+        run = tiny.session(*any_reward, "reward=mix", *(f"reward.parts.{part}" for part in parts))
         assert run.scores([Row([1])], ["a"]) == [15]
 
 

@@ -137,8 +137,8 @@ def test_a_thread_is_told_that_the_limit_cannot_hold(caplog):
     assert re.search(r"reward\.timeout cannot stop.*isolated=True", caplog.text)
 
 
-def test_a_regex_reward_that_backtracks_fails_the_run(ppo):
-    run = tiny.session(*ppo, "reward=regex", "reward.pattern='(a+)+$'", "reward.timeout=0.2")
+def test_a_regex_reward_that_backtracks_fails_the_run(any_reward):
+    run = tiny.session(*any_reward, "reward=regex", "reward.pattern='(a+)+$'", "reward.timeout=0.2")
     with pytest.raises(RunError, match=r"reward\.pattern gave no answer"):
         run.scores([Row([1])], ["a" * 99 + "b"])
 
