@@ -32,6 +32,7 @@ NEEDS |= {f"loss={name}": ["algorithm=grpo"] for name in ("grpo", "dr-grpo", "da
 NEEDS |= {
     "loss=rloo": ["algorithm=rloo"],
     "reward=regex": ["reward.pattern=a"],
+    "reward=judge": ["reward.url=http://127.0.0.1:8000/v1", "reward.model=big"],
     "reward=classifier": ["reward.path=a/b"],
 }
 

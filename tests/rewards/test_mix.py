@@ -27,6 +27,12 @@ def test_a_mix_is_the_weighted_sum_of_the_parts_that_scored_and_logs_each(scored
     assert logged.values()["unscored/soup"] == 6
 
 
+def test_a_row_that_a_required_part_cannot_score_is_unscored(scored):
+    parts = [f"reward.parts.{name}.target={FUNCTIONS}:{name}" for name in ("only_the_soup", "constant")]
+    logged = scored("reward=mix", *parts, "reward.required=[only_the_soup]")
+    assert [each["prompt"] for each in logged.samples if each["reward"] is not None] == ["the soup"]
+
+
 def test_a_mix_may_hold_several_classifiers(scored, model):
     paths = [model(labels=1), model("llama", labels=1)]
     alone = [scored("reward=classifier", f"reward.path={path}").values()["reward"] for path in paths]
@@ -43,6 +49,7 @@ def test_a_mix_may_hold_several_classifiers(scored, model):
     ("arguments", "message"),
     [
         ("reward.parts.lenght.weight=1", "Did you mean length"),
+        ("reward={parts:{length:{}},required:[lenght]}", "lenght is not a part. Did you mean length"),
         ("reward.parts.length.wieght=1", r"Did you mean reward\.parts\.length\.weight"),
         ("reward.parts.regex.pattern='('", r"reward\.parts\.regex\.pattern is not a regular expression"),
     ],

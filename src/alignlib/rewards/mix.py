@@ -27,6 +27,7 @@ class Mix(Reward):
 
     # For each label: the reward's `name`, its own keys, and a `weight`.
     parts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    required: list[str] = field(default_factory=list)  # the labels of parts without whose score a row is unscored
 
     def __post_init__(self) -> None:
         # A mix cannot be a part, so its own keys are always under `reward`.
@@ -43,6 +44,10 @@ class Mix(Reward):
                 self._weights[label] = validated(f"{key}.weight", Real, values.get("weight", 1.0))
             with problems.noted():
                 self.rewards[label] = _build_part(key, part_schema(label, values)[1], values)
+        for label in set(self.required) - set(self.parts):
+            problems.add(
+                Problem("reward.required", f"reward.required: {label} is not a part. {suggest(label, self.parts)}")
+            )
         problems.refuse()
 
     def check_environment(self) -> None:
@@ -77,6 +82,8 @@ class Mix(Reward):
             for row_terms, score in zip(terms, scores, strict=True):
                 if score is not None:
                     row_terms.append(self._weights[label] * score)
+        for label in self.required:
+            terms = [[] if score is None else each for each, score in zip(terms, by_label[label], strict=True)]
         return [math.fsum(row_terms) if row_terms else None for row_terms in terms]
 
     def _scores_of_parts(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> dict[str, Scores]:
