@@ -38,7 +38,8 @@ def record(error: BaseException, folder: RunFolder, rank: int) -> UserError | Ru
     Returns None if another rank has already recorded a cause.
     """
     explained = explain(error, folder, rank)
-    explained = type(explained)(redacted(str(explained)) + folder.way_back())
+    kind = UserError if isinstance(explained, UserError) else RunError
+    explained = kind(redacted(str(explained)) + folder.way_back())
     claim = folder.failure_file.with_name(f".failure.{rank}")
     with suppress(OSError):
         folder.reserve_file.unlink()  # on a full disk, this makes room for the report

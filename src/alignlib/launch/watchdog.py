@@ -88,7 +88,7 @@ def main() -> None:
             refuse_stuck_calls(notes, folder.log_file(rank))
     except Stuck as stuck:
         try:
-            _report(RunError(stuck), folder, rank)
+            _report(stuck, folder, rank)
         finally:
             os.kill(stuck.pid, signal.SIGKILL)
     else:

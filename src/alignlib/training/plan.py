@@ -99,7 +99,7 @@ class RunPlan:
     def check_machine(self) -> None:
         """Refuses a run for which this very machine lacks something. A dry run, made for another, leaves this out."""
         self.layout.check_machine()
-        for key, url in urls.lost_queries(self.config.tree).items():
+        for key, url in urls.lost_queries(self.config.given_tree).items():
             if self.uses_reward or not key.startswith("reward."):
                 raise Problem(key, urls.ask_again(key, url))
         if self.uses_reward and (check := getattr(self.components.reward, "check_environment", None)):
