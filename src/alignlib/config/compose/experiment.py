@@ -2,26 +2,23 @@
 
 import os
 import re
+from collections.abc import Sized
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from alignlib.config import paths
+from alignlib.config import limits, paths
 from alignlib.config.compose import lora_switch
+from alignlib.config.compose.spellings import GROUPS, STAGE_RESULT, nested
+from alignlib.config.compose.yaml_files import YamlFiles, load_yaml, reading, resolve  # noqa: F401
 from alignlib.config.sections import COMPONENTS, ROLES
-from alignlib.core.errors import UserError, first_line, suggest
+from alignlib.core.errors import UserError, suggest
 from alignlib.core.registry import registered
 from alignlib.core.trees import Tree, flatten, merged
 
 PACKAGE = Path(__file__).parents[2]
 # The presets and experiments that come with alignlib: inside the package in a wheel, and at the top of a checkout.
 SHIPPED = PACKAGE / "conf" if (PACKAGE / "conf").is_dir() else PACKAGE.parents[1] / "conf"
-GROUPS = (*COMPONENTS, *ROLES, "parallel", "data")  # the sections for which `SECTION=NAME` picks a preset
-STAGE_RESULT = re.compile(r"stage:([\w-]+)(?:/(.+))?")  # a path to an earlier stage's result: stage:NAME[/FOLDER]
 
 
 @dataclass
@@ -56,7 +53,7 @@ class Experiment:
             values=values,
             beneath=merged(beneath, other.beneath),
             stages=self.stages | stages,
-            folders=[*other.folders, *self.folders],
+            folders=list(dict.fromkeys([*other.folders, *self.folders])),
             output_dir=other.output_dir or self.output_dir,
             lora_switches=self.lora_switches | other.lora_switches,
         )
@@ -72,12 +69,18 @@ def _carried_over(section: Tree, group: str, earlier: str, name: str) -> Tree:
     return {each.name: section[each.name] for each in fields(component) if each.name in section}
 
 
-def read_experiment(path: Path, within: tuple[Path, ...] = ()) -> Experiment:
-    """Reads an experiment file and those that it builds on. `within` holds the files that led to this one."""
-    if path.resolve() in within:
-        raise UserError(f"{path} includes itself through `extends` or its defaults list.")
-    values, within = load_yaml(path), (*within, path.resolve())
-    stages = _stages(values.pop("stages", {}), path, within)
+def read_experiment(path: Path) -> Experiment:
+    """Reads an experiment file and those that it builds on."""
+    with reading(path) as files:
+        experiment = _read(files, path, ())
+        _check_stage_count(experiment.stages, path)
+    return experiment
+
+
+def _read(files: YamlFiles, path: Path, within: tuple[Path, ...]) -> Experiment:
+    """`within` holds the files that led to this one."""
+    values, within = files.read(path, within), (*within, resolve(path))
+    stages = _stages(files, values.pop("stages", {}), path, within)
     home = Path() if path.is_relative_to(SHIPPED) else path.parent
     if isinstance(folder := values.get("output_dir"), str) and not folder.startswith("${"):
         values["output_dir"] = os.path.abspath(home / os.path.expanduser(folder))
@@ -85,22 +88,28 @@ def read_experiment(path: Path, within: tuple[Path, ...] = ()) -> Experiment:
     if path.absolute().parent.name.startswith("experiment"):
         folders.append(path.absolute().parents[1])  # by Hydra's convention, the groups' folders stand beside that one
     own = Experiment(stages=stages, folders=folders, output_dir=home / "runs" / path.stem)
-    return _interpret(values, path, within).overlaid(own)
+    return _interpret(files, values, path, within).overlaid(own)
 
 
-def _stages(listed: Any, path: Path, within: tuple[Path, ...]) -> dict[str, Experiment]:
+def _stages(files: YamlFiles, listed: Any, path: Path, within: tuple[Path, ...]) -> dict[str, Experiment]:
     """Reads a file's `stages` section, in which each stage is written like a file of its own."""
     if not (isinstance(listed, dict) and all(isinstance(values, dict) for values in listed.values())):
         raise UserError(f"{path}: stages must give each name its settings, as in `sft: {{algorithm: sft}}`.")
+    _check_stage_count(listed, path)
     for name, values in listed.items():
         if not re.fullmatch(r"\w[\w-]*", str(name)):
             raise UserError(f"{path}: the stage {name} names a folder. Use letters, digits, - and _.")
         if misplaced := values.keys() & {"output_dir", "stages", "hydra", "sweep"}:
             raise UserError(f"{path}: {min(misplaced)} is for all the stages. Move it out of stages.{name}.")
-    return {str(name): _interpret(values, path, within) for name, values in listed.items()}
+    return {str(name): _interpret(files, values, path, within) for name, values in listed.items()}
 
 
-def _interpret(values: Tree, path: Path, within: tuple[Path, ...]) -> Experiment:
+def _check_stage_count(stages: Sized, path: Path) -> None:
+    if len(stages) > limits.MOST_STAGES:
+        raise limits.PastLimit(path, "too many stages", limits.MOST_STAGES, "Split it into several files.")
+
+
+def _interpret(files: YamlFiles, values: Tree, path: Path, within: tuple[Path, ...]) -> Experiment:
     """Turns the YAML of a file or a stage into an `Experiment`.
 
     Presets are picked by `model: gpt2`, or in Hydra's `defaults` list. That list and `extends` name files to build on.
@@ -113,9 +122,9 @@ def _interpret(values: Tree, path: Path, within: tuple[Path, ...]) -> Experiment
     for role in ROLES:
         if STAGE_RESULT.fullmatch(choices.get(role, "")):
             values[role] = {"path": choices.pop(role)}
-    nested = _nested(values)
-    _forget_saved_direction(nested)
-    own = Experiment(choices, nested, lora_switches=lora_switch.switches(flatten(nested)))
+    values = nested(values)
+    _forget_saved_direction(values)
+    own = Experiment(choices, values, lora_switches=lora_switch.switches(flatten(values)))
     if not isinstance(own.values.get("plugins", []), list | str):
         raise UserError(f"{path}: plugins must list files or modules, as in `plugins: [losses.py]`.")
     paths.anchor(own.values, path.parent)
@@ -127,7 +136,7 @@ def _interpret(values: Tree, path: Path, within: tuple[Path, ...]) -> Experiment
             result = result.overlaid(Experiment({_group(key, path): str(preset) for key, preset in entry.items()}))
         else:
             base = path.parent / (entry if str(entry).endswith((".yaml", ".yml")) else f"{entry}.yaml")
-            result = result.overlaid(read_experiment(base, within))
+            result = result.overlaid(_read(files, base, within))
     return result
 
 
@@ -144,32 +153,3 @@ def _group(key: Any, path: Path) -> str:
     if group not in GROUPS and not group.startswith("hydra/"):
         raise UserError(f"{path}: {group} in defaults is not a group. {suggest(group, GROUPS)}")
     return group
-
-
-def _nested(values: Tree) -> Tree:
-    """Expands dotted keys, so that `optimizer.lr: 1e-5` means in a file what it does on the command line."""
-    nested = OmegaConf.create({key: value for key, value in values.items() if "." not in str(key)})
-    for key in filter(lambda key: "." in str(key), values):
-        OmegaConf.update(nested, str(key), values[key])
-    tree: Any = OmegaConf.to_container(nested)
-    return tree
-
-
-def load_yaml(path: Path) -> dict[str, Any]:
-    """The keys and values of a YAML file. Raises a `UserError` that names the file if it holds anything else."""
-    try:
-        loaded = OmegaConf.load(path)
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from error
-    except OSError as error:
-        raise UserError(f"The experiment file {path} cannot be read: {error.strerror or error}.") from error
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
-        raise UserError(f"{place}: not valid YAML ({getattr(error, 'problem', None) or first_line(error)}).") from error
-    if not isinstance(loaded, DictConfig):
-        raise UserError(f"{path} must hold keys and values, such as `model: gpt2`, not a list.")
-    if not loaded:
-        raise UserError(f"The experiment file {path} is empty. Put settings in it, or leave it out.")
-    tree: Any = OmegaConf.to_container(loaded)
-    return tree

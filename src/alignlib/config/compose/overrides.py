@@ -1,19 +1,29 @@
 """The `KEY=VALUE` words of a command, in Hydra's grammar."""
 
+import functools
+import itertools
 import re
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
-from alignlib.config.compose.experiment import GROUPS
+from alignlib.config import limits
+from alignlib.config.compose.spellings import GROUPS
 from alignlib.core.errors import UserError, first_line
 
+_PARSER = OverridesParser.create()
 
+
+@functools.lru_cache(maxsize=2 * limits.MOST_JOBS)  # a sweep's jobs share their words
 def parse_override(word: str) -> Override:
-    """Parses one `KEY=VALUE` word, or raises a `UserError`."""
+    """Parses one `KEY=VALUE` word, or raises a `UserError`. Callers must not change the result."""
+    place = f"{word.partition('=')[0][:60]}=..."
+    _check_limits(word, place)
     try:
-        return OverridesParser.create().parse_overrides([word])[0]
+        return _PARSER.parse_overrides([word])[0]
+    except RecursionError:
+        raise limits.too_deep(place) from None
     except HydraException as error:
         key, equals, value = word.partition("=")
         is_setting = equals and re.fullmatch(r"[+~]*[\w.@/-]+", key) and not key.startswith(("/", "."))
@@ -22,6 +32,20 @@ def parse_override(word: str) -> Override:
             return parse_override(f"{key}='{value}'")
         hint = f" {_how_to_quote(key, value)}" if is_setting else ""
         raise UserError(f"{word} is neither KEY=VALUE nor an experiment file ({first_line(error)}).{hint}") from error
+
+
+def _check_limits(word: str, place: str) -> None:
+    """Measures the text, since Hydra's parser is slow, and recurses at each bracket."""
+    limits.Tally(place).add(word)
+    key, _, value = word.partition("=")
+    unquoted = re.sub(r"""\\.|'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+\"""", "", value)
+    if unquoted.count(",") >= limits.MOST_VALUES:
+        raise limits.too_many_values(place)
+    if re.search(rf"(?<![^,([{{:])[-+]?\d[\d_]{{{limits.MOST_DIGITS}}}", unquoted):
+        raise limits.too_many_digits(place)
+    steps = (1 if sign in "([{" else -1 for sign in re.findall(r"[][(){}]", unquoted))
+    if max(itertools.accumulate(steps, initial=1 + key.count(".") + key.count("["))) > limits.MOST_LEVELS:
+        raise limits.too_deep(place)
 
 
 def _how_to_quote(key: str, value: str) -> str:

@@ -6,7 +6,7 @@ the settings' dataclasses (`build_config`), so a key is judged alike wherever it
 
 import argparse
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,11 @@ from alignlib.config.build import build_config, examine
 from alignlib.config.compose import lora_switch, stages
 from alignlib.config.compose.experiment import SHIPPED, Experiment, read_experiment
 from alignlib.config.compose.overrides import forced, parse_override, text_of
-from alignlib.config.compose.presets import find_presets, merge_with_presets
+from alignlib.config.compose.presets import find_presets, merge_with_presets, split_off_values, with_values_set
+from alignlib.config.compose.reward_list import mix_parts
 from alignlib.config.config import Config
+from alignlib.config.interpolation import limited_interpolation
+from alignlib.config.limits import Tally
 from alignlib.core import in_memory
 from alignlib.core.errors import Problem, Problems, UserError, suggest
 from alignlib.core.trees import Tree, escaped, flatten, merged
@@ -34,7 +37,7 @@ def compose(
     config_dir: str | Path | None = None,
     data: Any = None,
     eval_data: Any = None,
-    reward: Callable[..., Any] | None = None,
+    reward: Callable[..., Any] | Sequence[Callable[..., Any] | str | Mapping[str, Any]] | None = None,
 ) -> DictConfig:
     """Returns the complete, checked config for the arguments of a command, to be given to `Run`.
 
@@ -43,20 +46,36 @@ def compose(
         config_dir: A folder with your own presets and experiments.
         data: A `datasets.Dataset` to train on, in place of `data.path`.
         eval_data: A `datasets.Dataset` to evaluate on, in place of `data.eval_path`.
-        reward: A reward function, in place of `reward=function` and `reward.target`.
+        reward: A reward function, in place of `reward=function` and `reward.target`. A list of functions, rewards'
+            names and dicts of a part's keys makes a `reward=mix`, whose parts are labelled by their names.
     """
-    if reward is not None:
+    parts = mix_parts(reward) if isinstance(reward, list | tuple) else None
+    if parts:
+        arguments = [*arguments, "reward=mix"]
+    elif reward is not None:
         if not callable(reward):
-            raise UserError(f"reward must be a function. To pick one by name, add reward={reward} to the arguments.")
+            raise UserError(
+                f"reward must be a function or a list. To pick one by name, add reward={reward} to the arguments."
+            )
         arguments = [*arguments, "reward=function", f"reward.target='{in_memory.remember(reward)}'"]
     request = Request.parse(arguments, config_dir)
+    if parts:
+        request = request.with_values({"reward": {"parts": parts}})
     for key, argument, rows in (("path", "data", data), ("eval_path", "eval_data", eval_data)):
         if rows is not None:
             from alignlib.data.in_memory import stored
 
             path = stored(rows, argument, request.compose()["data"].get("cache_dir"))
             request = request.with_values({"data": {key: str(path)}})
-    return OmegaConf.create(escaped(build_config(request.compose()).given_tree))
+    tree = request.compose()
+    if parts:  # the list takes the place of a file's parts, but an override may still add one
+        typed = flatten({each.key_or_group: each.value() for each in request.overrides})
+        kept = {*parts, *(key.split(".")[2] for key in typed if key.startswith("reward.parts."))}
+        tree["reward"]["parts"] = {label: keys for label, keys in tree["reward"]["parts"].items() if label in kept}
+    with limited_interpolation(request.place):
+        config = build_config(tree)
+    request.check_size(config)
+    return OmegaConf.create(escaped(config.given_tree))
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,12 +93,12 @@ def is_file(word: str) -> bool:
 class _Memo:
     """The files that a command has read, and the trees that Hydra has composed for it.
 
-    Every request that derives from one `Request.parse` shares it. So each stage of each job is composed once, and what
-    runs is what was checked, even if a file is edited in the middle of a sweep.
+    Every request that derives from one `Request.parse` shares it. So Hydra composes each choice of presets once for
+    each stage, and what runs is what was checked, even if a file is edited in the middle of a sweep.
     """
 
     experiments: dict[tuple[Path, ...], Experiment] = field(default_factory=dict)  # by their files
-    trees: dict[tuple[Path | str, ...], Tree] = field(default_factory=dict)  # by their files, folders and overrides
+    trees: dict[tuple[Path | str, ...], Tree] = field(default_factory=dict)  # by their files, folders, stage, overrides
 
 
 @dataclass(frozen=True)
@@ -107,6 +126,15 @@ class Request:
             folders.append(Path(config_dir))
         return cls(files, [*folders, SHIPPED], [parse_override(word) for word in arguments if not is_file(word)])
 
+    @property
+    def place(self) -> str:
+        """What a message calls the source of these settings."""
+        return ", ".join(map(str, (*self.files, *self._picked_files()))) or "The settings"
+
+    def check_size(self, config: Config) -> None:
+        """Refuses a config that has grown past the limits, since a resume could not read its config.yaml."""
+        Tally(self.place).add(escaped(config.given_tree))
+
     def with_values(self, values: Tree) -> "Request":
         """A copy in which these values win over everything else. They are not interpolated."""
         return replace(self, values=merged(self.values, escaped(values)))
@@ -117,13 +145,17 @@ class Request:
 
     def experiment(self) -> Experiment:
         """The command's experiment files, and those that `experiment=NAME` picks, laid over one another in order."""
+        return copy.deepcopy(self._shared_experiment())
+
+    def _shared_experiment(self) -> Experiment:
+        """The memo's own copy, which must not be changed."""
         files = (*self.files, *self._picked_files())
         if files not in self._memo.experiments:
             experiment = Experiment()
             for file in files:
                 experiment = experiment.overlaid(read_experiment(file))
             self._memo.experiments[files] = experiment
-        return copy.deepcopy(self._memo.experiments[files])
+        return self._memo.experiments[files]
 
     def output_dir(self) -> Path | None:
         """The `output_dir` of a command that makes several runs, or None if it gives none.
@@ -136,14 +168,15 @@ class Request:
             return None
         setup_globals()  # registers Hydra's resolvers
         try:
-            return Path(OmegaConf.create({"path": str(given)}).path).expanduser()
+            with limited_interpolation(self.place):
+                return Path(OmegaConf.create({"path": str(given)}).path).expanduser()
         except OmegaConfBaseException as error:
             message = f"output_dir holds several runs, so it cannot refer to their keys: {given}"
             raise Problem("output_dir", message) from error
 
     def by_stage(self) -> dict[str, "Request"]:
         """A request for each stage that is to run, by name. Without stages, this request under the empty name."""
-        experiment, chosen = self.experiment(), stages.chosen(self.overrides)
+        experiment, chosen = self._shared_experiment(), stages.chosen(self.overrides)
         if chosen or not experiment.stages:
             return {chosen or "": self}
         root = self.output_dir() or experiment.output_dir or Path()
@@ -156,7 +189,11 @@ class Request:
     def examine(self, problems: Problems) -> Config | None:
         """Builds as much of the config as its mistakes allow, and adds them to `problems`."""
         with problems.noted():
-            return examine(self.compose(problems), problems)
+            tree = self.compose(problems)
+            with limited_interpolation(self.place):
+                config = examine(tree, problems)
+            self.check_size(config)
+            return config
         return None
 
     def compose(self, problems: Problems | None = None) -> Tree:
@@ -170,8 +207,9 @@ class Request:
                 raise UserError(
                     f"{override.input_line} lists several values. Add -m to sweep, or quote a value with a comma."
                 )
-        experiment, found = self.experiment(), problems or Problems()
-        tree = merged(self._merged_once(experiment, found), self.values)
+        experiment, found = self._shared_experiment(), problems or Problems()
+        with limited_interpolation(self.place):  # merging into an interpolation resolves it
+            tree = merged(self._merged(experiment, found), self.values)
         if problems is None:
             found.refuse()
         if self.group and isinstance(log := tree.setdefault("log", {}), dict):
@@ -191,19 +229,21 @@ class Request:
                 files.append(presets[name])
         return files
 
-    def _merged_once(self, experiment: Experiment, problems: Problems) -> Tree:
-        """Hydra's part of `compose`, which is the slow part, and does not depend on `values`, `results` or `group`."""
-        key: tuple[Path | str, ...] = (*self.files, *self.folders, *map(forced, self.overrides))
-        if key not in self._memo.trees:
-            stage, overrides = stages.narrowed(experiment, self.overrides)
+    def _merged(self, experiment: Experiment, problems: Problems) -> Tree:
+        """The part of `compose` that does not depend on `values`, `results` or `group`."""
+        stage, overrides = stages.narrowed(experiment, self.overrides)
+        for_hydra, plain = split_off_values(overrides)
+        name = stages.chosen(self.overrides) or ""
+        key: tuple[Path | str, ...] = (*self.files, *self.folders, name, *map(forced, for_hydra))
+        if (tree := self._memo.trees.get(key)) is None:
             own_folders = [folder for folder in stage.folders if not folder.is_relative_to(SHIPPED)]
-            tree = merge_with_presets(stage, overrides, [*own_folders, *self.folders], problems)
-            typed = {each.key_or_group: each.value() for each in overrides}
-            lora_switch.apply(tree, stage.lora_switches | lora_switch.switches(flatten(typed)))
-            if problems.found:
-                return tree  # not kept, so that every caller hears of the mistakes
-            self._memo.trees[key] = tree
-        return copy.deepcopy(self._memo.trees[key])
+            tree = merge_with_presets(stage, for_hydra, [*own_folders, *self.folders], problems)
+            if not problems.found:  # so that every caller hears of the mistakes
+                self._memo.trees[key] = tree
+        tree = with_values_set(tree, plain)
+        typed = {each.key_or_group: each.value() for each in overrides}
+        lora_switch.apply(tree, stage.lora_switches | lora_switch.switches(flatten(typed)))
+        return tree
 
 
 def _with_demo_settings(tree: Tree) -> Tree:

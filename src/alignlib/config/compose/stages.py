@@ -5,8 +5,9 @@ from pathlib import Path
 from hydra.core.override_parser.types import Override
 
 from alignlib.config import paths
-from alignlib.config.compose.experiment import STAGE_RESULT, Experiment
+from alignlib.config.compose.experiment import Experiment
 from alignlib.config.compose.overrides import parse_override, text_of
+from alignlib.config.compose.spellings import STAGE_RESULT
 from alignlib.core.errors import UserError, suggest
 from alignlib.core.trees import Tree, escaped, flatten
 
