@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -10,6 +11,8 @@ from hydra.plugins.launcher import Launcher
 from support.isolation import train_in_this_process
 
 from alignlib.cli.main import main
+from alignlib.core import storage
+from alignlib.launch.run import Run
 
 RATES = "optimizer.lr=1e-3,2e-3,3e-3"
 
@@ -75,7 +78,7 @@ def test_a_searchs_trials_are_numbered_in_order_too_and_composed_once(sweep, sta
     search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=2", "sweep.metric=loss"]
     sweep("hydra/launcher=basic", *search, "optimizer.lr=interval(1e-4,1e-3)")
     assert rates_by_folder() == {0: started[1], 1: started[0]}
-    assert len(compositions) == 3  # with the one that checks the search before it starts
+    assert len(compositions) == 1  # the trials differ in no preset
 
 
 def test_a_sweep_folder_of_the_release_keeps_its_numbers_as_its_grid_grows(sweep, started):
@@ -96,9 +99,24 @@ def test_a_sweep_folder_of_the_release_keeps_its_numbers_as_its_grid_grows(sweep
     assert rates_by_folder() == {0: 3e-3, 1: 2e-3, 2: 1e-3, 3: 4e-3}
 
 
-def test_each_stage_of_each_job_is_composed_once(sweep, compositions):
+def test_each_stage_is_composed_once_for_all_the_jobs(sweep, compositions):
     Path("stages.yaml").write_text("stages: {first: {seed: 1}, second: {model: 'stage:first'}}")
     sweep("stages.yaml", "optimizer.lr=1e-3,2e-3")
-    assert len(compositions) == 4
+    assert len(compositions) == 2
     config = json.loads(Path("out/1/second/run.json").read_text())["config"]
     assert (config["model"]["path"], config["optimizer"]["lr"]) == (str(Path("out/1/first/model").absolute()), 2e-3)
+
+
+def test_the_work_before_the_first_job_does_not_grow_with_the_grid(sweep):
+    def work_until_first_job(*words):
+        with (
+            mock.patch.object(ConfigLoaderImpl, "load_configuration", autospec=True, side_effect=load) as loads,
+            mock.patch.object(storage, "replace_text", wraps=storage.replace_text) as writes,
+            mock.patch.object(Run, "do", side_effect=SystemExit),
+            pytest.raises(SystemExit),
+        ):
+            sweep(*words)
+        return loads.call_count, writes.call_count
+
+    load = ConfigLoaderImpl.load_configuration
+    assert work_until_first_job("seed=range(200)") == work_until_first_job("seed=range(2)")

@@ -15,6 +15,8 @@ from omegaconf.grammar_visitor import GrammarVisitor
 
 from alignlib.config.limits import MOST_LEVELS, PastLimit, Tally
 
+TOKENS_PER_USE = 16  # OmegaConf parses a text again each time, so a long interpolation counts as several
+
 _evaluate = GrammarVisitor.visitInterpolation
 _meter: ContextVar["_Meter | None"] = ContextVar("meter", default=None)  # other threads' configs are not counted
 _replacing = threading.RLock()
@@ -34,7 +36,7 @@ class _Meter:
         try:
             if self.level > MOST_LEVELS:
                 raise _endless(self.uses.place)
-            self.uses.add_interpolation()
+            self.uses.add_interpolations(1 + (context.stop.tokenIndex - context.start.tokenIndex) // TOKENS_PER_USE)
             result = _evaluate(visitor, context)
             if OmegaConf.is_config(result):
                 self.results.add(OmegaConf.to_container(result))

@@ -72,8 +72,8 @@ class Tally:
             for inner in value:
                 self.add(inner, level + 1)
 
-    def add_interpolation(self) -> None:
-        self.interpolations += 1
+    def add_interpolations(self, count: int = 1) -> None:
+        self.interpolations += count
         if self.interpolations > MOST_INTERPOLATIONS:
             excess = "too many uses of `${...}`, counting each time that one leads to another"
             raise PastLimit(self.place, excess, MOST_INTERPOLATIONS, "Write some of the values out.")
@@ -90,7 +90,7 @@ class Tally:
         level = 0
         for sign in re.findall(r"\\.|\$\{|[][{}]", text):
             if sign == "${":
-                self.add_interpolation()
+                self.add_interpolations()
             if sign == "${" or (level and sign in "[{"):
                 level += 1
             elif level and sign in "]}":

@@ -7,9 +7,12 @@ from typing import Any
 from alignlib.core.errors import Problem, Problems
 from alignlib.core.trees import Tree, flatten
 
+MOST_LISTED = 50  # more unknown keys are only counted, as a suggestion for each of thousands would take a minute
+
 
 def known_part(given: Mapping[str, Any], root: Tree, sections: Collection[str], problems: Problems) -> Tree:
     """The given values whose keys are among the defaults in `root`. Each other key becomes a problem."""
+    unknown: list[str] = []
 
     def sift(values: Mapping[str, Any], known: Tree, prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in values.items():
@@ -19,7 +22,9 @@ def known_part(given: Mapping[str, Any], root: Tree, sections: Collection[str], 
             elif key not in known:
                 leaves = flatten(value, f"{dotted}.") if isinstance(value, Mapping) and value else [dotted]
                 for leaf in leaves:
-                    problems.add(Problem(leaf, f"{leaf} is not a key. {_nearest_key(leaf, root, known, prefix)}"))
+                    unknown.append(leaf)
+                    if len(unknown) <= MOST_LISTED:
+                        problems.add(Problem(leaf, f"{leaf} is not a key. {_nearest_key(leaf, root, known, prefix)}"))
             elif not (isinstance(known[key], dict) and known[key]):
                 yield key, value
             elif isinstance(value, Mapping):
@@ -28,7 +33,10 @@ def known_part(given: Mapping[str, Any], root: Tree, sections: Collection[str], 
                 message = f"{dotted} is a section, not a value. Set its keys: {', '.join(known[key])}."
                 problems.add(Problem(dotted, message), dotted)
 
-    return dict(sift(given, root, ""))
+    sifted = dict(sift(given, root, ""))
+    if rest := unknown[MOST_LISTED:]:
+        problems.add(Problem(rest[0], f"{len(rest):,} more keys are not known either, starting with {rest[0]}."))
+    return sifted
 
 
 def _unused(section: str, root: Tree) -> str:

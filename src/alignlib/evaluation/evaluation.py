@@ -35,6 +35,9 @@ class Metric:
     The run adds them where the algorithm has no use for them.
     """
 
+    result_names: ClassVar[tuple[str, ...]] = ()
+    """The numbers that a built-in metric may return, against which `sweep.metric` is checked. A plugin needs none."""
+
     def __call__(self, evaluation: Evaluation) -> dict[str, Any]:
         """Returns numbers, or lists of numbers, by name. Training logs each as `eval/NAME`.
 

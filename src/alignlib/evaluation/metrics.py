@@ -50,6 +50,7 @@ class Perplexity(Metric):
     """The policy's perplexity over all the trained tokens of the held-out replies."""
 
     takes: ClassVar[Kind] = "replies"
+    result_names: ClassVar = ("perplexity",)
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         loss = evaluation.policy.measure(evaluation.batch("replies"), cross_entropy)["loss"]
@@ -62,6 +63,7 @@ class RougeL(Metric):
     """Rouge-L of the sampled responses, from 0 to 100. Each is compared with its closest reference."""
 
     takes: ClassVar[Kind] = "replies"
+    result_names: ClassVar = ("rouge_l", "rouge_l_std", "rouge_l_unreadable")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         unreadable = sum(bool(each) and not any(map(text.rouge_can_read, each)) for each in evaluation.references)
@@ -79,6 +81,7 @@ class ExactMatch(Metric):
     """The percentage of responses that equal a reference, ignoring case, ASCII punctuation and spacing."""
 
     takes: ClassVar[Kind] = "replies"
+    result_names: ClassVar = ("exact_match", "exact_match_std")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         return against_references("exact_match", text.exact_match, evaluation)
@@ -89,10 +92,12 @@ class ExactMatch(Metric):
 class Distinct(Metric):
     """Diversity: the share of distinct word n-grams among those of all responses, for n from 1 to 4."""
 
+    result_names: ClassVar = ("distinct_1", "distinct_2", "distinct_3", "distinct_4")
+
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         return {
-            f"distinct_{n}": fmean(text.distinct(each, n) for each in evaluation.responses.values())
-            for n in range(1, 5)
+            name: fmean(text.distinct(each, n) for each in evaluation.responses.values())
+            for n, name in enumerate(Distinct.result_names, 1)
         }
 
 
@@ -100,6 +105,8 @@ class Distinct(Metric):
 @dataclass
 class Length(Metric):
     """The mean length of the sampled responses, in tokens."""
+
+    result_names: ClassVar = ("response_length", "response_length_std")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         return over_seeds("response_length", (fmean(rollout.lengths) for rollout in evaluation.rollouts.values()))
@@ -111,6 +118,7 @@ class MeanReward(Metric):
     """The mean reward of the sampled responses, leaving out those that get no score."""
 
     sections: ClassVar = ("reward",)
+    result_names: ClassVar = ("mean_reward", "mean_reward_std")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         scores = [
@@ -128,6 +136,7 @@ class TeacherKL(Metric):
     """KL(policy || teacher) on the policy's own samples, computed over the whole vocabulary at each token."""
 
     sections: ClassVar = ("teacher",)
+    result_names: ClassVar = ("teacher_kl", "teacher_kl_sem", "teacher_kl_per_response")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         (role,) = self.sections
@@ -149,6 +158,7 @@ class ReferenceKL(TeacherKL):
     """KL(policy || reference), measured as `TeacherKL` is."""
 
     sections: ClassVar = ("reference",)
+    result_names: ClassVar = ("reference_kl", "reference_kl_sem", "reference_kl_per_response")
 
 
 @register("metric", "preference-accuracy")
@@ -157,6 +167,7 @@ class PreferenceAccuracy(Metric):
     """The share of pairs whose chosen side gets the higher score, or the higher log-probability per token."""
 
     takes: ClassVar[Kind] = "pairs"
+    result_names: ClassVar = ("preference_accuracy",)
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         generates = evaluation.policy.spec.generates
@@ -181,6 +192,7 @@ class ExposureBias(Metric):
     """
 
     sections: ClassVar = ("teacher",)
+    result_names: ClassVar = ("exposure_bias",)
 
     def __call__(self, evaluation: Evaluation) -> dict[str, Any]:
         own, taught = (self.accumulated_error(evaluation, role) for role in ("policy", "teacher"))

@@ -32,9 +32,11 @@ SYMPTOMS: dict[str, Callable[[Metrics], bool]] = {
     "and sampling.top_p.": lambda metrics: metrics.get("kl", 0) < -1,
 }
 
+DESCRIBED = ("reward", "reward_std", "unscored", "entropy", "length", "stop_rate", "empty_rate", "repeat_rate")
+
 
 def describe(rollout: Batch, responses: Sequence[str], scores: Sequence[float | None]) -> dict[str, float]:
-    """The metrics of a rollout, which must have the per-token column `entropy`, of shape [targets]."""
+    """The metrics in `DESCRIBED`, of a rollout that has the per-token column `entropy`, of shape [targets]."""
     scored = [score for score in scores if score is not None]
     metrics = {"reward": fmean(scored)} if scored else {}
     if len(scored) > 1:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from alignlib.core.batch import Batch
 from alignlib.core.lazy import torch
@@ -16,6 +17,8 @@ class Distillation:
 
     A distiller builds it for an update, as in `run.update(batch, policy=Distillation(run.loss))`.
     """
+
+    term_names: ClassVar = ("loss", "divergence", "cross_entropy")
 
     divergence: Divergence
     ratio: float = 1.0  # the weight of the divergence; the rest goes to the cross-entropy of the batch's own tokens

@@ -62,6 +62,8 @@ class GroupLoss:
 class GRPOLoss(GroupLoss):
     """GRPO's clipped loss (Shao et al., 2024). Dr. GRPO, DAPO and GSPO are this loss with other defaults."""
 
+    term_names: ClassVar = ("loss", "policy_loss", "clip_fraction")
+
     epsilon: Positive = 0.2  # the probability ratio is clipped below 1 - epsilon
     epsilon_high: Positive | None = None  # and above 1 + epsilon_high; by default `epsilon`
     beta: NonNegative = 0.0  # the weight of the KL to the reference; at 0 none is loaded
@@ -150,6 +152,8 @@ class LeaveOneOutLoss:
 @dataclass
 class RLOOLoss(LeaveOneOutLoss):
     """PPO's clipped loss with a whole response as one action, which has one probability ratio."""
+
+    term_names: ClassVar = ("loss", "policy_loss", "clip_fraction")
 
     epsilon: Positive = 0.2  # how far a response's probability ratio may move from 1 before it is clipped
     beta: NonNegative = 0.05  # the weight of the KL that is subtracted from each score; at 0 no reference is loaded

@@ -32,6 +32,8 @@ class UnpairedLoss:
 class KTOLoss(UnpairedLoss):
     """Raises the log-ratio of a good response above the baseline, and lowers that of a bad one below it."""
 
+    term_names: ClassVar = ("loss", "accuracy", "good_reward", "bad_reward")
+
     beta: Positive = 0.1  # scales the log-ratios; a higher value keeps the policy nearer to the reference
     good_weight: NonNegative = 1.0  # the weight of the good responses' loss
     bad_weight: NonNegative = 1.0  # the weight of the bad responses' loss

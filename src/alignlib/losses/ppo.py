@@ -49,12 +49,17 @@ class PolicyLoss:
 class ClippedPolicyLoss(PolicyLoss):
     """PPO's clipped surrogate loss, averaged over tokens."""
 
+    term_names: ClassVar = ("loss", "policy_loss", "clip_fraction")
+
     epsilon: Positive = 0.2  # how far the probability ratio may move from 1 before it is clipped
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         ratio = (outputs.log_probs - batch["old_log_probs"]).exp()
         loss = batch.token_mean(clipped_policy_loss(ratio, batch["advantages"], self.epsilon))
         return {"loss": loss, "policy_loss": loss, "clip_fraction": batch.token_mean((ratio - 1).abs() > self.epsilon)}
+
+
+DRIFT_NAMES = ("ratio", "approx_kl", "log_prob_gap")
 
 
 def drift(outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:

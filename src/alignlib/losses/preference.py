@@ -38,6 +38,7 @@ class PreferenceLoss:
 
     family: ClassVar = "preference"
     uses_reference: ClassVar = True  # if false, no reference is loaded
+    term_names: ClassVar = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward", "chosen_nll")
 
     beta: Positive = 0.1  # scales the implicit reward
     sft_coef: NonNegative = 0.0  # the weight of the cross-entropy of the chosen responses

@@ -21,6 +21,7 @@ class RankingLoss:
 
     family: ClassVar = "ranking"
     usual_margin: ClassVar = 0.0  # the margin where neither `margin` nor the data gives one
+    term_names: ClassVar = ("loss", "accuracy", "margin", "chosen_reward", "rejected_reward")
 
     margin: NonNegative | None = None  # by default the data's `margin` column, where a row has one
     centring: NonNegative = 0.0  # the weight of (chosen + rejected)², which keeps scores around 0

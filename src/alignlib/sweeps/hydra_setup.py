@@ -5,7 +5,7 @@ like those of any run.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,11 +15,13 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from alignlib.config.compose.hydra_state import own_hydra
-from alignlib.config.compose.overrides import forced
+from alignlib.config.compose.overrides import forced, parse_override
+from alignlib.config.compose.presets import with_values_set
+from alignlib.config.interpolation import limited_interpolation
 from alignlib.core import secrets
 from alignlib.core.errors import Problem, UserError
 from alignlib.core.trees import Tree, escaped, merged
@@ -29,6 +31,7 @@ from alignlib.sweeps.request import SweepRequest
 PRIMARY = "alignlib_sweep"  # the name of the config that Hydra starts from
 # The override that puts our launcher in front of whichever one was chosen.
 IN_FRONT = "hydra.launcher._target_=hydra_plugins.alignlib_launcher.SweepLauncher"
+GRID_SWEEPER = "hydra_plugins.alignlib_sweeper.GridSweeper"
 EXTRAS = {"optuna": "hydra_optuna_sweeper", "submitit": "hydra_submitit_launcher"}  # each extra's Hydra plugin
 DIRECTIONS = {"highest": "maximize", "lowest": "minimize"}  # sweep.best_is in Optuna's words
 
@@ -70,8 +73,10 @@ def with_direction(sweep: SweepRequest) -> SweepRequest:
 def _hydra_for(sweep: SweepRequest, folder: Path) -> Iterator[None]:
     """Initialises Hydra with the sweep's config, and turns Hydra's errors into a `UserError`."""
     _refuse_mistakes(sweep)
-    ConfigStore.instance().store(name=PRIMARY, node=_primary_config(sweep, folder))
+    primary = _primary_config(sweep, folder)
     try:
+        _check_interpolations(sweep, primary)
+        ConfigStore.instance().store(name=PRIMARY, node=primary)
         with own_hydra():
             yield
     except (HydraException, OmegaConfBaseException) as error:
@@ -95,11 +100,26 @@ def _refuse_mistakes(sweep: SweepRequest) -> None:
         raise Problem("hydra.sweep", "A sweep's folder is output_dir. Set that in place of hydra.sweep.")
 
 
+def _check_interpolations(sweep: SweepRequest, primary: Tree) -> None:
+    """Resolves the user's part of Hydra's config within the limits, before Hydra does with none."""
+    overrides = [parse_override(word) for word in sweep.hydra_words]
+    with limited_interpolation(sweep.common.place):
+        pending = [OmegaConf.create(with_values_set(primary, overrides))]
+        while pending:
+            section: Any = pending.pop()
+            for key in range(len(section)) if OmegaConf.is_list(section) else section:
+                with suppress(OmegaConfBaseException):  # it may refer to a key that only Hydra adds
+                    if OmegaConf.is_config(value := section[key]):
+                        pending.append(value)
+
+
 def _primary_config(sweep: SweepRequest, folder: Path) -> Tree:
     choices = {"hydra/hydra_logging": "none", "hydra/job_logging": "none"} | sweep.plugins
     # sweep.json decides which folder a job has, so Hydra makes no folder for it.
     ours: Tree = {"sweep": {"dir": escaped(str(folder)), "subdir": "."}, "output_subdir": None, "job": {"chdir": False}}
-    if sweep.plugins.get("hydra/sweeper") == "optuna":
+    if sweep.is_grid:
+        ours["sweeper"] = {"_target_": GRID_SWEEPER}
+    elif sweep.plugins["hydra/sweeper"] == "optuna":
         # With a seed, the same command asks for the same trials, and finds them finished.
         ours["sweeper"] = {"direction": DIRECTIONS[str(sweep.settings.best_is)], "sampler": {"seed": 0}}
     defaults = ["_self_", *({f"override {group}": name} for group, name in choices.items())]

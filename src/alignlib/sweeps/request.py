@@ -1,8 +1,6 @@
 """A sweep's command, taken apart: what varies, what every job gets, and what is for Hydra."""
 
 import hashlib
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +9,14 @@ from hydra.core.override_parser.types import Override, ValueType
 
 from alignlib.config import paths
 from alignlib.config.changeable import may_change_in_sweep
-from alignlib.config.compose.overrides import forced, is_for_hydra, is_for_sweep, parse_override, text_of
+from alignlib.config.compose.overrides import is_for_hydra, is_for_sweep, parse_override, text_of
 from alignlib.config.compose.request import Request
+from alignlib.config.limits import PastLimit
 from alignlib.config.sweep_settings import SweepSettings
 from alignlib.core.errors import Problem, UserError
 from alignlib.core.trees import Tree, flatten
 from alignlib.core.validation import validated
-
-Words = Sequence[str]  # the overrides that set one job apart, as Hydra's sweeper writes them: `++seed=1`
+from alignlib.sweeps.grid import Grid, Words
 
 
 @dataclass(frozen=True)
@@ -50,11 +48,14 @@ class SweepRequest:
         if plugins.get("hydra/launcher") == "alignlib":  # the name of the default, which is not one of Hydra's
             del plugins["hydra/launcher"]
 
-        overrides = [
-            _grid_entry(key, values, experiment.folders[0])
-            for key, values in _pop_grid(hydra).items()
-            if key.lstrip("+") not in typed
-        ]
+        try:
+            overrides = [
+                _grid_entry(key, values, experiment.folders[0])
+                for key, values in _pop_grid(hydra).items()
+                if key.lstrip("+") not in typed
+            ]
+        except PastLimit as error:
+            raise UserError(f"{request.place}: {error}") from error
         overrides += [each for each in request.overrides if not is_for_sweep(each)]
         swept = [each for each in overrides if each.is_sweep_override()]
         _check_sweepable(swept)
@@ -82,27 +83,13 @@ class SweepRequest:
         """The request for one job."""
         return replace(self.common, overrides=[*self.common.overrides, *map(parse_override, words)])
 
-    def known_words(self) -> list[Words]:
-        """The jobs that can be checked before the sweep starts.
-
-        Those are all the jobs of a grid. For a search it is one job, with the first value of each list and interval.
-        """
-        values: dict[str, list[str]] = {}
-        for override in self.swept:
-            if not override.is_interval_sweep():
-                listed = list(override.sweep_string_iterator())
-            elif self.is_grid:
-                raise UserError(f"{override.input_line} is not a list. List the values, or add hydra/sweeper=optuna.")
-            else:
-                interval: Any = override.value()
-                listed = [str(interval.start)]
-            values[forced(override).partition("=")[0]] = listed
-        grid = itertools.product(*([f"{key}={value}" for value in listed] for key, listed in values.items()))
-        return list(grid if self.is_grid else itertools.islice(grid, 1))
+    def grid(self) -> Grid:
+        """The jobs that can be checked before the sweep starts: all those of a grid, and one of a search."""
+        return (Grid.of if self.is_grid else Grid.of_search)(self.swept, self.common.place)
 
     def known_jobs(self) -> list[Request]:
-        """The requests for `known_words`."""
-        return [self.job(words) for words in self.known_words()]
+        """The request for each job of `grid`."""
+        return [self.job(words) for words in self.grid()]
 
     def identity(self, words: Words) -> list[str]:
         """What sweep.json knows a job by: its own overrides, and the common ones that a resume must not change."""
@@ -122,7 +109,9 @@ class SweepRequest:
 
 def _pop_grid(hydra: Tree) -> dict[str, Any]:
     """Takes `sweeper.params` out of a file's `hydra` section, and returns its entries by dotted key."""
-    grid = (hydra.get("sweeper") or {}).pop("params", None) or {}
+    if not isinstance(sweeper := hydra.get("sweeper") or {}, dict):
+        raise Problem("hydra.sweeper", "hydra.sweeper must be a name or a section, as in `sweeper: {params: ...}`.")
+    grid = sweeper.pop("params", None) or {}
     if not isinstance(grid, dict):
         message = "hydra.sweeper.params must give each key its values, as in `optimizer.lr: 1e-6,1e-5`."
         raise Problem("hydra.sweeper.params", message)

@@ -14,6 +14,7 @@ from alignlib.reporting.comparison import Comparison
 from alignlib.reporting.terminal import printable
 from alignlib.store.results import Result
 from alignlib.store.sweep_folder import Entry, SweepFolder
+from alignlib.sweeps.checks import JobChecks
 from alignlib.sweeps.hydra_setup import multirun, with_direction
 from alignlib.sweeps.job import JobRunner
 from alignlib.sweeps.request import SweepRequest
@@ -27,16 +28,17 @@ def run_sweep(request: Request) -> None:
         )
     sweep = with_direction(SweepRequest.of(request))
     folder = SweepFolder(sweep.folder())
-    runner = JobRunner(sweep, folder)
-    for words in sweep.known_words():
-        runner.check(words)
+    checks = JobChecks(sweep)
+    early = checks.check_early()
     if (folder.path / "run.json").exists():
         raise Problem("output_dir", f"output_dir: {folder.path} holds one run. Choose another folder for the sweep.")
+    runner = JobRunner(sweep, folder, checks, total=len(sweep.grid()) if sweep.is_grid else None)
+    print(printable(_opening(folder, runner.total, early)), flush=True)
 
     logging.getLogger("hydra_plugins").setLevel(logging.CRITICAL)  # we report failures ourselves, with their causes
     early_end = []
     try:
-        with _reporting_failures(runner) if sweep.names_launcher else nullcontext():
+        with _reporting_progress(runner) if sweep.names_launcher else nullcontext():
             multirun(sweep, folder.path, runner)
     except (RuntimeError, ValueError, OSError) as error:  # a job that Slurm killed, or a search with no result
         early_end.append(f"The sweep stopped early: {first_line(error)}")
@@ -49,9 +51,18 @@ def run_sweep(request: Request) -> None:
         raise RunError("\n".join(lines))
 
 
+def _opening(folder: SweepFolder, total: int | None, checked: int) -> str:
+    if total is None:
+        return f"Searching in {folder.path}"
+    line = f"Sweeping {total:,} job{'' if total == 1 else 's'} in {folder.path}"
+    if checked < total:
+        line += f"\nThe settings of {checked:,} were checked. Each of the others is checked as it starts."
+    return line
+
+
 @contextmanager
-def _reporting_failures(runner: JobRunner) -> Iterator[None]:
-    """Prints each failure as it appears in sweep.json, since another launcher's jobs print to logs of their own."""
+def _reporting_progress(runner: JobRunner) -> Iterator[None]:
+    """Prints each job's end as it appears in sweep.json, since another launcher's jobs print to logs of their own."""
     done, shown = threading.Event(), set()
 
     def watch() -> None:
@@ -59,9 +70,13 @@ def _reporting_failures(runner: JobRunner) -> Iterator[None]:
         while not is_last_look:
             is_last_look = done.wait(1)
             for number, entry in runner.entries().items():
-                if entry["error"] and number not in shown:
-                    shown.add(number)
+                if entry["status"] == "unfinished" or number in shown or number in runner.skipped:
+                    continue
+                shown.add(number)
+                if entry["error"]:
                     print(printable(f"{entry['label']} failed: {entry['error']}"), file=sys.stderr, flush=True)
+                else:
+                    print(printable(f"{entry['label']} has finished ({runner.progress()})"), flush=True)
 
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()

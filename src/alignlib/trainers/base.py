@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from alignlib.engines.role import Role
 
 Statistics = Mapping[str, float]  # the terms that the losses of one update returned, over the whole batch
+Names = tuple[str, ...]  # of metrics
+
+SAMPLE_NAMES = ("length", "stop_rate")  # what `run.sample` logs
 
 
 class TrainerContext(Protocol):
@@ -130,6 +133,11 @@ class Trainer:
     responders: ClassVar[tuple[str, ...]] = ()  # the roles that answer every prompt before training starts
     reads_teacher_logits: ClassVar[bool] = False  # if so, the teacher must share the policy's tokenizer
 
+    # What a built-in trainer may log, against which `sweep.metric` is checked. A plugin needs none of these.
+    step_names: ClassVar[Names] = ()  # beyond those of the loop, the chosen loss and `run.score`
+    evaluation_names: ClassVar[Names] = ()  # the same for `evaluate`
+    evaluates_loss: ClassVar[bool] = False  # whether `evaluate` logs the terms of the chosen loss
+
     @property
     def validates(self) -> bool:
         """Whether `step` reads the held-out rows. If so, the run must have some."""
@@ -208,6 +216,7 @@ class OfflineTrainer(Trainer):
 
     stage: ClassVar = "reward"
     encoder_decoders: ClassVar = True
+    evaluates_loss: ClassVar = True
 
     precompute: bool = False  # cache the reference's log-probabilities first, and train without it in memory
     reference_file: str | None = None  # the same, with this file in the place of the cache
@@ -223,6 +232,7 @@ class Distiller(Trainer):
     stage: ClassVar = "sft"
     encoder_decoders: ClassVar[bool] = True
     reads_teacher_logits: ClassVar = True
+    evaluation_names: ClassVar[Names] = ("loss", "perplexity", "forward_kl")
 
     def evaluate(self, run: TrainerContext, batch: Batch, /) -> None:
         self.evaluate_replies(run, Distillation(ForwardKL(), ratio=0))

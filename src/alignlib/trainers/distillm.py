@@ -9,7 +9,7 @@ from alignlib.core.bounds import Count, Fraction, NonNegative
 from alignlib.core.registry import register
 from alignlib.core.streams import stream
 from alignlib.losses.language import cross_entropy
-from alignlib.trainers.base import TrainerContext
+from alignlib.trainers.base import SAMPLE_NAMES, TrainerContext
 from alignlib.trainers.kd import KD
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ class DistiLLM(KD):
         "sampling": {"max_new_tokens": 64},
     }
     buffer_family: ClassVar = "replay"
+    step_names: ClassVar = (*KD.step_names, *SAMPLE_NAMES, "sampled", "replayed", "threshold", "validation_loss")
 
     kd_ratio: Fraction = 1.0
     threshold: Fraction = 0.0  # the share of steps that train on the student's samples, at the start

@@ -24,6 +24,7 @@ class DistiLLM2(Distiller):
 
     sections: ClassVar = Distiller.sections | {"sampling": {"max_new_tokens": 64, "temperature": 0.8, "top_p": 0.95}}
     responders: ClassVar = ("teacher", "policy")
+    step_names: ClassVar = ("student_weight", "alpha")
 
     alpha: PositiveFraction = 0.1  # the skew: the share of the response's author in the mixture
     rising_weight: bool = False  # by half-way, the student's responses weigh 1.5 and the teacher's 0.5

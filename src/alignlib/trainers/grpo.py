@@ -12,8 +12,8 @@ from alignlib.core.registry import register
 from alignlib.losses.advantages import group_relative, leave_one_out, tied
 from alignlib.losses.base import check_interface
 from alignlib.losses.group import GroupLoss, LeaveOneOutLoss
-from alignlib.losses.ppo import drift
-from alignlib.trainers.base import OnPolicyTrainer, TrainerContext
+from alignlib.losses.ppo import DRIFT_NAMES, drift
+from alignlib.trainers.base import Names, OnPolicyTrainer, TrainerContext
 
 
 @dataclass
@@ -28,6 +28,8 @@ class CriticFree(OnPolicyTrainer):
         "pretrain": {},
         "optimizer": {"lr": 1e-6},
     }
+    step_names: ClassVar[Names] = ("kl", "tied_groups", "sampler_gap", *DRIFT_NAMES)
+    evaluation_names: ClassVar = ("kl",)
 
     group_size: Several = 8  # responses to each prompt
 
@@ -66,6 +68,7 @@ class GRPO(CriticFree):
 
     sections: ClassVar = CriticFree.sections | {"loss": {"name": "grpo"}}
     loss_family: ClassVar = "group"
+    step_names: ClassVar = (*CriticFree.step_names, "resampled_groups", "trained_groups")
 
     def check_loss(self, loss: Any) -> None:
         check_interface(

@@ -9,7 +9,7 @@ from alignlib.core.registry import register
 from alignlib.core.streams import stream
 from alignlib.losses.distillation import Distillation
 from alignlib.losses.divergences import check_divergence
-from alignlib.trainers.base import Distiller, TrainerContext
+from alignlib.trainers.base import SAMPLE_NAMES, Distiller, Names, TrainerContext
 
 
 @register("trainer", "kd")
@@ -20,6 +20,7 @@ class KD(Distiller):
     sections: ClassVar[dict] = Distiller.sections | {"loss": {"name": "forward-kl"}, "pretrain": {}}
     takes: ClassVar = "replies"
     loss_family: ClassVar = "divergence"
+    step_names: ClassVar[Names] = Distillation.term_names
 
     kd_ratio: Fraction = 0.5  # the weight of the divergence; the rest is the cross-entropy's
     temperature: Positive = 1.0  # divides both models' logits in the divergence
@@ -44,6 +45,7 @@ class GKD(KD):
     """KD in which a random share of the steps replace the data's replies with the student's own samples."""
 
     sections: ClassVar = KD.sections | {"loss": {"name": "jsd"}, "sampling": {"max_new_tokens": 64}}
+    step_names: ClassVar = (*KD.step_names, *SAMPLE_NAMES, "sampled")
 
     lam: Fraction = 0.5  # the share of steps that train on fresh samples of the student
 

@@ -23,6 +23,8 @@ class KTO(OfflineTrainer):
     sections: ClassVar = {"loss": {"name": "kto"}, "reference": {}, "optimizer": {"lr": 1e-6}}
     takes: ClassVar = "labelled replies"
     loss_family: ClassVar = "unpaired"
+    step_names: ClassVar = ("kl",)
+    evaluation_names: ClassVar = ("kl",)
 
     def check_loss(self, loss: Any) -> None:
         check_interface(loss, UnpairedLoss)

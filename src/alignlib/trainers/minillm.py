@@ -17,7 +17,7 @@ from alignlib.losses.base import Outputs, check_interface
 from alignlib.losses.distillation import Distillation
 from alignlib.losses.divergences import ForwardKL, ReverseKL, mixture
 from alignlib.losses.ppo import PolicyLoss
-from alignlib.trainers.base import Distiller, OnPolicyTrainer, TrainerContext
+from alignlib.trainers.base import SAMPLE_NAMES, Distiller, OnPolicyTrainer, TrainerContext
 
 
 @register("trainer", "minillm-kd")
@@ -35,6 +35,8 @@ class MiniLLM(Distiller, OnPolicyTrainer):
         "optimizer": {"lr": 5e-6},
         "pretrain": {},
     }
+    step_names: ClassVar = (*SAMPLE_NAMES, "reward", "importance_weight", "single_step_kl")
+    evaluation_names: ClassVar = (*Distiller.evaluation_names, *SAMPLE_NAMES, "tokens", "reverse_kl")
 
     teacher_mix: BelowOne = 0.2  # the teacher's share of the distribution that is sampled
     reward_scaling: Positive = 0.5  # each token's reward is divided by this

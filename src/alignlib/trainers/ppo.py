@@ -13,7 +13,7 @@ from alignlib.core.registry import register
 from alignlib.losses.advantages import ScoreShaping, gae, whiten
 from alignlib.losses.base import Outputs, check_interface, check_uses_reference
 from alignlib.losses.kl import KLPenalty
-from alignlib.losses.ppo import PolicyLoss, clipped_value_loss, drift
+from alignlib.losses.ppo import DRIFT_NAMES, PolicyLoss, clipped_value_loss, drift
 from alignlib.trainers.base import OnPolicyTrainer, Statistics, TrainerContext
 
 
@@ -33,6 +33,8 @@ class PPO(OnPolicyTrainer):
         "optimizer": {"lr": 9.65e-6},
         "critic_optimizer": {"lr": 5e-6},
     }
+    step_names: ClassVar = ("kl", "kl_coef", "value_loss", "sampler_gap", *DRIFT_NAMES)
+    evaluation_names: ClassVar = ("kl",)
 
     gamma: Fraction = 1.0  # the discount of later tokens' rewards
     lam: Fraction = 0.95  # GAE's lambda

@@ -19,6 +19,7 @@ class RewardModelling(Trainer):
     takes: ClassVar = "whole pairs"
     stage: ClassVar = "reward"
     loss_family: ClassVar = "ranking"
+    evaluates_loss: ClassVar = True
 
     def check_loss(self, loss: Any) -> None:
         check_interface(loss, RankingLoss, writes="per_pair")

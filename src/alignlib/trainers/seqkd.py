@@ -17,6 +17,7 @@ class SeqKD(Distiller):
     sections: ClassVar = Distiller.sections | {"sampling": {"max_new_tokens": 64}, "pretrain": {}}
     responders: ClassVar = ("teacher",)
     reads_teacher_logits: ClassVar = False
+    evaluation_names: ClassVar = ("loss", "perplexity")
 
     def step(self, run: TrainerContext, prompts: Batch) -> None:
         run.update(run.with_responses(prompts), policy=cross_entropy)

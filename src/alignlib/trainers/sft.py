@@ -19,6 +19,8 @@ class SFT(Trainer):
     takes: ClassVar[Kind] = "replies"
     stage: ClassVar = "sft"
     encoder_decoders: ClassVar = True
+    step_names: ClassVar = ("perplexity",)
+    evaluation_names: ClassVar = ("loss", "perplexity")
 
     def step(self, run: TrainerContext, batch: Batch) -> None:
         run.log(perplexity=perplexity(run.update(batch, policy=cross_entropy)["loss"]))

@@ -91,6 +91,11 @@ PAST_LIMITS = {
         "a.yaml",
         limits.MOST_INTERPOLATIONS,
     ),
+    "doubling with many arguments": (
+        {"a.yaml": free_form(doubling("x", "'${oc.select:.@,[" + "1," * 100 + "1]}${.@}'", 9))},
+        "a.yaml",
+        limits.MOST_INTERPOLATIONS,
+    ),
     "a long text, often": (
         {"a.yaml": free_form(f"a: {'x' * 10**5}\nb: '{'${.a}' * 999}'")},
         "a.yaml",
@@ -192,6 +197,12 @@ def test_a_dict_from_python_that_holds_itself():
 def test_loops_and_odd_values_get_a_message(files, message, tmp_path):
     with pytest.raises(UserError, match=message):
         compose([write_all(files, tmp_path)])
+
+
+def test_thousands_of_unknown_keys_are_counted_and_not_listed(tmp_path):
+    with pytest.raises(UserError, match="4,950 more keys are not known either, starting with key50") as refused:
+        compose([write(tmp_path / "a.yaml", "".join(f"key{n}: 1\n" for n in range(5000)))])
+    assert len(str(refused.value).splitlines()) == 51
 
 
 def test_aliases_merges_and_interpolations_below_the_limits_work(tmp_path):

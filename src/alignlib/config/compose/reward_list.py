@@ -35,7 +35,11 @@ def _keys(given: Any, place: str) -> Tree:
     if callable(given):
         return {"name": "function", "target": given}
     if isinstance(given, Mapping) and given.keys() & {"name", "target"}:
-        return {"name": "function", **given}
+        keys = {"name": "function", **given}
+        for key in keys:
+            if callable(keys[key]) and (keys["name"], key) != ("function", "target"):
+                raise UserError(f"{place}: its {key} cannot be a function. Give that as {{'target': f}}, with no name.")
+        return keys
     raise UserError(
         f"{place} must be a function, a reward's name, or a dict of a part's keys with `name` or `target` among them, "
         f"as in {{'target': f, 'weight': 0.5}}. It is {given!r:.80}."
