@@ -14,8 +14,8 @@ from support.pages import DOCS, plugin_files, shown_files
 from alignlib import compose
 from alignlib.cli.main import COMMANDS, main
 from alignlib.config import paths
-from alignlib.config.compose.experiment import GROUPS
 from alignlib.config.compose.request import Request
+from alignlib.config.compose.spellings import GROUPS
 from alignlib.config.keys import all_keys
 from alignlib.planning.dry_run import checked
 from alignlib.sweeps.request import SweepRequest

@@ -50,3 +50,8 @@ def test_each_logged_metric_has_its_direction(prefix, names, known, best):
 )
 def test_a_plugins_metric_is_judged_by_whole_words(name, expected):
     assert known_direction(name) == expected
+
+
+@pytest.mark.parametrize("metric", ["timed_out", "eval/timed_out", "timed_out/accuracy"])
+def test_fewer_timeouts_are_better(metric):
+    assert known_direction(metric) == "lowest"

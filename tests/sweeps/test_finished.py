@@ -81,6 +81,8 @@ def test_a_job_whose_settings_or_data_have_changed_is_not_taken_for_finished(swe
     append(file, line)
     assert sweep("seed=range(1)") == (1, ["0"])
     assert message in capsys.readouterr().err
+    assert sweep("seed=range(1)", "checkpoint.allow_changes=true") == (0, ["0"])
+    assert sweep("seed=range(1)") == (1, ["0"])
 
 
 @pytest.mark.parametrize("target", ["scores.py:score", "scores_of_a_sweep:score"])

@@ -4,8 +4,8 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from alignlib.config.compose.experiment import GROUPS
 from alignlib.config.compose.request import Request
+from alignlib.config.compose.spellings import GROUPS
 from alignlib.config.keys import REQUIRED, Key, all_keys, choices
 from alignlib.config.sections import COMPONENTS
 

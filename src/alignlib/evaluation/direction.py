@@ -11,7 +11,7 @@ Direction = Literal["highest", "lowest"]
 _LOWEST = (
     "loss, losses, logloss, perplexity, ppl, nll, cross entropy, kl, divergence, bias, gap, error, errors, "
     "rejected reward, bad reward, empty rate, repeat rate, tied groups, unscored, skipped, overflows, staleness, "
-    "seconds, memory"
+    "timed out, seconds, memory"
 )
 _HIGHEST = "reward, score, accuracy, margin, rouge, exact match, distinct, stop rate"
 # These words make the name of another quantity: `reward_std` is not a reward, and `loss_scale` is not a loss.
@@ -23,7 +23,7 @@ _TERMS: dict[str, Direction | None] = {
     **dict.fromkeys(_NEITHER.split(", "), None),
 }
 # What follows one of these and a slash is a label, such as that of a part of a mix, whose words mean nothing here.
-_LABELLED = ("reward", "unscored", "seconds")
+_LABELLED = ("reward", "unscored", "timed_out", "seconds")
 
 
 def best_is(metric: str) -> Direction:
@@ -39,7 +39,7 @@ def known_direction(metric: str) -> Direction | None:
     """
     family, slash, _ = metric.removeprefix("eval/").partition("/")
     if slash and family in _LABELLED:
-        return _TERMS[family]
+        return _TERMS[family.replace("_", " ")]
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", metric)]
     if {"std", "sem"} & set(words[-1:]):
         return None

@@ -19,10 +19,12 @@ from alignlib.config.changeable import may_change_in_sweep
 from alignlib.config.compose.request import Request
 from alignlib.config.config import Config
 from alignlib.core.errors import RunError, UserError
+from alignlib.core.registry import registered
 from alignlib.core.trees import flatten
 from alignlib.store.folder import RESULTS, RunFolder
 
-LENGTH_KEYS = ("train.max_steps", "train.max_updates", "train.epochs")  # the job is the same, but has more to do
+# With another value of one of these it is the same job, but a worker may no longer find it finished.
+STILL_COMPARED = ("train.max_steps", "train.max_updates", "train.epochs", "checkpoint.allow_changes")
 NOT_READ = (*paths.WRITTEN, "nvme_path")
 
 
@@ -76,7 +78,7 @@ def has_stamp(request: Request, stamp: str | None) -> bool:
 
 
 def _decides_result(key: str) -> bool:
-    return key in LENGTH_KEYS or not may_change_in_sweep(key)
+    return key in STILL_COMPARED or not may_change_in_sweep(key)
 
 
 def _inputs(config: Config) -> Iterator[Path]:
@@ -85,7 +87,8 @@ def _inputs(config: Config) -> Iterator[Path]:
     reward = config.tree.get("reward", {})
     rewards = [reward, *reward["parts"].values()] if reward.get("name") == "mix" else [reward]
     targets = [each["target"].rpartition(":")[0] for each in rewards if each.get("name") == "function"]
-    modules = [kind.__module__ for kind in config.component_types.values()]
+    kinds = [*config.component_types.values(), *(registered("reward")[each["name"]] for each in rewards[1:])]
+    modules = [kind.__module__ for kind in kinds]
     for source in (*config.plugins, *targets, *modules):
         if source.endswith(".py"):
             yield Path(source)
