@@ -9,7 +9,7 @@ LOWEST = """
     kl approx_kl forward_kl reverse_kl single_step_kl teacher_kl teacher_kl_per_response reference_kl
     reference_kl_per_response exposure_bias log_prob_gap sampler_gap rejected_reward bad_reward empty_rate repeat_rate
     tied_groups unscored unscored/accuracy skipped_updates overflows critic_overflows staleness
-    seconds seconds/scoring peak_memory_gb
+    seconds seconds/scoring timed_out timed_out/accuracy peak_memory_gb
 """
 HIGHEST = """
     reward reward_smoothed mean_reward chosen_reward good_reward reward/number reward/no_bias accuracy
@@ -50,8 +50,3 @@ def test_each_logged_metric_has_its_direction(prefix, names, known, best):
 )
 def test_a_plugins_metric_is_judged_by_whole_words(name, expected):
     assert known_direction(name) == expected
-
-
-@pytest.mark.parametrize("metric", ["timed_out", "eval/timed_out", "timed_out/accuracy"])
-def test_fewer_timeouts_are_better(metric):
-    assert known_direction(metric) == "lowest"

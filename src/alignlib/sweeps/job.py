@@ -61,7 +61,7 @@ class JobRunner:
             if self.sweep.names_launcher:
                 ran = launcher.launch([jobs[at] for at in waiting], first_index)
             else:
-                ran = self._run_here(launcher, [(numbers[at], first_index + at) for at in waiting])
+                ran = self._run_here(launcher, numbers, first_index, waiting)
             returns |= dict(zip(waiting, ran, strict=True))
         return [returns[at] for at in range(len(jobs))]
 
@@ -119,22 +119,26 @@ class JobRunner:
         print(printable(f"{_label(number, words)} had already finished{_outcome(metric, value)}"), flush=True)
         return JobReturn(overrides=list(words), status=JobStatus.COMPLETED, _return_value=value)
 
-    def _run_here(self, launcher: Launcher, jobs: list[tuple[int, int]]) -> list[JobReturn]:
-        """Runs jobs on this node, side by side where its devices allow. Each is its number and its index in Hydra."""
+    def _run_here(
+        self, launcher: Launcher, numbers: list[int], first_index: int, waiting: list[int]
+    ) -> list[JobReturn]:
+        """Runs the jobs at the `waiting` places of a batch on this node, side by side where its devices allow."""
+        jobs = [self.taken[number] for number in numbers]
         # Hydra's basic launcher runs its jobs in turn, so it is given one at a time.
         work = [
-            Work(self.checks.count_ranks(self.taken[number]), partial(launcher.launch, [self.taken[number]], index))
-            for number, index in jobs
+            Work(self.checks.count_ranks(words), partial(launcher.launch, [words], index))
+            for index, words in enumerate(jobs, first_index)
         ]
         devices = Devices.here(self.sweep.settings.jobs)
+        # The finished jobs count too, so that one which is tried again alone keeps its log and its share of the cores.
         self.is_side_by_side = devices.allow_two(work)
         if not self.is_side_by_side:
-            return [job.run()[0] for job in work]
+            return [work[at].run()[0] for at in waiting]
 
-        def on_death(at: int) -> None:
-            self._fail(jobs[at][0], self.taken[jobs[at][0]], "Its process was killed.")
+        def on_death(place: int) -> None:
+            self._fail(numbers[waiting[place]], jobs[waiting[place]], "Its process was killed.")
 
-        returns = side_by_side(work, devices, on_death)
+        returns = side_by_side([work[at] for at in waiting], devices, on_death)
         return [each[0] if each else JobReturn(status=JobStatus.COMPLETED) for each in returns]
 
     def _request(self, number: int, words: Words) -> Request:
