@@ -58,15 +58,18 @@ def limited_interpolation(place: object) -> Iterator[None]:
         yield
         return
     with _replacing:
-        token = _meter.set(_Meter(place))
+        meter = _Meter(place)
+        token = _meter.set(meter)
         GrammarVisitor.visitInterpolation = _metered  # type: ignore[method-assign]
         try:
             yield
         except _Abort as abort:
             assert abort.__cause__
             raise abort.__cause__ from None
-        except RecursionError:  # two sections that each hold the other
-            raise _endless(place) from None
+        except RecursionError:
+            if not meter.uses.interpolations:
+                raise
+            raise _endless(place) from None  # two sections that each hold the other
         finally:
             GrammarVisitor.visitInterpolation = _evaluate  # type: ignore[method-assign]
             _meter.reset(token)
