@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+from support import tiny
 from support.team_files import write
 
 from alignlib import UserError
@@ -98,3 +99,10 @@ def test_a_plugin_may_log_anything_even_if_it_extends_a_built_in_class(kind, bas
     file = write(tmp_path / "own.py", PLUGIN.format(kind=kind, base=base))
     with mock.patch.dict(registered(kind)):
         assert checks_of(f"plugins=[{file}]", *words.split(), "sweep.metric=whatever").check_early() == 1
+
+
+def test_the_check_command_refuses_a_misspelt_metric_too(model, pairs_file):
+    words = ["algorithm=sft", f"model.path={model()}", f"data.path={pairs_file}", "sweep.metric=los"]
+    result = tiny.command("check", *words)
+    assert result.returncode == 2
+    assert "Did you mean loss?" in result.stdout

@@ -24,6 +24,7 @@ from alignlib.planning.placeholders import describe_models
 from alignlib.reporting.redirect import own_terminal
 from alignlib.reporting.terminal import Terminal
 from alignlib.rewards.trial import try_reward
+from alignlib.sweeps.checks import check_metric
 from alignlib.sweeps.hydra_setup import check_hydra_settings
 from alignlib.sweeps.request import SweepRequest
 
@@ -98,16 +99,20 @@ def _check_file(parse: Callable[[], Request], any_reward: bool, terminal: Termin
                 check_hydra_settings(sweep)
             trial = _RewardTrial(any_reward, terminal)
             for job in sweep.known_jobs():
-                _check_job(job, problems, trial)
+                _check_job(job, sweep.settings.metric, problems, trial)
     except Exception as error:
         problems.add(UserError(f"The check itself failed with {type(error).__name__}: {first_line(error)}"))
     return [UserError(str(problem)) for problem in problems.found]
 
 
-def _check_job(request: Request, everything: Problems, trial: "_RewardTrial") -> None:
+def _check_job(request: Request, metric: str | None, everything: Problems, trial: "_RewardTrial") -> None:
     from alignlib.planning.check import preflight
 
-    for _, config, problems, results in dry_run(request, everything):
+    last = list(request.by_stage())[-1]
+    for name, config, problems, results in dry_run(request, everything):
+        if name == last:
+            with problems.noted():
+                check_metric(metric, config)
         if roles := preflight(config, _machine(config), problems, trial):
             describe_models(roles, results)
         else:

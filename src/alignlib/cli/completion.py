@@ -5,8 +5,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from alignlib.config.compose.experiment import GROUPS
 from alignlib.config.compose.request import Request, is_file
+from alignlib.config.compose.spellings import GROUPS
 from alignlib.config.keys import all_keys, choices
 from alignlib.core.errors import UserError
 from alignlib.core.registry import load_listed

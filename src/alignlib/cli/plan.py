@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from rich import box
 from rich.table import Column, Table
 
-from alignlib.config.compose.experiment import SHIPPED, load_yaml
+from alignlib.config.compose.experiment import SHIPPED
 from alignlib.config.compose.request import Request, add_config_arguments
+from alignlib.config.compose.yaml_files import load_yaml
 from alignlib.config.config import Config
 from alignlib.core.bounds import GIB
 from alignlib.core.errors import Problems, UserError

@@ -14,6 +14,8 @@ from alignlib.config import paths
 from alignlib.config.config import Components, Config
 from alignlib.config.contradictions import contradictions
 from alignlib.config.demo_defaults import demo_defaults
+from alignlib.config.interpolation import limited_interpolation
+from alignlib.config.limits import Tally
 from alignlib.config.no_effect import keys_without_effect
 from alignlib.config.sections import ALWAYS, COMPONENTS, ROLES, SCALARS, SETTINGS, Schema, schema_for
 from alignlib.config.unknown_keys import known_part
@@ -40,10 +42,12 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
 
     It raises only a mistake that leaves nothing to check, such as an unknown algorithm.
     """
+    Tally("The settings").add(given)
     load_listed(given.get("plugins"))
     schema = schema_for(given)
     known = known_part(given, schema.defaults, [*COMPONENTS, *SETTINGS], problems)
-    tree = _resolved(known, schema.defaults, problems)
+    with limited_interpolation("The settings"):
+        tree = _resolved(known, schema.defaults, problems)
     if "teacher" in tree and not tree["teacher"]["path"]:
         tree["teacher"]["path"] = DEFAULT_TEACHERS.get(str(tree["model"]["path"]))
     paths.anchor(tree)

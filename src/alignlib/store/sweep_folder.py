@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 #   status   unfinished, finished or failed
 #   error    the cause of a failure
 #   result   the folder of its last run, relative to the job's own
+#   stamp    a hash by which a repeat knows that it is still finished: see sweeps/finished.py
 Entry = dict[str, Any]
 
 

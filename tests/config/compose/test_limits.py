@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.grammar_visitor import GrammarVisitor
 from support.team_files import write
 
-from alignlib import UserError, compose
+from alignlib import Run, UserError, compose
 from alignlib.cli.main import main
 from alignlib.config import limits
 from alignlib.config.compose import yaml_files
@@ -173,6 +173,14 @@ def test_an_override_past_a_limit(word, limit, capsys):
 def test_a_sweep_past_a_limit(text, words, limit, tmp_path, capsys):
     assert_refused(["-m", write(tmp_path / "a.yaml", text), *words], "a.yaml", limit, capsys)
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_dict_that_is_given_to_run():
+    deep, doubled = {}, {"a0": "x"} | {f"a{n + 1}": f"${{.a{n}}}" * 2 for n in range(30)}
+    deep["a"] = deep
+    for values, excess in ((deep, "levels of nesting"), (doubled, "uses of")):
+        with pytest.raises(UserError, match=f"The settings: too many {excess}"):
+            Run({"data": {"template_kwargs": values}})
 
 
 def test_a_dict_from_python_that_holds_itself():

@@ -10,7 +10,7 @@ from typing import Any
 from alignlib.config import limits, paths
 from alignlib.config.compose import lora_switch
 from alignlib.config.compose.spellings import GROUPS, STAGE_RESULT, nested
-from alignlib.config.compose.yaml_files import YamlFiles, load_yaml, reading, resolve  # noqa: F401
+from alignlib.config.compose.yaml_files import YamlFiles, reading, resolve
 from alignlib.config.sections import COMPONENTS, ROLES
 from alignlib.core.errors import UserError, suggest
 from alignlib.core.registry import registered

@@ -133,7 +133,7 @@ class Request:
 
     def check_size(self, config: Config) -> None:
         """Refuses a config that has grown past the limits, since a resume could not read its config.yaml."""
-        Tally(self.place).add(escaped(config.given_tree))
+        Tally(self.place).add(escaped(config.tree))
 
     def with_values(self, values: Tree) -> "Request":
         """A copy in which these values win over everything else. They are not interpolated."""
