@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import random
+import re
 
 import pytest
 from answer_checks import bare_result
@@ -74,7 +76,34 @@ NUMBERS = [
     ("<answer> 18 </answer> 3", "18", 1),
     (r"<answer>It is \boxed{18}.</answer>", "18", 1),
     (r"\boxed{44}. We check our answer: $17 \cdot 44 = 748$.", "44", 1),
+    ("She makes 9 x 2 = $<<9*2=18>>18 a day.", "18", 1),
+    ("She has 21 in all - 3 = 18 eggs.", "18", 1),
+    ("So there are $18$ values of $n$.", "18", 1),
+    ("He earns $18/hour.", "18", 1),
+    ("It is 18°C.", "18", 1),
+    ("所以答案是18。", "18", 1),
+    (r"\boxed{18\text{个}}", "18", 1),
+    (r"\boxed{\text{Janet makes \$18 a day.}}", "18", 1),
+    (r"\boxed{\textbf{(C)}\ 18}", "18", 1),
+    (r"\boxed{3} colors.", "3", 1),
+    (r"\boxed{18}. I put it in \boxed{} as asked.", "18", 1),
+    ("**Answer:** A total of 3 bolts.", "3", 1),
+    ("**Answer: 18** ✅", "18", 1),
+    ("Answer:\n1. She has 9 eggs.\n2. She makes $18.", "18", 1),
+    (r"So $2x = 36 \Rightarrow x = 18$.", "18", 1),
+    (r"\boxed{\frac13} or 0.333.", "1/3", 1),
+    (r"\boxed{2 ab}", "2", 0),
+    (r"\boxed{2 \quad 3}", "5", 0),
+    ("The answer is not 18.", "18", 0),
+    ("It is less than 18.", "18", 0),
+    ("The answer is 18 apples" + "." * 99 + "?)", "17", 0),
     # Hedging.
+    (r"\boxed{x=17,x=18}", "18", 0),
+    (r"x = \boxed{18} or x = 17", "18", 0),
+    (r"\boxed{18}. It could also be 17.", "18", 0),
+    ("The answer is 18 apples, or maybe 17 apples.", "18", 0),
+    ("The answer is 18 dollars or 17 dollars.", "18", 0),
+    ("She has 17 or 18 apples.", "18", 0),
     (r"\boxed{2 \text{ or } 3}", "2", 0),
     (r"\boxed{2 \text{ or 3}}", "2", 0),
     (r"\boxed{2 \text{ or more}}", "2", 0),
@@ -141,7 +170,16 @@ FORMULAS = [
     (r"\boxed{52_{8}}", "52_8", 1),
     (r"\boxed{1.414214}", r"\sqrt2", 1),
     (r"\boxed{1.41}", r"\sqrt2", 0),
-    (r"\boxed{2 \times 10^{-30}}", r"3 \times 10^{-30}", 0),
+    (r"\boxed{\sqrt2 \times 10^{-30}}", r"\sqrt3 \times 10^{-30}", 0),
+    (r"\boxed{\frac12}", r"\frac{1}{2}mg", 0),
+    (r"\boxed{4:30}", "2:15", 0),
+    (r"\boxed{\sqrt2} or \pi", r"\sqrt2", 0),
+    (r"\boxed{B} or C", "B", 0),
+    (r"\boxed{\textbf{(B)}\ 12}", "B", 1),
+    (r"x_1 = \boxed{2}, x_2 = \boxed{3}", "2, 3", 1),
+    (r"\boxed{30^\circ, 150^\circ}", r"30^\circ,150^\circ", 1),
+    (r"\boxed{\text{No}}", "No", 1),
+    (r"\boxed{\sqrt3}", r"\sqrt{3} \mathrm{~cm}", 1),
     (r"\boxed{+\infty}", r"\infty", 1),
     (r"\boxed{East}", r"\text{east}", 1),
     (r"\boxed{seat}", r"\text{east}", 0),
@@ -149,7 +187,15 @@ FORMULAS = [
     (r"\boxed{B}", r"\text{(C)}", 0),
     (r"\boxed{\begin{pmatrix} 0.5 \\ 2 \end{pmatrix}}", r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}", 1),
 ]
-UNREADABLE = [r"\frac{1}{", "see the figure", "???", r"\boxed{}", "3 +* 4"]
+UNREADABLE = [
+    r"\frac{1}{",
+    "see the figure",
+    "???",
+    r"\boxed{}",
+    "3 +* 4",
+    "n is a multiple of 4",
+    "2 hours 30 minutes",
+]
 
 
 @pytest.fixture(scope="module")
@@ -173,6 +219,14 @@ def test_an_answer_that_cannot_be_parsed_is_unscored_even_if_the_response_repeat
     assert maths.compare(r"\boxed{1}", [answer, "1"]) == 1
 
 
+def test_no_jumble_of_markup_makes_number_raise():
+    pieces = re.findall(r"\\[a-z]+|\w+|.", " ".join(response for response, _, _ in NUMBERS + FORMULAS), re.DOTALL)
+    draw = random.Random(0)
+    for _ in range(3000):
+        jumble = "".join(draw.choices(pieces, k=draw.randint(1, 20)))
+        assert FinalNumber().compare(jumble, [jumble, "1"]) in (0, 1)
+
+
 def test_an_answer_is_never_run_as_code(maths, tmp_path):
     code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
     for written in (code, rf"\text{{{code}}}", rf"\{{{code}, 1\}}", rf"\variable{{{code}}}"):
@@ -193,6 +247,15 @@ def test_an_answer_is_never_run_as_code(maths, tmp_path):
         ("3 - 2", "3 + 2", False),
         ("x+y", "x-y", False),
         ("x > 5", "x < 5", False),
+        ("x-2", "x/2", False),
+        ("x - y", "x * y", False),
+        ("x<y", "x>y", False),
+        ("1e-5", "1e5", False),
+        ("-pi", "pi", False),
+        ("[1,2)", "(1,2]", False),
+        ("(3, 4)", "(3,4)", True),
+        ("x + 1", "x+1", True),
+        ("May 5, 2020", "may 5 2020", True),
         ("C++", "C", False),
         ("", "?", False),
         ("\u22125.", "-5", True),

@@ -28,7 +28,9 @@ def server():
         yield http
 
 
-def test_a_server_gets_batches_the_token_and_only_the_columns_that_were_named(scored, server, monkeypatch):
+def test_a_server_gets_batches_the_token_and_only_the_columns_that_were_named(scored, server, monkeypatch, tmp_path):
+    (tmp_path / "netrc").write_text("default login me password other")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("JUDGE", "secret")
     logged = scored(*server.keys, "reward.batch_size=3", "reward.columns=[stars]", "reward.token_variable=JUDGE")
     assert all(each["reward"] == len(each["response"]) for each in logged.samples)

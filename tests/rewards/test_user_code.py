@@ -131,6 +131,15 @@ def test_an_exception_outside_the_usual_family_is_explained():
         call_user_code(cancelled, *LIMIT)
 
 
+def test_a_forked_child_that_exits_does_not_go_on_with_the_run():
+    def forks():
+        if child := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        raise SystemExit(3)
+
+    assert call_user_code(forks, "It", "reward.timeout", 60) == 3
+
+
 def test_a_thread_is_told_that_the_limit_cannot_hold(caplog):
     with ThreadPoolExecutor() as threads:
         assert threads.submit(call_user_code, lambda: 1, *LIMIT).result() == 1

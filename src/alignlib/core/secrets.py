@@ -19,7 +19,7 @@ _NAME = re.compile(r"(^|_)(token|(api)?key|secret|password)$", re.I)
 # KEY alone says little: it also ends the names of cache keys and sort keys.
 _PLAIN_KEY = re.compile(r"(?<!API_)(?<!ACCESS_)(?<!SECRET_)(?<!PRIVATE_)(?<!AUTH_)(?<![A-Z])KEY$", re.I)
 _HARMLESS_NAME = re.compile(r"(CACHE|SORT|PARTITION|PRIMARY|PUBLIC|PROJECT|GPG)_KEY$", re.I)
-_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{12}")
+_RANDOM = re.compile(r"[A-Za-z]\d+[A-Za-z]+\d")  # letters and digits in turn, unlike a name with a date
 _SPECIAL_TOKEN = re.compile(r"<\S*>|\[\S*]")
 # Hugging Face and OpenAI keys, a URL with a key inside a longer text, and a URL with a password before the host.
 _KNOWN_SHAPES = re.compile(
@@ -97,7 +97,7 @@ def _is_surely_secret(name: str, value: str) -> bool:
     """Whether a setting that holds a variable's value must be refused."""
     if name in declared:
         return len(value) >= PIECE
-    return bool(_RANDOM.search(value)) if _PLAIN_KEY.search(name) else len(value) >= SHORTEST_REFUSED
+    return len(value) >= SHORTEST_REFUSED and bool(_RANDOM.search(value) or not _PLAIN_KEY.search(name))
 
 
 def _pieces(also: list[str]) -> set[bytes]:

@@ -8,15 +8,19 @@ from typing import Any
 
 _GROUPED_DIGITS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3}){1,99}(?!,?\d)")
 _MARK = f"[{re.escape(string.punctuation)}]"
+_OPERAND = r"(?:(?<=\d)|(?<=\b[a-z])|(?<=\d[a-z]))"  # ends here: a digit or a lone letter
+_STARTS_OPERAND = r"[\d(]|[a-z]\b"
 # ASCII punctuation. That of a number or a formula is `kept`, since it changes the answer.
 _PUNCTUATION = re.compile(
     rf"""(?P<kept>
-        (?<=\d){_MARK}{{1,3}}(?=\d) | (?<=\d[ ])[-*/:](?=[ ]?\d)  # between digits
-        | (?<!\w)-(?=[$(]?\.?\d|\\|[a-z]\b) | (?<![\w.])\.(?=\d)  # a sign, and a leading decimal point
-        | (?<=\b[a-z])[-*/](?=[a-z]\b) | \+(?!\d) | (?<=[\w)])\+ | [=^] | [<>](?==?[ ]?-?\d)  # operators
+        (?<=\d){_MARK}{{1,3}}(?=\d) | (?<![\w.])\.(?=\d) | (?<=\de)-(?=\d)  # inside a number
+        | (?<!\w)-(?=[\w$(.\\])  # a sign
+        | {_OPERAND}[-*/<>](?={_STARTS_OPERAND}) | \+(?!\d) | (?<=[\w)])\+ | [=^] | [<>](?==?-?\d)  # operators
+        | [(\[](?=-?[\d.]{{1,30}},) | (?<=,\d)[)\]] | (?<=,\d\d)[)\]]  # the ends of an interval
     ) | {_MARK}""",
     re.VERBOSE,
 )
+_SPACED_OPERATOR = re.compile(rf"{_OPERAND} ?([-+*/<>=,]) ?(?={_STARTS_OPERAND})")
 
 
 @functools.cache
@@ -45,7 +49,14 @@ def exact_match(response: str, references: Sequence[str]) -> float:
 def _normalised(text: str) -> list[str]:
     """A text's words. One that has only punctuation keeps it."""
     plain = _GROUPED_DIGITS.sub(lambda number: number[0].replace(",", ""), text.lower().replace("\u2212", "-"))
-    return _PUNCTUATION.sub(lambda mark: mark["kept"] or "", " ".join(plain.split())).split() or text.split()
+    plain = _SPACED_OPERATOR.sub(_unspaced, " ".join(plain.split()))
+    return _PUNCTUATION.sub(lambda mark: mark["kept"] or "", plain).split() or text.split()
+
+
+def _unspaced(operator: re.Match[str]) -> str:
+    """An operator without its spaces. A comma loses them only between the digits of a tuple, such as (3, 4)."""
+    in_tuple = re.search(r"[(\[][-\d., ]*\Z", operator.string[max(0, operator.start() - 60) : operator.start()])
+    return operator[1] if operator[1] != "," or in_tuple else operator[0]
 
 
 def distinct(responses: Sequence[str], n: int) -> float:

@@ -120,4 +120,4 @@ def _ticking(seconds: float) -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         done.set()
-        waker.join()
+        waker.join()  # in a forked child it counts as ended

@@ -14,16 +14,25 @@ from alignlib.core.errors import Problem
 from alignlib.core.registry import register
 from alignlib.rewards.answers import AgainstAnswers
 from alignlib.rewards.base import Reward, RewardContext, Scores, SharedOutReward
-from alignlib.rewards.final_answer import offered_answers
-from alignlib.rewards.plain_numbers import plain_number
+from alignlib.rewards.final_answer import LONGEST, choice_and_value, correct_answers, offered_answers
+from alignlib.rewards.plain_numbers import is_equation, plain_number
 from alignlib.rewards.user_code import call_user_code
 
 logger = logging.getLogger(__name__)
 
 
 def final_number(written: str) -> Fraction | None:
-    """A text's final answer, if that is a plain number and the text offers no other."""
-    numbers = set(map(plain_number, offered_answers(written)))
+    """A response's final answer, if that is a plain number and the response offers no other."""
+    return _only_number(offered_answers(written))
+
+
+def _correct_number(written: str) -> Fraction | None:
+    answers = correct_answers(written)
+    return None if any(map(is_equation, answers)) else _only_number(answers)
+
+
+def _only_number(answers: list[str]) -> Fraction | None:
+    numbers = {plain_number(choice_and_value(answer)[1]) if len(answer) <= LONGEST else None for answer in answers}
     return numbers.pop() if len(numbers) == 1 else None
 
 
@@ -37,14 +46,14 @@ class FinalNumber(AgainstAnswers):
         answered = [(record, answers) for record in run.some_records() if (answers := self.answers(run, record))]
         if others := [(record, answers) for record, answers in answered if self.compare("", answers) is None]:
             record, answers = others[0]
-            shown = ", ".join(offered_answers(answers[0])) or answers[0]
+            shown = ", ".join(correct_answers(answers[0])) or answers[0]
             logger.warning(
                 f"{self.key}: {len(others)} of {len(answered)} sampled rows will be unscored, as their correct answer "
                 f"{self.why_unusable()}. One is {shown:.60} ({record.origin})."
             )
 
     def compare(self, response: str, answers: list[str]) -> float | None:
-        correct = set(map(final_number, answers)) - {None}
+        correct = set(map(_correct_number, answers)) - {None}
         return float(final_number(response) in correct) if correct else None
 
     def why_unusable(self) -> str:

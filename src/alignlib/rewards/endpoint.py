@@ -161,12 +161,16 @@ class Endpoint:
         """One request. The timeout of `requests` bounds each read, so the whole is awaited from another thread."""
         import requests
 
+        def authorise(request: Any) -> Any:
+            request.headers["Authorization"] = f"Bearer {self._token}"
+            return request
+
         def send() -> None:
-            headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+            auth = authorise if self._token else None  # a plain header would lose to an entry of ~/.netrc
             try:
                 # A redirect would send the rows to an address that the user did not choose.
                 reply.set_result(
-                    requests.post(self.url, json=body, headers=headers, timeout=self.timeout, allow_redirects=False)
+                    requests.post(self.url, json=body, auth=auth, timeout=self.timeout, allow_redirects=False)
                 )
             except Exception as error:
                 reply.set_exception(error)

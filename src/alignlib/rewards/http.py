@@ -1,5 +1,7 @@
 """A reward that an HTTP server computes, and the base class of the rewards that ask one."""
 
+import os
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +10,7 @@ from typing import Any
 from alignlib.core import secrets
 from alignlib.core.batch import Row
 from alignlib.core.bounds import Count, Natural, NonNegative, Positive
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Problem, UserError
 from alignlib.core.registry import register
 from alignlib.rewards.base import RewardContext, Scores, WaitingReward, cell, check_column
 from alignlib.rewards.endpoint import Endpoint, check_url
@@ -33,6 +35,13 @@ class RemoteReward(WaitingReward):
 
     def check_settings(self, key: str) -> None:
         check_url(key, self.url)
+        name = self.token_variable
+        if name and name not in os.environ and not re.fullmatch(r"[A-Z_][A-Z\d_]*|[a-z_]+\d{0,2}", name):
+            raise Problem(
+                f"{key}.token_variable",
+                f"{key}.token_variable is saved with the run, and looks like the token itself. Put that in an "
+                "environment variable such as REWARD_TOKEN, and give the variable's name.",
+            )
 
     def check_environment(self) -> None:
         self.endpoint(self.url)

@@ -12,7 +12,7 @@ from alignlib.core.registry import register
 from alignlib.rewards import math_checker
 from alignlib.rewards.answers import AgainstAnswers
 from alignlib.rewards.base import RewardContext, Scores
-from alignlib.rewards.final_answer import offered_answers
+from alignlib.rewards.final_answer import correct_answers, offered_answers
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class MathReward(AgainstAnswers):
         return scores
 
     def compare(self, response: str, answers: list[str]) -> float | None:
-        readable = [correct for answer in answers if self._is_readable(correct := tuple(offered_answers(answer)))]
+        readable = [correct for answer in answers if self._is_readable(correct := tuple(correct_answers(answer)))]
         if not readable:
             return None
         offered = tuple(offered_answers(response))

@@ -69,9 +69,9 @@ def _own_answer(reward: Reward, run: RewardContext, record: Record) -> str:
     """A right response: the row's reply, or else the answer that a column holds."""
     if record.references:
         return record.references[0]
-    if isinstance(reward, AgainstAnswers):
-        return next(iter(reward.answers(run, record)), "")
-    values = (cell(record, name) for name in USUAL_COLUMNS)
+    values = [cell(record, name) for name in USUAL_COLUMNS]
+    if isinstance(reward, AgainstAnswers):  # last, since the reward's own column agrees with itself even if it is wrong
+        values += reward.answers(run, record)
     return next((str(value) for value in values if isinstance(value, str | int | float)), "")
 
 

@@ -33,7 +33,22 @@ def call_user_code(function: Callable[[], Result], title: str, limit_key: str, s
             "Use run.train(isolated=True), which trains in a worker process."
         )
     with closing(Note(title, limit_key, seconds)) as note, interruption_kept(), _explained(note):
-        return call_within(seconds, function)
+        return _in_this_process(lambda: call_within(seconds, function))
+
+
+def _in_this_process(function: Callable[[], Result]) -> Result:
+    """Calls a function. If it forks, the child ends when it leaves the function, and never goes on with the run."""
+    pid, status = os.getpid(), 1
+    try:
+        result = function()
+        status = 0
+        return result
+    except SystemExit as exit_:
+        status = exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
+        raise
+    finally:
+        if os.getpid() != pid:
+            os._exit(status)
 
 
 @contextmanager

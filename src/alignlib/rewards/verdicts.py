@@ -6,10 +6,18 @@ from typing import NamedTuple
 from alignlib.data.chat.sampled import after_reasoning
 
 # A number that is not the start of a range, such as "0 to 10", or of a decimal with a comma.
-_NUMBER = r"(-?(?:\d{1,9}(?:\.\d{1,99})?|\.\d{1,99}))(?![.,]?\d|\s{0,3}(?:-|\u2013|to|or)\s{0,3}\d|[A-Za-z])"
-_MARKUP = r"""[\s*_`"'\[({]{0,12}"""
-_LABEL = rf"(?<![A-Za-z])(?:score|rating|grade|verdict)(?:\s?\([^()]{{0,20}}\))?{_MARKUP}(?:[:=>]|\bis\b:?|\bof\b)"
-_SCORE = re.compile(rf"(?:{_LABEL}|\[\[|\[RESULT]|\\boxed){_MARKUP}{_NUMBER}", re.IGNORECASE)
+_NUMBER = r"(-?(?:\d{1,9}(?:\.\d{1,99})?|\.\d{1,99}))(?![.,]?\d| ?(?:-|\u2013|to|or) ?\d|[A-Za-z])"
+_MARKUP = r"""[\s*_`$"'\[({]{0,12}"""
+_LABEL = r"(?<![A-Za-z])(?:score|rating|grade|verdict)(?: ?\([^()]{0,20}\))?"
+# The ways to state a score, from the most deliberate to one that a passing remark may have.
+_FORMS = [
+    re.compile(form, re.IGNORECASE | re.MULTILINE)
+    for form in (
+        rf"(?:^[ #*_>-]{{0,8}}|(?:final|overall|total) |[{{\"<]){_LABEL}[*_\"]{{0,3}} ?[:=>\n]{_MARKUP}{_NUMBER}",
+        rf"(?:{_LABEL}{_MARKUP}[:=]|\[RESULT]|\[\[(?=[\d.]{{1,9}}]])){_MARKUP}{_NUMBER}",
+        rf"{_LABEL} (?:is:?|of){_MARKUP}{_NUMBER}",
+    )
+]
 _BARE = re.compile(rf"{_MARKUP}{_NUMBER}(?:\s?(?:/|out of)\s?\d{{1,9}})?[\s*_`\])}}.]*")
 _QUOTED = re.compile(r"""(?<!\w)(?:"[^"\n]{0,300}"|'[^'\n]{0,300}')(?!\s{0,3}:)|“[^”\n]{0,300}”|^>.*""", re.MULTILINE)
 
@@ -26,7 +34,7 @@ def read_verdict(reply: str, response: str) -> Verdict:
     text = after_reasoning(reply) or ""
     if bare := _BARE.fullmatch(text):
         return Verdict(float(bare[1]))
-    spelled = set(_scores(response))
+    spelled = {float(number) for form in _FORMS for number in form.findall(response)}
     if spelled:
         unquoted = _QUOTED.sub(lambda quote: "" if spelled & set(_scores(quote[0])) else quote[0], text)
         own = _scores(unquoted.replace(response.strip(), " "))
@@ -43,4 +51,5 @@ def read_labelled(reply: str, label: str) -> float | None:
 
 
 def _scores(text: str) -> list[float]:
-    return [float(number) for number in _SCORE.findall(text)]
+    """The scores that a text states in the most deliberate form that it has."""
+    return next((list(map(float, found)) for form in _FORMS if (found := form.findall(text))), [])
