@@ -22,7 +22,7 @@ _MARKER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _TAGGED = re.compile(r"<<|</")
-_SENTENCE_END = re.compile(r"\n|(?<!\\)[.!?](?=\s|$)|。|</answer>|####")
+_SENTENCE_END = re.compile(r"\n|(?<!\\)[.!?](?=\s|$)|。|</answer>|####|(?i:answer(?: is|:))")
 _REASON = re.compile(
     rf"\b(?:because|since|as|which|where|i\.e|or|{DOUBT})\b|(?<= )\((?![A-Z]\))(?=[^()]*\)\W*\Z)", re.IGNORECASE
 )
