@@ -164,7 +164,8 @@ def test_running_out_of_memory_names_what_to_try(ppo, model):
 
 
 @pytest.mark.slow
-def test_a_short_soak(tmp_path):
-    report = soak.soak(tmp_path, kills=2, seed=1)
-    assert report.kills == 2
-    assert_same_run(tmp_path / "killed", tmp_path / "unbroken", tolerance=0)
+@pytest.mark.parametrize("kind", soak.KINDS)
+def test_a_short_soak(kind, tmp_path):
+    report = soak.soak(tmp_path, {kind: 2}, seed=1)[kind]
+    assert (report.kills, report.different) == (2, 0)
+    assert report.compared

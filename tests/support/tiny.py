@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 import alignlib
 from alignlib.config.build import build_config
 from alignlib.config.compose.request import Request
-from alignlib.store.folder import RESULTS
+from alignlib.store.exports import RESULTS
 from alignlib.training.context import TrainerRun
 from alignlib.training.models import Models
 from alignlib.training.plan import RunPlan

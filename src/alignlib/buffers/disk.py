@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,9 +83,22 @@ class ExperienceFile:
             "per_row": list(experience.per_row),
         }
         table = arrow.table(columns, metadata={METADATA_KEY: json.dumps(own_facts | facts)})
+        if self._is_anothers():
+            raise UserError(
+                f"{self.path} is damaged, or is not experience that alignlib wrote. Move it away, or set buffer.folder."
+            )
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(self.path) as unfinished:
             parquet.write_table(table, unfinished, write_page_checksum=True)
+
+    def _is_anothers(self) -> bool:
+        """Whether a file is there that lacks our metadata. A step that is taken again replaces its own file."""
+        from pyarrow import ArrowException, parquet
+
+        try:
+            return METADATA_KEY not in (parquet.read_schema(self.path).metadata or {})
+        except (OSError, ArrowException):
+            return os.path.lexists(self.path)
 
     def read(self) -> tuple[Batch, dict[str, Any]]:
         """The experience and the file's metadata. The batch has no random key, and each record only its prompt."""

@@ -4,9 +4,10 @@ import argparse
 import itertools
 from pathlib import Path
 
+from alignlib.core import storage
 from alignlib.core.errors import UserError
 from alignlib.reporting.comparison import Comparison
-from alignlib.reporting.terminal import printable
+from alignlib.reporting.terminal import printable, warnings_on_stderr
 from alignlib.store.results import Result
 
 
@@ -17,12 +18,13 @@ def compare(arguments: list[str]) -> None:
     parser.add_argument("--best-is", choices=["highest", "lowest"], help="by default what the metric's name suggests")
     parser.add_argument("--output", metavar="STEM", help="write STEM.csv and STEM.html (comparison, or the next free)")
     options = parser.parse_intermixed_args(arguments)
-    comparison = Comparison(_read_runs(options.runs), options.metric, options.best_is)
+    with warnings_on_stderr():
+        comparison = Comparison(_read_runs(options.runs), options.metric, options.best_is)
     comparison.show()
     stem = options.output or _unused_stem()
     try:
-        Path(stem).parent.mkdir(parents=True, exist_ok=True)
-        comparison.write(Path(stem))
+        with storage.made_parents(Path(stem)):
+            comparison.write(Path(stem))
     except OSError as error:
         raise UserError(f"{stem}.csv cannot be written ({error.strerror}). Choose another --output.") from error
     print(printable(f"Wrote {stem}.csv and {stem}.html"))
@@ -37,7 +39,7 @@ def _read_runs(paths: list[Path]) -> list[Result]:
         if not (found or is_stray_file):
             raise UserError(f"{path} is not a run's folder, and holds none.")
         for result in found:
-            if result.steps or result.facts["status"] != "finished":  # what finished with no step was not training
+            if result.facts["status"] != "finished" or result.folder.has_trained():  # an evaluation has not
                 results[result.folder.path.resolve()] = result
     if not results:
         raise UserError("None of these is a training run. Name the runs' folders.")

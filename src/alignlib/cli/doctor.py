@@ -9,7 +9,7 @@ from alignlib.core.errors import RunError
 from alignlib.core.lazy import torch
 from alignlib.launch import machine
 from alignlib.reporting.redirect import own_terminal
-from alignlib.store.folder import versions
+from alignlib.store.facts import versions
 
 TOLERANCE = 1e-3  # relative, between the gradient norms of the two layouts
 

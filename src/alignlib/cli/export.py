@@ -3,7 +3,9 @@
 import argparse
 from pathlib import Path
 
-from alignlib.core.errors import UserError
+from alignlib.core.errors import RunError, UserError, first_line
+from alignlib.core.signals import STOP_SIGNALS, StopRequest, handling
+from alignlib.launch.failure import DISK_FULL
 from alignlib.launch.target import find_checkpoint
 from alignlib.reporting.redirect import own_terminal
 
@@ -18,14 +20,20 @@ def export(arguments: list[str]) -> None:
     parser.add_argument("--base", metavar="PATH", help="the model that the run started from, if it has moved")
     options = parser.parse_args(arguments)
     target = options.target
-    if target.exists() and (target.is_file() or any(target.iterdir())):
+    if target.is_symlink() or (target.exists() and (not target.is_dir() or any(target.iterdir()))):
         raise UserError(f"{target} already exists. Choose a new folder.")
-    with own_terminal() as terminal:
+    with own_terminal() as terminal, handling(STOP_SIGNALS, StopRequest()):  # a signal then leaves nothing behind
         checkpoint = find_checkpoint(options.source)
         from alignlib.training.export import export_checkpoint  # a slow import, so mistakes are reported first
 
         try:
             export_checkpoint(checkpoint, target.absolute(), options.role, options.adapter, options.base, options.ema)
-        except OSError as error:
-            raise UserError(f"{target} cannot be written: {error}") from error
+        except Exception as error:  # each library has a type of its own for a full disk
+            if full := DISK_FULL.search(str(error)):
+                raise RunError(
+                    f"The disk is full ({full[0]}), so {target} was not written. Free some space, or name another disk."
+                ) from error
+            if isinstance(error, OSError):
+                raise UserError(f"{target} cannot be written: {first_line(error)}") from error
+            raise
         terminal.say(f"Wrote the {options.role} of {checkpoint.path} to {target}")

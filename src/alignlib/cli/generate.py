@@ -2,12 +2,14 @@
 
 import argparse
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
 
 from alignlib.cli.target import split_target
 from alignlib.config.compose.request import Request, add_config_arguments
+from alignlib.core import storage
 from alignlib.core.errors import UserError
 from alignlib.distributed.ranks import is_launched
 from alignlib.launch.inference import generated_responses, names_data
@@ -34,14 +36,24 @@ def generate(arguments: list[str]) -> None:
         raise UserError("--prompt is empty.")
     if is_launched():
         raise UserError("generate starts its own workers. Run it with no launcher, and set parallel.devices.")
-    if options.output and (options.output.exists() or not options.output.absolute().parent.is_dir()):
+    if options.output and (os.path.lexists(options.output) or not options.output.absolute().parent.is_dir()):
         raise UserError(f"--output: {options.output} must be a new file in a folder that exists.")
     with generated_responses(name, request, options.prompt) as responses:
         if options.output:
-            shutil.move(responses, options.output)
+            _deliver(responses, options.output)
             print(printable(f"The responses are in {options.output}"), file=sys.stderr)
         else:
             _print_responses(responses, as_text=options.prompt is not None)
+
+
+def _deliver(responses: Path, output: Path) -> None:
+    try:
+        with storage.atomic_file(output, new=True) as unfinished:
+            shutil.copyfile(responses, unfinished)
+    except OSError as error:
+        raise UserError(
+            f"--output: {output} cannot be written ({error.strerror}). The responses are in {responses}"
+        ) from error
 
 
 def _print_responses(responses: Path, as_text: bool) -> None:

@@ -11,9 +11,11 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from alignlib.core.errors import Interrupted, RunError, UserError, suggest
+from alignlib.core.errors import Interrupted, RunError, UserError, first_line, suggest
 from alignlib.core.signals import die_with_parent
+from alignlib.launch.failure import DISK_FULL
 from alignlib.launch.worker import GC_THRESHOLD, LaterFailure, leave
+from alignlib.reporting.pipes import outlive_readers
 from alignlib.reporting.terminal import printable
 
 # Each command, and the name of both its module and its function. Only the one that runs is imported.
@@ -46,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         answer_the_shell(COMMANDS)
     if arguments is None:  # the process is ours
         gc.set_threshold(GC_THRESHOLD)
+        outlive_readers()
     given = sys.argv[1:] if arguments is None else arguments
     # The deepspeed launcher adds this argument. It sets LOCAL_RANK too, which is what we read.
     words = [word for word in given if not word.startswith(("--local_rank=", "--local-rank="))]
@@ -72,7 +75,21 @@ def _run(words: list[str]) -> int:
         return 1  # another rank reports the cause
     except KeyboardInterrupt as interruption:
         return interruption.status if isinstance(interruption, Interrupted) else 128 + signal.SIGINT
+    except Exception as error:
+        if not (message := _file_trouble(error)):
+            raise
+        print(printable(f"Error: {message}"), file=sys.stderr)
+        return 1
     return 0
+
+
+def _file_trouble(error: Exception) -> str | None:
+    """The message for a disk that is full, or for a file that the system refuses. Neither is a fault in the code."""
+    file = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+    cause = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
+    if DISK_FULL.search(cause):
+        return f"The disk is full ({file}{cause}). Free some space, and give the command again."
+    return f"{file}{cause}." if isinstance(error, OSError) else None
 
 
 def _load(name: str) -> Callable[[list[str]], None]:

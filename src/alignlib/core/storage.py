@@ -1,10 +1,12 @@
 """Atomic and versioned storage. A crash, or a loss of power, leaves the old state or the new one."""
 
+import errno
 import fcntl
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from alignlib.core.errors import UserError
@@ -20,13 +22,23 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 @contextmanager
-def atomic_file(path: Path) -> Iterator[Path]:
-    """Yields a hidden path to write to. When the block ends well, that file replaces `path`."""
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
+def atomic_file(path: Path, new: bool = False) -> Iterator[Path]:
+    """Yields a hidden path to write to. When the block ends well, that file replaces `path`.
+
+    If the file must be `new`, one that has appeared meanwhile raises `FileExistsError` and stays.
+    """
+    unfinished = unused(path.with_name(f".{path.name}.{os.getpid()}"))
     try:
         yield unfinished
         sync(unfinished)
+        if new and os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
@@ -50,6 +62,41 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(unfinished, ignore_errors=True)  # on a full disk, this makes room to say so
 
 
+@contextmanager
+def made_parents(path: Path) -> Iterator[None]:
+    """Makes the folders above `path`. If the block fails, those that are new and still empty are removed."""
+    new = [folder for folder in path.absolute().parents if not os.path.lexists(folder)]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for folder in new:
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+@contextmanager
+def exported_folder(path: Path) -> Iterator[Path]:
+    """Like `atomic_folder`, for a place that no run's lock covers. It clears what a killed export has left there."""
+    scratch = path.with_name(f".{path.name}.alignlib-export")
+    with made_parents(scratch / "lock"), (scratch / "lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is writing {path}. Wait for it, or choose another folder.") from None
+        except OSError:
+            pass  # a disk that has no locks can still take a model
+        try:
+            shutil.rmtree(scratch / "new", ignore_errors=True)
+            (scratch / "new").mkdir()
+            yield scratch / "new"
+            publish(scratch / "new", path)
+        finally:
+            lock.close()  # NFS cannot remove a folder that holds an open file
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
 def publish(unfinished: Path, path: Path) -> None:
     """Gives a folder its real name, once all of it is on the disk."""
     for inner in (*unfinished.iterdir(), unfinished):
@@ -67,7 +114,7 @@ def check_version(path: Path, found: int, known: int) -> None:
 def unused(path: Path) -> Path:
     """The path itself, or with the first number that makes it new."""
     number, candidate = 1, path
-    while candidate.exists():
+    while os.path.lexists(candidate):
         number += 1
         candidate = path.with_name(f"{path.name}-{number}")
     return candidate

@@ -18,8 +18,10 @@ from alignlib.core.trees import escaped
 from alignlib.distributed.ranks import Ranks, is_launched
 from alignlib.launch.workers import count_devices, launch
 from alignlib.reporting.report import write_report
-from alignlib.reporting.terminal import printable
+from alignlib.reporting.terminal import printable, warnings_on_stderr
 from alignlib.store.folder import RunFolder, default_path
+from alignlib.store.lock import locked
+from alignlib.store.ownership import check_may_write
 from alignlib.trainers.base import OfflineTrainer
 from alignlib.trainers.nothing import NoTraining
 from alignlib.training.job import Job
@@ -96,13 +98,18 @@ class Run:
         name = config.tree["algorithm"]["name"] if job.name == "train" else job.name
         path = Path(config.output_dir).expanduser() if config.output_dir else default_path(name, config.tree)
         folder = RunFolder(path / "rollout-job" if job.name == "rollout" else path)  # for its logs and its lock
-        lock = held.enter_context(folder.claimed())
-        if not folder.has_trained():
-            folder.begin(config.tree, step=0)
-        elif job.name != "train":
-            raise UserError(f"output_dir: {folder.path} holds a run. Choose another folder for the results.")
-        elif not config.checkpoint.allow_changes:  # the worker checks too, but this answers at once
-            changes.refuse_unless_allowed(changes.changed_settings(folder.tree(), config), config)
+        for each in {path, folder.path}:
+            check_may_write(each, scores=job.name == "eval")
+        lock = held.enter_context(locked(folder.path))
+        with warnings_on_stderr():
+            if job.name == "train" or not folder.has_trained():
+                folder.repair()
+            if not folder.has_trained():
+                folder.begin(config.tree, step=0)
+            elif job.name != "train":
+                raise UserError(f"output_dir: {folder.path} holds a run. Choose another folder for the results.")
+            elif not config.checkpoint.allow_changes:  # the worker checks too, but this answers at once
+                changes.refuse_unless_allowed(changes.changed_settings(folder.tree(), config), config)
         return folder, lock
 
     def _check_launched(self) -> None:
@@ -116,8 +123,9 @@ class Run:
 
 def _leave_in_order(folder: RunFolder, job: Job) -> None:
     """Removes secrets from the logs and writes the report, however the job ended."""
-    for log in (folder.path / "logs").glob("*.log"):
+    for log in folder.log_files():
         with suppress(OSError):
             redact_file(log)
-    if job.name == "train" and (folder.path / "metrics.jsonl").exists():
-        write_report(folder)
+    if job.name == "train" and ((folder.path / "metrics.jsonl").exists() or folder.has_trained()):
+        with warnings_on_stderr():
+            write_report(folder)

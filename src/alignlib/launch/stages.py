@@ -8,6 +8,7 @@ from alignlib.core.errors import Interrupted
 from alignlib.launch.run import Run
 from alignlib.reporting.terminal import printable
 from alignlib.store.folder import RunFolder
+from alignlib.store.ownership import check_may_write
 
 
 def train_stages(request: Request, more_follows: bool = False) -> Path:
@@ -18,13 +19,20 @@ def train_stages(request: Request, more_follows: bool = False) -> Path:
     too late to stop the last run then raises `Interrupted`.
     """
     stages = request.by_stage()
+    is_main = os.environ.get("RANK", "0") == "0"
+    for name, stage in stages.items():
+        if len(stages) > 1 and (root := stage.output_dir()):
+            check_may_write(root / name)  # now, and not after the stages before it have trained
     for number, (name, stage) in enumerate(stages.items(), 1):
-        if name and os.environ.get("RANK", "0") == "0":
+        if name and is_main:
             print(printable(f"\nStage {name}"), flush=True)
         run = Run(stage.compose())
         folder = run.train(isolated=True)
         if run.late_signal and (more_follows or number < len(stages)):
             raise Interrupted(run.late_signal)
         if RunFolder(folder).facts().get("status") != "finished":
-            break  # the run is waiting for a rollout job, so later stages have no model to start from
+            # The run is waiting for a rollout job, so later stages have no model to start from.
+            if is_main and (later := list(stages)[number:]):
+                print(printable(f"Not yet started, since {name} has not finished: {', '.join(later)}"), flush=True)
+            break
     return folder

@@ -14,9 +14,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from alignlib.core import storage
+from alignlib.core.errors import UserError
 from alignlib.core.trees import flatten
 from alignlib.evaluation import direction
-from alignlib.reporting.pages import figure, render
+from alignlib.reporting.pages import figure, is_anothers_page, render
 from alignlib.reporting.terminal import printable
 from alignlib.store.results import HEADLINES, Result, by_importance, ranking_metric
 
@@ -25,6 +26,7 @@ MOST_LINES = 10  # in a chart, since more colours cannot be told apart
 # Users choose the keys of these sections, so a key that only some runs have is a difference between them.
 OPEN_SECTIONS = ("reward.parts.", "parallel.deepspeed.", "optimizer.schedule_options.")
 FORMULA_STARTS = ("=", "+", "-", "@")  # a spreadsheet evaluates a cell that starts with one
+HEADER, TITLE = b"run,status,steps,", b"<title>Comparison of runs</title>"  # by which our two files are known
 
 
 class Comparison:
@@ -75,10 +77,16 @@ class Comparison:
         console.print(table)
 
     def write(self, stem: Path) -> None:
-        """Writes the whole table to `STEM.csv`, and the short table with the runs' curves to `STEM.html`."""
+        """Writes the whole table to `STEM.csv`, and the short table with the runs' curves to `STEM.html`.
+
+        It writes both or neither, and replaces only an earlier comparison.
+        """
+        table_file, page_file = Path(f"{stem}.csv"), Path(f"{stem}.html")
+        for file, is_anothers in ((table_file, _is_anothers_table), (page_file, _is_anothers_page)):
+            if is_anothers(file):
+                raise UserError(f"{file} is not a comparison of alignlib's. Move it away, or write to another name.")
         text = io.StringIO()
         csv.writer(text).writerows(map(_spreadsheet_safe, row) for row in self.rows(whole=True))
-        storage.replace_text(Path(f"{stem}.csv"), text.getvalue())
         drawn = self.results[:MOST_LINES]
         charts = {
             name: {colour: each.curves[name] for colour, each in enumerate(drawn) if name in each.curves}
@@ -87,7 +95,21 @@ class Comparison:
         }
         charts = {name: curves for name, curves in charts.items() if curves}
         page = render("comparison.html", comparison=self, rows=self.rows(), charts=charts, drawn=len(drawn))
-        storage.replace_text(Path(f"{stem}.html"), page)
+        with storage.atomic_file(table_file) as new_table, storage.atomic_file(page_file) as new_page:
+            new_table.write_text(text.getvalue(), encoding="utf-8")
+            new_page.write_text(page, encoding="utf-8")
+
+
+def _is_anothers_table(file: Path) -> bool:
+    if not file.is_file():
+        return os.path.lexists(file)
+    with file.open("rb") as table:
+        return table.read(len(HEADER)) not in (b"", HEADER)
+
+
+def _is_anothers_page(file: Path) -> bool:
+    """A run's report has the same head as a comparison, but another title."""
+    return is_anothers_page(file) or (file.exists() and file.stat().st_size > 0 and TITLE not in file.read_bytes())
 
 
 def _differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:

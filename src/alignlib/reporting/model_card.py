@@ -11,6 +11,7 @@ from alignlib.config.config import as_one_job
 from alignlib.core.trees import Tree, escaped
 from alignlib.data.settings import DEMO
 from alignlib.reporting.pages import render
+from alignlib.store.ownership import is_run
 from alignlib.store.results import Result
 
 
@@ -33,7 +34,7 @@ def write_card(target: Path, tree: Tree, step: int, run: Path, averaged: bool) -
     if "teacher" in tree:
         summary["Teacher"] = tree["teacher"]["path"]
     summary |= {"Steps": step, "alignlib": importlib.metadata.version("alignlib")}
-    results = Result.read(run).held_out(step) if (run / "run.json").is_file() else {}
+    results = Result.read(run).held_out(step) if is_run(run) else {}
     card = render(
         "card.md",
         metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}),

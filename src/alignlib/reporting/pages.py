@@ -2,8 +2,10 @@
 
 import functools
 import math
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -12,11 +14,20 @@ from alignlib.store.results import Curve
 
 MOST_POINTS = 200  # in a line; a longer curve is averaged down to this
 FEW_POINTS = 12  # a curve with at most this many points is drawn with dots
+MARK = b"--faint: #8884; --dim: #7b828c;"  # in the head of page.html since the first release, so it must stay there
 
 
 def render(template: str, **values: Any) -> str:
     """Fills in a file of `templates/`. In an HTML template, values are escaped."""
     return _environment().get_template(template).render(**values)
+
+
+def is_anothers_page(file: Path) -> bool:
+    """Whether a file is there that is neither empty nor a page of ours."""
+    if not file.is_file():
+        return os.path.lexists(file)
+    with file.open("rb") as page:
+        return bool(head := page.read(2**13)) and MARK not in head
 
 
 @functools.cache

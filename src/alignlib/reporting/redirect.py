@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
+from alignlib.reporting.pipes import outlet
 from alignlib.reporting.terminal import Terminal
 
 # These stop the Hugging Face libraries from sending or fetching anything that the user did not ask for.
@@ -37,11 +38,12 @@ def redirect_output(log: Path, kept: int = 1) -> Iterator[TextIO]:
 
     It redirects the file descriptors and not `sys.stdout`, because compiled libraries write to them directly.
     """
-    sys.stdout.flush()
+    with suppress(BrokenPipeError):
+        sys.stdout.flush()
     saved = os.dup(1), os.dup(2)
     with (
         log.open("a") as file,
-        open(os.dup(kept), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as real,
+        outlet(os.dup(kept), sys.stdout.encoding, "backslashreplace") as real,
     ):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

@@ -9,7 +9,7 @@ import yaml
 
 from alignlib.core import storage
 from alignlib.core.errors import first_line
-from alignlib.reporting.pages import render
+from alignlib.reporting.pages import is_anothers_page, render
 from alignlib.store.folder import RunFolder
 from alignlib.store.results import HEADLINES, Curve, Result, by_importance
 
@@ -20,8 +20,15 @@ SAMPLES = 6  # shown from the first step, and as many from the last
 
 def write_report(folder: RunFolder) -> None:
     """Writes `report.html` from the folder's other files. It adds nothing to them, so a failure is only a warning."""
+    file = folder.path / "report.html"
     try:
-        storage.replace_text(folder.path / "report.html", _page(Result.read(folder.path)))
+        if is_anothers_page(file):
+            logger.warning(f"{file} is not as alignlib wrote it, and is left alone. Move it away to get a new report.")
+            return
+        result = Result.read(folder.path)
+        page = _page(result)
+        if result.steps >= result.steps_taken or not file.exists():  # or the old page is all that shows the lost steps
+            storage.replace_text(file, page)
     except Exception as error:
         logger.warning(f"report.html could not be written: {first_line(error)}")
 
@@ -54,15 +61,20 @@ def _varies(curves: Iterable[Curve]) -> bool:
 
 def _samples(folder: RunFolder) -> dict[int, list[dict[str, Any]]]:
     """Held-out samples if two steps have some, since they answer the same prompts. Otherwise those of training."""
-    held_out = _first_and_last(folder, "eval_samples.jsonl")
+    held_out, trained = (_first_and_last(folder, name) for name in ("eval_samples.jsonl", "samples.jsonl"))
     if len(held_out) > 1:
         return held_out
-    return _first_and_last(folder, "samples.jsonl") or held_out
+    return trained or held_out
 
 
 def _first_and_last(folder: RunFolder, name: str) -> dict[int, list[dict[str, Any]]]:
     """Some lines of the first and the last step in a file of samples, by step."""
     kept: list[tuple[int, list[dict[str, Any]]]] = []
-    for step, lines in itertools.groupby(folder.lines(name), lambda line: line["step"]):
+    samples = (line for line in folder.lines(name, warn=True) if _is_sample(line))
+    for step, lines in itertools.groupby(samples, lambda line: line["step"]):
         kept[1:] = [(step, list(itertools.islice(lines, SAMPLES)))]  # keeps the first, and replaces any later one
     return dict(kept)
+
+
+def _is_sample(line: dict[str, Any]) -> bool:
+    return "reward" in line and all(isinstance(line.get(key), str) for key in ("prompt", "response"))

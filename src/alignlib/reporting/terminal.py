@@ -2,14 +2,16 @@
 
 import logging
 import re
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TextIO
 
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from alignlib.reporting.pipes import LastingConsole
 
 # The metrics in the line of a step or an evaluation, in this order.
 SHOWN_IN_PROGRESS = (
@@ -58,7 +60,9 @@ class Terminal(logging.Handler):
 
     def __init__(self, stream: TextIO | None, silent: bool) -> None:
         super().__init__(logging.INFO)
-        self.console = Console(file=stream, quiet=silent, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = LastingConsole(
+            file=stream, quiet=silent, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         self.warnings: list[str] = []
         self._bar: Progress | None = None
 
@@ -130,6 +134,15 @@ class Terminal(logging.Handler):
         for name in SHOWN_IN_SUMMARY:
             if (key := f"eval/{name}") in before and key in after:
                 self.say(f"{name:<20}{_figure(before[key]):>9}{_figure(after[key]):>9}")
+
+
+@contextmanager
+def warnings_on_stderr() -> Iterator[None]:
+    """Shows alignlib's warnings during the block, each once, where no run's terminal is there to do it."""
+    terminal = Terminal(sys.stderr, silent=False)
+    terminal.setLevel(logging.WARNING)
+    with terminal.listening():
+        yield
 
 
 def _figure(value: float | None) -> str:

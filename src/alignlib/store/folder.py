@@ -1,38 +1,33 @@
 """The run folder. Only the main rank writes to it, apart from each rank's log."""
 
-import fcntl
-import importlib.metadata
-import itertools
-import json
-import math
-import platform
+import logging
+import os
 import re
 import shlex
 import shutil
-import subprocess
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from alignlib.core import storage
 from alignlib.core.errors import UserError
-from alignlib.core.signals import not_inherited
-from alignlib.core.trees import Tree, escaped
+from alignlib.core.trees import Tree
+from alignlib.store import facts as run_json
+from alignlib.store import ownership
 from alignlib.store.checkpoint import Checkpoints
+from alignlib.store.exports import Exports
+from alignlib.store.facts import DamagedFacts, Facts, now
+from alignlib.store.lines import LINE_FILES, Line, LineFile
+from alignlib.store.saved_config import SavedConfig
 
-FORMAT_VERSION = 1
-PACKAGES = ("alignlib", "torch", "deepspeed", "transformers", "tokenizers", "peft", "datasets", "hydra-core")
-LINE_FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
-RESULTS = [name + end for name in ("model", "adapter", "critic", "critic-adapter") for end in ("", "-ema")]
-LOCK_WAIT_SECONDS = 2  # the workers of a launcher that was just killed need a moment to go
+logger = logging.getLogger(__name__)
+
 VISIBLE_WITHIN_SECONDS = 60
-RESERVE_BYTES = 2**18  # given up on a failure, so that a full disk can still be reported
+CARRIED_OVER = ("best", "wandb_id", "warnings")  # the facts that an attempt takes from the one before
 
 
 def default_path(name: str, tree: Mapping[str, Any]) -> Path:
@@ -62,55 +57,31 @@ class RunFolder:
         return Checkpoints(self.path / "checkpoints")
 
     @property
+    def exports(self) -> Exports:
+        return Exports(self.path)
+
+    @property
+    def saved_config(self) -> SavedConfig:
+        return SavedConfig(self.path / "config.yaml")
+
+    @property
+    def facts_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
     def failure_file(self) -> Path:
-        return self.path / "logs" / "failure.json"
+        return self.path / ownership.FAILURE
 
     @property
     def reserve_file(self) -> Path:
-        return self.path / "logs" / ".reserve"
+        return self.path / ownership.RESERVE
 
-    @contextmanager
-    def claimed(self) -> Iterator[int]:
-        """Locks the folder against every other job. Yields the lock's descriptor, which any exit frees."""
-        if not (self.path / "run.json").exists():
-            for name in ("config.yaml", "checkpoints", *LINE_FILES, *RESULTS):
-                if (self.path / name).exists():
-                    raise UserError(
-                        f"output_dir: {self.path} holds a {name} that is not a run's. Choose another folder."
-                    )
-        try:
-            (self.path / "logs").mkdir(parents=True, exist_ok=True)
-            lock = (self.path / "logs" / ".lock").open("a")
-        except OSError as error:
-            raise UserError(f"output_dir: {self.path} cannot be written to ({error.strerror}).") from error
-        with lock, not_inherited(lock.fileno()):
-            self._lock(lock.fileno())
-            storage.check_version(self.path, self.facts().get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-            self.failure_file.unlink(missing_ok=True)
-            try:
-                self.reserve_file.write_bytes(bytes(RESERVE_BYTES))
-            except OSError as error:
-                raise UserError(f"output_dir: {self.path} cannot be written to ({error.strerror}).") from error
-            try:
-                yield lock.fileno()
-            finally:
-                self.reserve_file.unlink(missing_ok=True)
+    def log_file(self, rank: int) -> Path:
+        return self.path / "logs" / f"rank-{rank}.log"
 
-    def _lock(self, descriptor: int) -> None:
-        deadline = time.monotonic() + LOCK_WAIT_SECONDS
-        while True:
-            try:
-                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise UserError(
-                        f"Another process is writing to {self.path}. Stop it, or choose another output_dir."
-                    ) from None
-                time.sleep(0.1)
-            except OSError as error:
-                raise UserError(
-                    f"output_dir: {self.path} cannot be locked ({error.strerror}). Choose another disk."
-                ) from error
+    def log_files(self) -> list[Path]:
+        """The ranks' logs. Other files in `logs/`, such as a scheduler's, are not ours."""
+        return list(self.path.glob(ownership.RANK_LOGS))
 
     def is_visible(self) -> bool:
         """Whether this node sees the folder that the main rank made. A network file system may need a moment."""
@@ -121,70 +92,66 @@ class RunFolder:
 
     def has_trained(self) -> bool:
         """Whether a step has been taken here. Until then any config may take the folder over, as after a typo."""
-        return bool(self.checkpoints.by_step()) or any("loss" in line for line in self.lines("metrics.jsonl"))
+        if self.checkpoints.by_step() or any("loss" in line for line in self.lines("metrics.jsonl")):
+            return True
+        return bool(self.exports.present())  # its metrics may be lost
 
-    def begin(self, tree: Tree, step: int) -> None:
+    def begin(self, tree: Tree, step: int, **facts: Any) -> None:
         """Starts an attempt after `step`. An earlier one's settings, and its later lines, move to `earlier/`."""
-        earlier = None
-        if self.has_trained():
-            earlier = storage.unused(self.path / "earlier" / "attempt")
-            earlier.mkdir(parents=True)
-            for name in ("config.yaml", "run.json"):
-                shutil.copy(self.path / name, earlier)
-        for name in LINE_FILES:
-            self._cut_after(name, step or -1, earlier)
+        before, has_trained = self.facts(), self.has_trained()
+        last = step or -1  # step 0 is the first evaluation, which is made again
+        overrun = [file for name in LINE_FILES if not (file := LineFile(self.path / name)).ends_by(last)]
+        scores = ownership.SCORES if before and not has_trained and ownership.has_scores(self.path) else ()
+        is_edited = self.saved_config.path.exists() and not self.saved_config.is_as_written(before.get("config", tree))
+        if has_trained or overrun or scores or is_edited:
+            earlier = self._keep_copies("attempt", [self.saved_config.path, self.facts_file, self.path / "report.html"])
+            for file in overrun:
+                file.cut_after(last, earlier)
+            for name in reversed(scores):  # results.json goes last, since it shows that the other is ours
+                with suppress(FileNotFoundError):
+                    (self.path / name).rename(earlier / name)
         self.checkpoints.forget_after(step)
-        # What a resume compares stays, in case this attempt is killed before it has noted its own.
-        kept = {
-            key: value
-            for key, value in self.facts().items()
-            if earlier and key in ("total_steps", "fingerprints", "builder_version", "best", "wandb_id", "warnings")
-        }
-        facts = {
-            "format_version": FORMAT_VERSION,
-            "status": "running",
-            "started": now(),
-            "versions": versions(),
-            "git": _git(),
-        }
-        storage.replace_text(self.path / "run.json", json.dumps(facts | kept | {"config": tree}, indent=2) + "\n")
-        # `checkpoint.allow_changes` applies to one resume only, so it is not saved.
-        saved = tree | {
-            "output_dir": str(self.path.absolute()),
-            "checkpoint": tree["checkpoint"] | {"allow_changes": False},
-        }
-        storage.replace_text(self.path / "config.yaml", OmegaConf.to_yaml(escaped(saved)))
+        carried = {key: before[key] for key in CARRIED_OVER if has_trained and key in before}
+        run_json.write(self.facts_file, run_json.of_new_attempt(tree) | carried | facts)
+        self.saved_config.write(tree)
 
-    def _cut_after(self, name: str, step: int, earlier: Path | None) -> None:
-        if not (self.path / name).exists():
+    def repair(self) -> None:
+        """Writes a lost or damaged run.json or config.yaml again. What was there is kept under `earlier/`."""
+        if not ownership.is_run(self.path):
             return
-        with (self.path / name).open("r+b") as file:
-            end = sum(
-                len(line) for line, _ in itertools.takewhile(lambda pair: pair[1]["step"] <= step, _whole_lines(file))
-            )
-            file.seek(end)
-            if earlier and (rest := file.read()):
-                (earlier / name).write_bytes(rest)
-            file.truncate(end)
+        facts = self.recovered_facts()
+        if not self._has_facts():
+            if self.exports.present() and not self.checkpoints.by_step():
+                raise UserError(
+                    f"{self.facts_file} is lost, and no checkpoint shows how far the run came. Restore the file, use "
+                    f"{self.path / 'model'} as it is, or choose another output_dir."
+                )
+            self._keep_copies("damaged", [self.facts_file])
+            run_json.write(self.facts_file, facts)
+        if self.has_trained() and (damage := self.saved_config.damage(facts["config"])):
+            earlier = self._keep_copies("damaged", [self.saved_config.path])
+            self.saved_config.write(facts["config"])
+            kept = f" The damaged file is in {earlier}" if earlier.exists() else ""
+            logger.warning(f"{damage}, so it is written again from run.json.{kept}")
 
-    def set_results_aside(self) -> None:
-        """Moves the exported models to `earlier/`, so that a run which was extended keeps its first results."""
-        if results := [self.path / name for name in RESULTS if (self.path / name).exists()]:
-            earlier = storage.unused(self.path / "earlier" / "results")
-            earlier.mkdir(parents=True)
-            for result in results:
-                result.rename(earlier / result.name)
+    def _keep_copies(self, name: str, files: list[Path]) -> Path:
+        """Copies those of the files that exist into a new folder under `earlier/`, and returns that folder."""
+        earlier = storage.unused(self.path / "earlier" / name)
+        for file in filter(os.path.isfile, files):
+            earlier.mkdir(parents=True, exist_ok=True)
+            storage.sync(Path(shutil.copy(file, earlier)))
+        return earlier
 
     def end(self, status: str, **facts: Any) -> None:
         """Records how an attempt ended. If none began, as when a resume is refused, the earlier status stays."""
-        with suppress(OSError):
+        with suppress(OSError, DamagedFacts):
             if self.facts().get("status") in ("running", status):
                 self.note(status=status, ended=now(), **facts)
 
     def way_back(self) -> str:
         """A line that says how to resume, if there is a checkpoint to resume from."""
         step = next(iter(self.checkpoints.by_step()), None)
-        if step is None or self.facts().get("status") == "finished":
+        if step is None or (self._has_facts() and self.facts()["status"] == "finished"):
             return ""
         return f"\nTo go on from the checkpoint of step {step}: alignlib resume {shlex.quote(str(self.path))}"
 
@@ -192,33 +159,46 @@ class RunFolder:
         """The settings that the run was trained with. config.yaml would not do, as users edit it."""
         return self.facts()["config"]
 
-    def facts(self) -> dict[str, Any]:
-        """The content of `run.json`."""
-        file = self.path / "run.json"
+    def facts(self) -> Facts:
+        """The content of `run.json`, or nothing if there is none. A damaged one raises `DamagedFacts`."""
+        return run_json.read(self.facts_file)
+
+    def recovered_facts(self, warn: bool = True) -> Facts:
+        """The content of `run.json`, or if that is lost, what the other files say. The status is then `unknown`."""
         try:
-            return json.loads(file.read_bytes()) if file.exists() else {}
-        except ValueError as error:
-            raise UserError(f"{file} is not valid JSON. Restore it, or choose another output_dir.") from error
+            if facts := self.facts():
+                return facts
+            cause = f"there is no run.json in {self.path}"
+        except DamagedFacts as error:
+            cause = error.cause
+        state = self.checkpoints.newest_state()
+        tree = state["config"] if state else self.saved_config.settings()
+        if not (tree and ownership.is_run(self.path)):
+            raise UserError(f"This is not a run folder: {cause}. Name a run's folder, or restore that file.")
+        if warn:
+            source = f"the checkpoint of step {state['step']}" if state else "config.yaml"
+            logger.warning(f"The run's settings are taken from {source}, since {cause}.")
+        return run_json.rebuilt(tree, state)
+
+    def _has_facts(self) -> bool:
+        with suppress(DamagedFacts):
+            return bool(self.facts())
+        return False
 
     def note(self, **facts: Any) -> None:
         """Adds facts to `run.json`."""
-        storage.replace_text(self.path / "run.json", json.dumps(self.facts() | facts, indent=2) + "\n")
+        if not (before := self.facts()):
+            raise DamagedFacts(f"{self.facts_file} was removed while the run was going on.")
+        run_json.write(self.facts_file, before | facts)
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        if not (lines := list(lines)):
-            return
-        with (self.path / name).open("a", encoding="utf-8") as file:
-            for line in lines:
-                # JSON has no NaN or infinity.
-                finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
-                file.write(json.dumps(finite, ensure_ascii=False) + "\n")
+        LineFile(self.path / name).append(lines)
 
-    def lines(self, name: str) -> Iterator[dict[str, Any]]:
-        if (self.path / name).exists():
-            with (self.path / name).open("rb") as file:
-                yield from (values for _, values in _whole_lines(file))
+    def lines(self, name: str, warn: bool = False) -> Iterator[Line]:
+        """The lines of a JSONL file that can be read. With `warn`, a warning names the others."""
+        return LineFile(self.path / name).read(warn)
 
-    def evaluations(self) -> list[dict[str, Any]]:
+    def evaluations(self) -> list[Line]:
         """The lines of `metrics.jsonl` that hold results on the held-out rows."""
         return [line for line in self.lines("metrics.jsonl") if "loss" not in line]
 
@@ -226,32 +206,3 @@ class RunFolder:
         for name in LINE_FILES:
             if (self.path / name).exists():
                 storage.sync(self.path / name)
-
-    def log_file(self, rank: int) -> Path:
-        return self.path / "logs" / f"rank-{rank}.log"
-
-
-def _whole_lines(file: Iterable[bytes]) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """Each line of a JSONL file with its values, up to the first that a crash has torn."""
-    with suppress(ValueError):
-        yield from ((line, json.loads(line)) for line in file if line.endswith(b"\n"))
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in PACKAGES}
-
-
-def _git() -> dict[str, Any] | None:
-    """The state of the repository that the run was started in."""
-    try:
-        commit, changes = (
-            subprocess.run(["git", *command], capture_output=True, text=True, check=True).stdout.strip()
-            for command in (["rev-parse", "HEAD"], ["status", "--porcelain", "--untracked-files=no"])
-        )
-    except (OSError, subprocess.CalledProcessError):
-        return None
-    return {"commit": commit, "dirty": bool(changes)}

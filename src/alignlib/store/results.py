@@ -1,5 +1,6 @@
 """What a run folder says of its run. Nothing that the config names is opened or imported."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,9 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from alignlib.core import storage
 from alignlib.core.errors import UserError, suggest
-from alignlib.store.folder import FORMAT_VERSION, RunFolder
+from alignlib.store.folder import RunFolder
+from alignlib.store.ownership import is_run
+
+logger = logging.getLogger(__name__)
 
 Curve = list[tuple[int, float]]
 
@@ -28,30 +31,32 @@ class Result:
 
     @classmethod
     def read(cls, path: Path) -> "Result":
-        facts = RunFolder(path).facts()
-        if not (isinstance(facts, dict) and "config" in facts):
-            raise UserError(f"{path} is not a run folder: its run.json is missing, or is not a run's.")
-        storage.check_version(path, facts["format_version"], FORMAT_VERSION)
-        return cls(RunFolder(path), facts)
+        return cls(RunFolder(path), RunFolder(path).recovered_facts())
 
     @classmethod
     def all_in(cls, path: Path) -> list["Result"]:
         """Every run in a folder, such as a sweep's or a file of stages', in the order in which they started."""
         found = []
         for folder, inner, files in os.walk(path):
-            if "run.json" in files:
+            if ("run.json" in files or "logs" in inner or "checkpoints" in inner) and is_run(Path(folder)):
                 found.append(cls.read(Path(folder)))
                 inner.clear()
+            elif "run.json" in files:
+                logger.warning(f"{Path(folder, 'run.json')} is damaged or is not a run's, so its folder is left out.")
             inner.sort()
         return sorted(found, key=lambda result: result.facts["started"])
 
     @cached_property
     def curves(self) -> dict[str, Curve]:
         curves: dict[str, Curve] = defaultdict(list)
-        for line in self.folder.lines("metrics.jsonl"):
+        for line in self.folder.lines("metrics.jsonl", warn=True):
             for name, value in line.items():
                 if name != "step" and isinstance(value, int | float):
                     curves[name].append((line["step"], value))
+        last = max((curve[-1][0] for curve in curves.values()), default=0)
+        if last < self.steps_taken:
+            file = self.folder.path / "metrics.jsonl"
+            logger.warning(f"{file} has lost its lines from step {last + 1} to step {self.steps_taken}.")
         return dict(curves)
 
     @cached_property
@@ -62,6 +67,11 @@ class Result:
     @property
     def steps(self) -> int:
         return max((curve[-1][0] for curve in self.curves.values()), default=0)
+
+    @property
+    def steps_taken(self) -> int:
+        """How far the run is known to have come, whatever its metrics say."""
+        return self.facts.get("last_step") or next(iter(self.folder.checkpoints.by_step()), 0)
 
     def held_out(self, step: int | None = None) -> dict[str, tuple[float | None, float | None]]:
         """Each evaluation metric before training, and after it or at `step`."""

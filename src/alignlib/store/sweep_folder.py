@@ -1,16 +1,21 @@
 """A sweep's folder, whose `sweep.json` says which numbered folder holds which job, and how each job ended."""
 
 import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from alignlib.core import storage
 from alignlib.core.errors import UserError
+from alignlib.store.ownership import refuse_any
 
 FORMAT_VERSION = 1
+# What a sweep replaces, beside its jobs' folders and their logs.
+WRITTEN = ("comparison.csv", "comparison.html", "optimization_results.yaml")
+HYDRA_FILE = "multirun.yaml"
 
 # One job in sweep.json. It has only `settings`, which identify it, until a command takes it up. Then it also has:
 #   label    what messages call it
@@ -23,9 +28,21 @@ Entry = dict[str, Any]
 
 @dataclass(frozen=True)
 class SweepFolder:
-    """Reads and edits a sweep's `sweep.json`. Every edit holds a lock, since jobs on many nodes write to it."""
+    """Reads and edits a sweep's `sweep.json`. Every edit holds a lock, since jobs on many nodes write to it.
+
+    Making one refuses a folder in which the sweep would replace another's file. Nothing is written before an edit.
+    """
 
     path: Path
+
+    def __post_init__(self) -> None:
+        if self.jobs() or self.file.with_name(f".{self.file.name}.lock").exists():
+            return
+        logs = [file.name for file in self.path.glob("*.log") if file.stem.isdigit()]
+        refuse_any(self.path, [*WRITTEN, *logs], "a sweep's")
+        # Hydra writes its file before any job has a number, so a sweep that was killed may have left only that.
+        if not _is_our_hydra_file(self.path / HYDRA_FILE):
+            refuse_any(self.path, [HYDRA_FILE], "a sweep's")
 
     @property
     def file(self) -> Path:
@@ -33,12 +50,14 @@ class SweepFolder:
 
     def jobs(self) -> list[Entry]:
         """Every job that the sweep has ever had. A job's index is its number, and the name of its folder."""
-        try:
-            saved = json.loads(self.file.read_bytes()) if self.file.exists() else {}
-        except ValueError as error:
-            raise UserError(f"{self.file} is not valid JSON. Restore it, or choose another output_dir.") from error
-        storage.check_version(self.file, saved.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-        return saved.get("jobs", [])
+        if not os.path.lexists(self.file):
+            return []
+        with suppress(ValueError, KeyError, TypeError, FileNotFoundError, IsADirectoryError):
+            saved = json.loads(self.file.read_bytes())
+            storage.check_version(self.file, saved["format_version"], FORMAT_VERSION)
+            if isinstance(jobs := saved["jobs"], list) and all(isinstance(job["settings"], list) for job in jobs):
+                return jobs
+        raise UserError(f"{self.file} is damaged, or is not a sweep's. Restore it, or choose another output_dir.")
 
     def numbers(self, wanted: list[list[str]]) -> list[int]:
         """The number of the job with each of these settings. New jobs take the next numbers, in the order given."""
@@ -61,3 +80,8 @@ class SweepFolder:
             jobs = self.jobs()
             yield jobs
             storage.replace_text(self.file, json.dumps({"format_version": FORMAT_VERSION, "jobs": jobs}, indent=1))
+
+
+def _is_our_hydra_file(file: Path) -> bool:
+    """Hydra saves the name of the config that it was started with. It opens the file before it has the text."""
+    return file.is_file() and (not (text := file.read_bytes()) or b"config_name: alignlib" in text)

@@ -20,7 +20,9 @@ from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
 from alignlib.reporting.model_card import write_card
 from alignlib.store.checkpoint import Checkpoint
+from alignlib.store.exports import UNFINISHED
 from alignlib.store.folder import RunFolder
+from alignlib.store.moves import Move
 from alignlib.training.models import Models
 
 logger = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ def export_run(models: Models, folder: RunFolder, step: int) -> None:
         for _, learner, averaged in _results(models):
             deque(learner.weights(averaged), maxlen=0)  # every rank joins each gather
         return
-    unfinished = folder.path / ".export"  # all results are written before any earlier one is set aside
+    unfinished = folder.path / UNFINISHED
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir()
     try:
@@ -40,7 +42,7 @@ def export_run(models: Models, folder: RunFolder, step: int) -> None:
             _save(Export(learner.role.spec, learner.weights(averaged)), role, unfinished, "-ema" if averaged else "")
         for result in (*unfinished.glob("model*"), *unfinished.glob("adapter*")):
             write_card(result, models.plan.config.tree, step, folder.path, averaged=result.name.endswith("-ema"))
-        folder.set_results_aside()
+        folder.exports.set_aside()
         for result in list(unfinished.iterdir()):
             storage.publish(result, folder.path / result.name)
     finally:
@@ -74,7 +76,7 @@ def export_checkpoint(
         raise UserError(f"The {role} was trained in full, so it has no adapter. Leave out --adapter.")
     if averaged and EMA not in saved["slots"]:
         raise UserError(f"The {role} was trained with no ema_decay, so it has no moving average. Leave out --ema.")
-    source = ModelSource("model", replace(settings, path=base, revision=None) if base else settings)
+    source = ModelSource("model", replace(settings, path=base, revision=None)) if base else _start(checkpoint, role)
     if Path(source.path).is_absolute() and not Path(source.path).exists():
         raise UserError(f"The run started from {source.path}, which is gone. Give its new place with --base.")
     if settings.uses_lora and source.fingerprint != saved["fingerprint"]:
@@ -86,11 +88,22 @@ def export_checkpoint(
     source.adopt(TokenizerChanges(**saved["dialect"]))
     weights = checkpoint.weights(role, EMA if averaged and saved["updates"] else "weight")
     export = Export(ModelSpec(source, saved["task"]), weights)
-    with storage.atomic_folder(target) as unfinished:
+    with storage.exported_folder(target) as unfinished:
         if adapter:
             export.save_adapter(unfinished)
         else:
             export.save_model(unfinished)
         if role == "policy":
             state = checkpoint.state
-            write_card(unfinished, state["config"], state["step"], checkpoint.path.absolute().parents[1], averaged)
+            write_card(unfinished, state["config"], state["step"], checkpoint.run_folder, averaged)
+
+
+def _start(checkpoint: Checkpoint, role: str) -> ModelSource:
+    """The model that a role started from. One that has moved with the run is known by its content."""
+    saved, move = checkpoint.state["learners"][role], Move.of(checkpoint.run_folder, checkpoint.state["config"])
+    validated = TypeAdapter(TrainedModelSettings).validate_python
+    if (settings := move.settings({"model": saved["model"]})["model"]) != saved["model"]:
+        moved = ModelSource("model", validated(settings))
+        if moved.fingerprint == saved["fingerprint"]:
+            return moved
+    return ModelSource("model", validated(saved["model"]))

@@ -41,7 +41,9 @@ def _go_on_with_run(models: Models, folder: RunFolder, terminal: Terminal, stop:
     only_samples = models.plan.job.name == "rollout"
     run_folder = RunFolder(folder.path.parent) if only_samples else folder
     start = find_start(models.plan, run_folder)
-    if start.is_finished:
+    if start.is_finished and only_samples:
+        terminal.say("This run has already finished, so no step needs experience.")
+    elif start.is_finished:
         terminal.say(f"This run has already finished. The model is in {run_folder.path / 'model'}")
     elif only_samples:
         roll_out(models, start, run_folder, terminal)

@@ -9,7 +9,8 @@ from alignlib.data.cache import BUILDER_VERSION
 from alignlib.engines.memory import peak_gb
 from alignlib.reporting.report import write_report
 from alignlib.reporting.terminal import Terminal
-from alignlib.store.folder import RunFolder, now
+from alignlib.store.facts import now
+from alignlib.store.folder import RunFolder
 from alignlib.training import checkpointing
 from alignlib.training.best import BestSoFar, check_is_measured
 from alignlib.training.context import TrainerRun
@@ -125,19 +126,28 @@ class Loop:
         self.plan.data.report_streams()
         export_run(self.models, self.folder, self.step)
         peaks = ranks.gather(round(peak_gb(ranks.device), 2))
-        ranks.on_main(
-            lambda: self.folder.note(status="finished", ended=now(), peak_memory_gb=peaks, warnings=self.log.warnings)
-        )
+        ranks.on_main(lambda: self._note_finished(peaks))
         self.log.summary(self.best.record, evaluated=self.rollouts.can_evaluate)
 
     def _take_over_folder(self) -> None:
         plan = self.plan
-        self.folder.begin(plan.config.tree, self.step)
-        self.folder.note(
+        self.folder.begin(
+            plan.config.tree,
+            self.step,
             ranks=plan.ranks.size,
             total_steps=plan.total_steps,
             fingerprints=self.start.fingerprints,
             builder_version=BUILDER_VERSION,
+        )
+
+    def _note_finished(self, peaks: list[float]) -> None:
+        self.folder.note(
+            status="finished",
+            ended=now(),
+            last_step=self.step,
+            results=self.folder.exports.hashes(),
+            peak_memory_gb=peaks,
+            warnings=self.log.warnings,
         )
 
     def _note_interrupted(self) -> None:

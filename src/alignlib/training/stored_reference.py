@@ -97,7 +97,7 @@ class StoredReference(StoredOutputs[Arrays]):
                 logger.info(f"Reference log-probabilities: {end:,} of {len(table):,} examples")
 
     def _write(self) -> None:
-        with storage.atomic_file(self.path) as unfinished:
+        with storage.atomic_file(self.path, new=True) as unfinished:
             save_file(self.content, unfinished, metadata=self._facts)
 
 

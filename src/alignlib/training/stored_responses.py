@@ -5,10 +5,11 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
@@ -16,6 +17,7 @@ from alignlib.data.files import Malformed
 from alignlib.data.limits import Limits
 from alignlib.data.template import Template
 from alignlib.engines.role import Role
+from alignlib.store.lines import named
 from alignlib.training.stored_outputs import StoredOutputs
 
 logger = logging.getLogger(__name__)
@@ -24,6 +26,12 @@ FORMAT_VERSION = 1
 AT_ONCE = 256  # prompts, after which the file is extended
 
 Responses = dict[str, tuple[list[int], bool]]  # by the prompt's id: the student's tokens, and whether they stopped
+
+
+class _Line(BaseModel):
+    row: str
+    tokens: list[int]
+    stopped: bool
 
 
 class StoredResponses(StoredOutputs[Responses]):
@@ -56,17 +64,21 @@ class StoredResponses(StoredOutputs[Responses]):
         return True  # a file that exists may still be growing
 
     def _read(self, path: Path) -> Responses:
-        """Reads the whole lines, and removes one that a crash has torn."""
+        """Reads the lines that can be read, and removes a last one that a crash has torn."""
         found: Responses = {}
-        with path.open("a+b") as file, suppress(ValueError, KeyError):
+        damaged = []
+        with path.open("a+b") as file:
             file.seek(end := 0)
-            try:
-                for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
-                    values = json.loads(line)
-                    found[values["row"]] = values["tokens"], values["stopped"]
-                    end += len(line)
-            finally:
-                file.truncate(end)
+            for number, line in enumerate(itertools.takewhile(lambda line: line.endswith(b"\n"), file), 1):
+                end += len(line)
+                try:
+                    stored = _Line.model_validate_json(line)
+                    found[stored.row] = stored.tokens, stored.stopped
+                except ValidationError:
+                    damaged.append(number)
+            file.truncate(end)
+        if damaged:
+            logger.warning(f"{path}, {named(damaged)}: cannot be read. Responses that are missing are sampled again.")
         return found
 
     def _is_complete(self) -> bool:

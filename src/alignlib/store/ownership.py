@@ -1,0 +1,76 @@
+"""Telling alignlib's files from other people's, so that it overwrites and removes only its own."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from alignlib.core.errors import Problem
+from alignlib.store import facts
+from alignlib.store.checkpoint import Checkpoints
+from alignlib.store.exports import RESULTS, UNFINISHED
+from alignlib.store.lines import LINE_FILES
+from alignlib.store.saved_config import SavedConfig
+
+LOCK, RESERVE, FAILURE, RANK_LOGS = "logs/.lock", "logs/.reserve", "logs/failure.json", "logs/rank-[0-9]*.log"
+SCORES = ("results.json", "results.txt")  # of `alignlib eval`
+
+# All that a job may replace, rename or remove. To `earlier/`, `tensorboard/` and `wandb/` it only adds.
+WRITTEN = (
+    "run.json",
+    "config.yaml",
+    *LINE_FILES,
+    "report.html",
+    "checkpoints",
+    *RESULTS,
+    UNFINISHED,
+    FAILURE,
+    RANK_LOGS,
+    "profile/*-step-*-rank-*.json",
+)
+
+
+def is_run(folder: Path) -> bool:
+    """Whether a folder is a job's. If run.json does not say so, any two other signs do, since one may be a copy."""
+    with suppress(facts.DamagedFacts):
+        if facts.read(folder / "run.json"):
+            return True
+    has_lock = (folder / LOCK).is_file()
+    has_settings = SavedConfig(folder / "config.yaml").settings() is not None
+    if has_lock == has_settings:
+        return has_lock
+    return Checkpoints(folder / "checkpoints").newest_state() is not None
+
+
+def check_may_write(folder: Path, scores: bool = False) -> None:
+    """Refuses a folder in which a job would replace another's file. `scores` says that the job is `alignlib eval`."""
+    is_ours = is_run(folder)
+    if not is_ours:
+        # A job that was killed before it wrote run.json has left the lock, and perhaps the reserve.
+        refuse_any(folder, WRITTEN if (folder / LOCK).exists() else (*WRITTEN, RESERVE), "a run's")
+    if scores and not (is_ours and has_scores(folder)):
+        refuse_any(folder, SCORES, "an evaluation's")
+    files = (name for name in ("logs", "earlier") if os.path.lexists(folder / name) and not (folder / name).is_dir())
+    refuse_any(folder, files, "a run's")
+
+
+def has_scores(folder: Path) -> bool:
+    """Whether the folder's results.json is one that `alignlib eval` wrote."""
+    try:
+        scores = json.loads((folder / SCORES[0]).read_bytes())
+    except (OSError, ValueError):
+        return False
+    return isinstance(scores, dict) and {"format_version", "model", "examples", "metrics"} <= scores.keys()
+
+
+def refuse_any(folder: Path, patterns: Iterable[str], whose: str) -> None:
+    """Refuses `folder` as an `output_dir` if it holds any of these names or globs, even as a link that is broken."""
+    for pattern in patterns:
+        for path in (folder / pattern, *folder.glob(pattern)):
+            if os.path.lexists(path):
+                raise Problem(
+                    "output_dir",
+                    f"output_dir: {folder} holds a {path.relative_to(folder)} that is not {whose}. "
+                    "Choose another folder, or move that away.",
+                )
