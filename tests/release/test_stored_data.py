@@ -237,3 +237,13 @@ def test_compare_reads_every_run_folder(tmp_path):
     assert main(["compare", str(RUNS), "--output", str(tmp_path / "all")]) == 0
     table = (tmp_path / "all.csv").read_text()
     assert all(name in table for name in ("ppo-lora", "replay", "chats", "sweep-"))
+
+
+@pytest.mark.parametrize("lost", ["run.json", "config.yaml", "model/model.safetensors"])
+def test_a_run_that_has_moved_and_lost_a_file_gives_its_model_again(lost, tmp_path, monkeypatch):
+    train_in_this_process(monkeypatch)
+    moved = shutil.copytree(RUNS / "chats", tmp_path / "moved")
+    (moved / lost).unlink()
+    assert main(["resume", str(moved)]) == 0
+    assert (moved / lost).exists()
+    assert_same_weights(moved / "model", RUNS / "chats/model")

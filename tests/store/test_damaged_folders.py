@@ -19,7 +19,8 @@ from alignlib.store.lines import LINE_FILES
 
 SEED = 0
 IN_CHECKPOINT = ("manifest.json", "state.json", "policy-00001.safetensors")
-IN_MODEL = ("config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+IN_MODEL = ("config.json", "generation_config.json", "model.safetensors", *TOKENIZER)
 RESULT_FILES = (*(f"model/{name}" for name in IN_MODEL), "critic/value_head.safetensors")
 FILES = (
     *("run.json", "config.yaml", *LINE_FILES, "report.html", "logs/.lock"),
@@ -93,7 +94,7 @@ def command(monkeypatch, capfd):
 
 
 def score(command, target, results):
-    status, shown = command("eval", target, "eval.metrics=[mean_reward]", "eval.seeds=[0]", f"output_dir={results}")
+    status, shown = command("eval", target, "eval.metrics=[reward]", "eval.seeds=[0]", f"output_dir={results}")
     return json.loads((results / "results.json").read_text())["metrics"] if status == 0 else None, shown
 
 

@@ -139,6 +139,11 @@ def test_seqkd_ignores_gold_replies_and_reuses_the_teachers(pair, tmp_path, capl
     file.write_bytes(whole[:-9])  # as after a crash
     assert tiny.take_step(tiny.session(*own), 1) == expected
     assert file.read_bytes() == whole
+    file.write_bytes(b"[]\n" + whole)
+    caplog.clear()
+    assert tiny.take_step(tiny.session(*own), 1) == expected
+    assert f"{file}, line 1" in caplog.text and "Loading the teacher" not in caplog.text
+    assert file.read_bytes() == b"[]\n" + whole
 
 
 @pytest.mark.parametrize("same", ["algorithm=gkd algorithm.lam=0", "algorithm=distillm algorithm.validate_every=null"])

@@ -94,3 +94,49 @@ def test_a_folder_that_holds_other_work_is_left_alone(ppo, tmp_path):
 def test_a_run_that_max_updates_ended_can_go_on(ppo):
     assert len(tiny.steps(tiny.train(*ppo, "train.max_updates=1"))) == 1
     assert len(tiny.steps(tiny.train(*ppo))) == 3
+
+
+def test_a_model_that_is_gone_is_written_again_with_no_step_taken(ppo, finished, capsys):
+    weights, metrics = tiny.weights(finished), (finished / "metrics.jsonl").read_bytes()
+    shutil.rmtree(finished / "model")
+    tiny.train(*ppo)
+    assert "model is missing, so the run's results are written again" in capsys.readouterr().out
+    assert_close(tiny.weights(finished), weights, atol=0, rtol=0)
+    assert (finished / "metrics.jsonl").read_bytes() == metrics
+
+
+def test_a_model_that_cannot_be_written_again_is_not_said_to_be_there(ppo, capsys):
+    folder = tiny.train(*ppo, "checkpoint.at_end=false")
+    shutil.rmtree(folder / "critic")
+    tiny.train(*ppo)
+    assert "value_head.safetensors is missing" in capsys.readouterr().out
+    shutil.rmtree(folder / "model")
+    with pytest.raises(UserError, match="model is missing, and there is no checkpoint"):
+        tiny.train(*ppo)
+    assert "The model is in" not in capsys.readouterr().out
+
+
+def test_a_finished_run_with_no_checkpoint_is_not_trained_again_for_a_lost_file(ppo, capsys):
+    folder = tiny.train(*ppo, "checkpoint.at_end=false")
+    (folder / "metrics.jsonl").unlink()
+    tiny.train(*ppo)
+    assert "already finished" in capsys.readouterr().out
+    (folder / "run.json").write_text("{}")
+    with pytest.raises(UserError, match=r"run\.json is lost, and no checkpoint"):
+        tiny.train(*ppo)
+
+
+def test_edits_to_a_finished_model_are_left_alone(ppo, finished):
+    (finished / "model/README.md").write_text("Mine")
+    (finished / "model/generation_config.json").write_text('{"do_sample": true}')
+    before = snapshot(finished)
+    tiny.train(*ppo)
+    assert snapshot(finished) == before
+
+
+@pytest.mark.parametrize("text", ["{}", "[]", "null", '{"format_version": 1, "status": "finished", "config": 3}'])
+def test_a_rebuilt_run_json_still_refuses_other_data_or_another_model(text, ppo, finished, model):
+    (finished / "run.json").write_text(text)
+    with pytest.raises(UserError, match=r"faithfully:\n  the content of model is different\nChoose"):
+        tiny.train(*ppo, f"model.path={model(seed=1)}")
+    assert (finished / "earlier/damaged/run.json").read_text() == text

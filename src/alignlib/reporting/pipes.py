@@ -12,11 +12,15 @@ READER_IS_GONE = (errno.EPIPE, errno.EIO)  # a pipe that was closed, and a termi
 
 
 class _Outlet(io.FileIO):
+    has_failed = False
+
     def write(self, data: Any) -> int:
         try:
             return super().write(data)
         except OSError as error:
-            if error.errno not in READER_IS_GONE:
+            # Any other error, such as a full disk, is raised once: Python's last flush would add a traceback.
+            if error.errno not in READER_IS_GONE and not self.has_failed:
+                self.has_failed = True
                 raise
             return len(data)
 
