@@ -67,7 +67,7 @@ def test_responses_that_cannot_be_delivered_are_kept(tmp_path):
 
 def test_init_writes_all_or_nothing_and_finishes_the_work_of_one_that_was_killed(tmp_path):
     folder = tmp_path / "new/team"
-    for size in (0, 30_000):  # at the first file, and at the last
+    for size in (0, 100_000):  # at the first file, and at the last
         with no_file_beyond(size):
             result = tiny.command("init", folder)
         assert (result.returncode, snapshot(tmp_path)) == (2, {})

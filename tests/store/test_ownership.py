@@ -106,10 +106,15 @@ def test_what_a_user_put_in_a_run_folder_outlasts_pruning_and_resuming(sft, out,
     assert snapshot(tmp_path / "kept") == linked
 
 
-def test_an_edit_of_the_config_is_kept_even_if_no_step_was_taken(sft, out):
-    with pytest.raises(UserError, match="not a metric"):
-        tiny.train(*sft, "data.eval_fraction=0.3", "checkpoint.best=eval/nothing")
+def test_what_a_user_put_in_a_folder_is_kept_even_if_no_step_was_taken_there(sft, out):
+    with pytest.raises(UserError, match="has no usable row"):
+        tiny.train(*sft, f"data.path={tiny.write_rows(out.with_name('rows.jsonl'), [{'text': ''}])}")
     (out / "config.yaml").write_text("mine: 1")
+    before = fill(out, {"model/weights.bin": "mine"})
+    with pytest.raises(UserError, match="holds a model that is not a run's"):
+        tiny.train(*sft)
+    assert snapshot(out) == before
+    shutil.rmtree(out / "model")
     tiny.train(*sft)
     assert (out / "earlier/attempt/config.yaml").read_text() == "mine: 1"
 

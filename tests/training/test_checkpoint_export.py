@@ -63,5 +63,6 @@ def test_export_refuses_what_it_cannot_do(finished, tmp_path, capsys):
     assert main(["resume", str(tmp_path)]) == 2
     shown = capsys.readouterr().err
     assert all(
-        words in shown for words in ("already exists", "neither a checkpoint", "no separate critic", "no run.json")
+        words in shown
+        for words in ("already exists", "neither a checkpoint", "no separate critic", "is not a run folder")
     )

@@ -110,6 +110,7 @@ class Run:
                 raise UserError(f"output_dir: {folder.path} holds a run. Choose another folder for the results.")
             elif not config.checkpoint.allow_changes:  # the worker checks too, but this answers at once
                 changes.refuse_unless_allowed(changes.changed_settings(folder.tree(), config), config)
+        folder.failure_file.unlink(missing_ok=True)
         return folder, lock
 
     def _check_launched(self) -> None:

@@ -63,7 +63,8 @@ class Exports:
         elif not index.is_file():
             yield "model/model.safetensors"
         for result in self.present():
-            yield from (f"{result.name}/{file.name}" for file in sorted(result.glob("*")) if file.is_file())
+            for pattern in ("*config.json", "tokenizer.json", "*.safetensors"):
+                yield from (f"{result.name}/{file.name}" for file in sorted(result.glob(pattern)))
 
 
 def _is_readable(file: Path) -> bool:

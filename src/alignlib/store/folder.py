@@ -168,13 +168,13 @@ class RunFolder:
         try:
             if facts := self.facts():
                 return facts
-            cause = f"there is no run.json in {self.path}"
+            cause = f"there is no {self.facts_file}"
         except DamagedFacts as error:
             cause = error.cause
         state = self.checkpoints.newest_state()
         tree = state["config"] if state else self.saved_config.settings()
         if not (tree and ownership.is_run(self.path)):
-            raise UserError(f"This is not a run folder: {cause}. Name a run's folder, or restore that file.")
+            raise UserError(f"{self.path} is not a run folder: {cause}. Name a run's folder, or restore that file.")
         if warn:
             source = f"the checkpoint of step {state['step']}" if state else "config.yaml"
             logger.warning(f"The run's settings are taken from {source}, since {cause}.")

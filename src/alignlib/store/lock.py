@@ -8,7 +8,7 @@ from pathlib import Path
 
 from alignlib.core.errors import UserError
 from alignlib.core.signals import not_inherited
-from alignlib.store.ownership import FAILURE, LOCK, RESERVE
+from alignlib.store.ownership import LOCK, RESERVE
 
 WAIT_SECONDS = 2  # the workers of a launcher that was just killed need a moment to go
 RESERVE_BYTES = 2**18  # given up on a failure, so that a full disk can still be reported
@@ -23,7 +23,6 @@ def locked(folder: Path) -> Iterator[int]:
             descriptor = held.enter_context((folder / LOCK).open("a")).fileno()
             held.enter_context(not_inherited(descriptor))
             _acquire(descriptor, folder)
-            (folder / FAILURE).unlink(missing_ok=True)
             held.callback((folder / RESERVE).unlink, missing_ok=True)
             (folder / RESERVE).write_bytes(bytes(RESERVE_BYTES))
         except OSError as error:

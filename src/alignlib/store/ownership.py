@@ -16,7 +16,7 @@ from alignlib.store.saved_config import SavedConfig
 LOCK, RESERVE, FAILURE, RANK_LOGS = "logs/.lock", "logs/.reserve", "logs/failure.json", "logs/rank-[0-9]*.log"
 SCORES = ("results.json", "results.txt")  # of `alignlib eval`
 
-# All that a job may replace, rename or remove. To `earlier/`, `tensorboard/` and `wandb/` it only adds.
+# All that a job may replace, rename or remove. To `earlier/` and the trackers' folders it only adds.
 WRITTEN = (
     "run.json",
     "config.yaml",
@@ -49,10 +49,20 @@ def check_may_write(folder: Path, scores: bool = False) -> None:
     if not is_ours:
         # A job that was killed before it wrote run.json has left the lock, and perhaps the reserve.
         refuse_any(folder, WRITTEN if (folder / LOCK).exists() else (*WRITTEN, RESERVE), "a run's")
+    elif _has_not_begun(folder):
+        refuse_any(folder, (*RESULTS, UNFINISHED), "a run's")
     if scores and not (is_ours and has_scores(folder)):
         refuse_any(folder, SCORES, "an evaluation's")
     files = (name for name in ("logs", "earlier") if os.path.lexists(folder / name) and not (folder / name).is_dir())
     refuse_any(folder, files, "a run's")
+
+
+def _has_not_begun(folder: Path) -> bool:
+    """Whether no attempt has come as far as training, which notes its fingerprints before it writes anything else."""
+    with suppress(facts.DamagedFacts):
+        known = facts.read(folder / "run.json")
+        return bool(known) and known["status"] != facts.UNKNOWN and "fingerprints" not in known
+    return False
 
 
 def has_scores(folder: Path) -> bool:
