@@ -107,7 +107,7 @@ def test_what_a_user_put_in_a_run_folder_outlasts_pruning_and_resuming(sft, out,
 
 
 def test_what_a_user_put_in_a_folder_is_kept_even_if_no_step_was_taken_there(sft, out):
-    with pytest.raises(UserError, match="has no usable row"):
+    with pytest.raises(UserError, match="plain text, with no reply"):
         tiny.train(*sft, f"data.path={tiny.write_rows(out.with_name('rows.jsonl'), [{'text': ''}])}")
     (out / "config.yaml").write_text("mine: 1")
     before = fill(out, {"model/weights.bin": "mine"})
