@@ -130,10 +130,14 @@ def test_each_command_recovers_or_names_the_file(name, damage, state, whole, com
     assert snapshot(run) == before  # those three only read
 
     status, shown = command("resume", run, *(["train.max_steps=5"] if state == "extended" else []))
-    assert_nothing_lost(before, snapshot(run), name)
     if is_hopeless:
         assert status == 2 and is_named(shown), shown
+        # The run was still marked as running, and now says why it has failed.
+        facts = json.loads(before.pop("run.json")) | {"status": "failed", "ended": mock.ANY, "error": mock.ANY}
+        assert json.loads((run / "run.json").read_text()) == facts
+        assert_nothing_lost(before, snapshot(run))
         return
+    assert_nothing_lost(before, snapshot(run))
     assert status == 0, shown
     expected = whole.longer if state == "extended" else whole.run
     for result in (*RESULT_FILES, "config.yaml", "run.json"):
@@ -145,14 +149,14 @@ def test_each_command_recovers_or_names_the_file(name, damage, state, whole, com
         assert f"{name}, line " in shown
 
 
-def assert_nothing_lost(before, after, damaged):
+def assert_nothing_lost(before, after):
     """Each file's bytes, and each line of a JSONL file, are still somewhere in the folder."""
     contents = set(after.values())
     lines = {line for name, content in after.items() if name.endswith(".jsonl") for line in content.splitlines()}
     for name, content in before.items():
-        if not content or (name == damaged == "report.html"):  # a report is drawn from the other files
+        if not content or name == "report.html":  # a report is drawn from the other files
             continue
         if name.endswith(".jsonl"):
             assert set(content.splitlines()) <= lines, name
-        elif name != "report.html":
+        else:
             assert content in contents, name
