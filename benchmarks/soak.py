@@ -155,7 +155,9 @@ class Soak:
 
     def _wait_for_moment(self, command: Command | ForkedCommand) -> bool:
         """Returns false if the command ends first. Moments are tied to writes: a kill in the imports tests nothing."""
-        aim = "export" if self.kind == "export" else self.random.choice(["save", "save", "export", None, None, None])
+        aim = self.random.choice(["save", "save", "export", None, None, None])
+        if self.kind == "export" and aim == "save":
+            aim = None
         changes = self.random.randint(1, MOST_CHANGES) if aim is None else 3 * MOST_CHANGES
         earlier, files = self._half_written(), listing(self.folder)
 
@@ -250,6 +252,7 @@ if __name__ == "__main__":
     if unknown := set(options.kinds) - set(KINDS):
         parser.error(f"{min(unknown)} is not a kind")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # a sweep would give its jobs a number that depends on the others
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")  # a killed export cannot free its semaphores
     scratch = Path(tempfile.mkdtemp(prefix="alignlib-soak-"))
     outcome = soak(scratch, dict.fromkeys(options.kinds or KINDS, options.kills), options.seed)
     if any(report.different for report in outcome.values()):
