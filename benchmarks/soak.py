@@ -156,9 +156,9 @@ class Soak:
     def _wait_for_moment(self, command: Command | ForkedCommand) -> bool:
         """Returns false if the command ends first. Moments are tied to writes: a kill in the imports tests nothing."""
         aim = self.random.choice(["save", "save", "export", None, None, None])
-        if self.kind == "export" and aim == "save":
-            aim = None
         changes = self.random.randint(1, MOST_CHANGES) if aim is None else 3 * MOST_CHANGES
+        if self.kind == "export":  # it makes only a few changes
+            aim, changes = None, self.random.randint(1, 4)
         earlier, files = self._half_written(), listing(self.folder)
 
         def has_come() -> bool:
@@ -168,7 +168,7 @@ class Soak:
             return changes <= 0 or any(what == aim for what, *_ in self._half_written() - earlier)
 
         wait(command, has_come)
-        time.sleep(self.random.uniform(0, 0.02))
+        time.sleep(self.random.uniform(0, 0.003 if aim else 0.02))  # a tiny save takes a few milliseconds
         return command.status() is None
 
     def _kill(self, command: Command | ForkedCommand) -> None:
@@ -198,7 +198,7 @@ class Soak:
 
 def wait(command: Command | ForkedCommand, condition: Callable[[], bool]) -> None:
     while command.status() is None and not condition():
-        time.sleep(0.005)
+        time.sleep(0.002)
 
 
 def is_alive(process: psutil.Process) -> bool:
