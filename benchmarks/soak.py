@@ -114,6 +114,7 @@ class Soak:
         self.kind, self.kills, self.random, self.report = kind, kills, random.Random(f"{kind} {seed}"), Report()
         self.words, self.home = training_words(kind, work, kills), work / kind
         self.folder, self.log = self.home / "killed", self.home / "output.log"
+        self._counted: set[tuple[str, Path, int]] = set()  # what one kill has left may still be there at the next
 
     def run(self) -> Report:
         started, report = time.monotonic(), self.report
@@ -158,7 +159,7 @@ class Soak:
         aim = self.random.choice(["save", "save", "export", None, None, None])
         changes = self.random.randint(1, MOST_CHANGES) if aim is None else 3 * MOST_CHANGES
         if self.kind == "export":  # it makes only a few changes
-            aim, changes = None, self.random.randint(1, 4)
+            aim, changes = None, self.random.randint(1, 6)
         earlier, files = self._half_written(), listing(self.folder)
 
         def has_come() -> bool:
@@ -183,7 +184,9 @@ class Soak:
             while any(map(is_alive, doomed)):
                 time.sleep(0.01)
             self.report.kills += 1
-            self.report.cut_short.update({what for what, *_ in self._half_written()})
+            left = self._half_written()
+            self.report.cut_short.update({what for what, *_ in left - self._counted})
+            self._counted |= left
             if self.kind != "sweep":
                 wait(command, lambda: False)
             wait(command, lambda: is_alive(family[0]))
