@@ -44,11 +44,11 @@ def test_a_save_cut_short_leaves_the_one_before_and_says_so(ppo, finished, tmp_p
     def die_at_step_two(unfinished, path):
         if path.name == "step-2":
             monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)  # a killed process cleans nothing up
-            raise SystemExit
+            raise KeyboardInterrupt
         publish(unfinished, path)
 
     monkeypatch.setattr(checkpoint.storage, "publish", die_at_step_two)
-    with pytest.raises(SystemExit):
+    with pytest.raises(KeyboardInterrupt):
         tiny.train(*arguments)
     monkeypatch.undo()
     assert checkpoint_names(tmp_path / "cut") == [".step-2", "step-1"]
