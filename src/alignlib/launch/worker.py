@@ -20,6 +20,7 @@ from alignlib.core.watched_calls import is_watched, watched_through
 from alignlib.distributed.ranks import Ranks, is_launched
 from alignlib.launch import failure, watchdog
 from alignlib.launch.workers import FINISHED, URLS_VARIABLE
+from alignlib.reporting.pipes import outlive_readers
 from alignlib.reporting.redirect import keep_private, redirect_output
 from alignlib.reporting.terminal import Terminal
 from alignlib.store.folder import RunFolder
@@ -116,4 +117,5 @@ def _main(scratch: str, path: str, launcher: str, lock: str, job: str) -> int:
 
 
 if __name__ == "__main__":
+    outlive_readers()
     leave(_main(*sys.argv[1:]))

@@ -21,7 +21,8 @@ from alignlib.config.config import Config
 from alignlib.core.errors import RunError, UserError
 from alignlib.core.registry import registered
 from alignlib.core.trees import flatten
-from alignlib.store.folder import RESULTS, RunFolder
+from alignlib.store.exports import RESULTS
+from alignlib.store.folder import RunFolder
 
 # With another value of one of these it is the same job, but a worker may no longer find it finished.
 STILL_COMPARED = ("train.max_steps", "train.max_updates", "train.epochs", "checkpoint.allow_changes")

@@ -91,7 +91,7 @@ class RunLog:
             )
         elif not evaluated:
             terminal.say(f"\nTo score the result on the held-out rows: alignlib eval {shlex.quote(str(folder.path))}")
-        elif self.plan.ranks.is_main and (evaluations := folder.evaluations()):
+        elif self.plan.ranks.is_main and (evaluations := folder.evaluations()) and not evaluations[0]["step"]:
             terminal.comparison(evaluations[0], evaluations[-1])
         if best:
             terminal.say(f"\nThe {best['metric']} was {best['value']:.3f}, in checkpoints/step-{best['step']}")
