@@ -79,7 +79,7 @@ def _run(words: list[str]) -> int:
     except Exception as error:
         if not (message := _file_trouble(error)):
             raise
-        print(printable(f"Error: {message}"), file=sys.stderr)
+        print(printable(f"Error: {redacted(message)}"), file=sys.stderr)
         return 1
     return 0
 

@@ -27,7 +27,6 @@ _KNOWN_SHAPES = re.compile(
     r"|://[^/\s]+:[^/\s]+@",
     re.I,
 )
-_QUERY_IN_TEXT = re.compile(r"(://(?:(?!://)[^\s?'\"])*\?)(?!<not-saved>|\.\.\.)[^\s'\"]+")
 
 declared: set[str] = set()  # environment variables that the settings name as holding a secret
 _queries: set[str] = set()  # those of the URLs in the settings
@@ -55,13 +54,13 @@ def leaks(tree: Tree) -> Iterator[str]:
 
 
 def redacted(text: str, also: Iterable[str] = ()) -> str:
-    """The text with asterisks in place of each secret, of the texts `also`, and of the query of any URL.
+    """The text with asterisks in place of each secret and of the texts `also`, and with no URL's query.
 
     Call it before cutting a text short.
     """
-    content = bytearray(text.encode(errors="surrogatepass"))
+    content = bytearray(urls.hidden_in(text).encode(errors="surrogatepass"))
     _mask(content, _pieces([*also]))
-    return _QUERY_IN_TEXT.sub(r"\1***", content.decode(errors="replace"))
+    return content.decode(errors="replace")
 
 
 def redact_file(path: Path) -> None:

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from alignlib.core.hashing import hash_of
 from alignlib.core.trees import Tree
 
 NOT_SAVED = "?<not-saved>"  # in place of the query
 _WITH_QUERY = re.compile(r"\s*([a-z][a-z0-9+.-]*://[^\s?]*)\?(.+?)\s*", re.IGNORECASE)
+_IN_TEXT = re.compile(r"""(://(?:(?!://)[^\s?'"])*)\?(?!<not-saved>|\.\.\.)([^\s'"]+)""")
 
 
 def query_of(value: Any) -> str:
@@ -39,6 +41,18 @@ def lost_queries(tree: Mapping[str, Any]) -> dict[str, str]:
 def restored(tree: Tree, urls: Mapping[str, str]) -> Tree:
     """Undoes `without_queries`, given what `with_queries` found."""
     return _mapped(tree, urls.get)
+
+
+def hidden_in(text: str, told_apart: bool = False) -> str:
+    """A text, such as a message or a command, with `NOT_SAVED` in place of the query of each URL in it.
+
+    With `told_apart`, six hexadecimal digits of the query's hash follow, which are too few to recover it from.
+    """
+
+    def hidden(url: re.Match[str]) -> str:
+        return url[1] + NOT_SAVED + (f"{hash_of(url[2]) % 16**6:06x}" if told_apart else "")
+
+    return _IN_TEXT.sub(hidden, text)
 
 
 def ask_again(key: str, url: str) -> str:

@@ -105,7 +105,7 @@ class Run:
             if job.name == "train" or not folder.has_trained():
                 folder.repair()
             if not folder.has_trained():
-                folder.begin(config.tree, step=0)
+                folder.begin(config.given_tree, step=0)
             elif job.name != "train":
                 raise UserError(f"output_dir: {folder.path} holds a run. Choose another folder for the results.")
             elif not config.checkpoint.allow_changes:  # the worker checks too, but this answers at once

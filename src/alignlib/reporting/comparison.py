@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from alignlib.core import storage
+from alignlib.core import storage, urls
 from alignlib.core.errors import UserError
 from alignlib.core.trees import flatten
 from alignlib.evaluation import direction
@@ -43,7 +43,7 @@ class Comparison:
         paths = [result.folder.path.absolute() for result in self.results]
         common = os.path.commonpath([path.parent for path in paths])
         self.names = [str(path.relative_to(common)) for path in paths]
-        self.settings = [flatten(result.facts["config"]) for result in self.results]
+        self.settings = [flatten(urls.without_queries(result.facts["config"])) for result in self.results]
         self.differing = _differing_keys(self.settings)
         measured = dict.fromkeys(name for result in self.results for name in result.final if name != self.metric)
         self.others = sorted(by_importance(list(measured)), key=lambda name: not name.startswith("eval/"))

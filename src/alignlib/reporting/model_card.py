@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 
 from alignlib.config.config import as_one_job
 from alignlib.core.trees import Tree, escaped
+from alignlib.core.urls import without_queries
 from alignlib.data.settings import DEMO
 from alignlib.reporting.pages import render
 from alignlib.store.ownership import is_run
@@ -44,7 +45,7 @@ def write_card(target: Path, tree: Tree, step: int, run: Path, averaged: bool) -
     )
     (target / "README.md").write_text(card, encoding="utf-8")
     settings = {key: value for key, value in as_one_job(tree).items() if key != "output_dir"}
-    (target / "training.yaml").write_text(OmegaConf.to_yaml(escaped(settings)), encoding="utf-8")
+    (target / "training.yaml").write_text(OmegaConf.to_yaml(escaped(without_queries(settings))), encoding="utf-8")
 
 
 def _on_hub(paths: list[str]) -> list[str]:

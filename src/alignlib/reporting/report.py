@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from alignlib.core import storage
+from alignlib.core import storage, urls
 from alignlib.core.errors import first_line
 from alignlib.reporting.pages import is_anothers_page, render
 from alignlib.store.folder import RunFolder
@@ -51,7 +51,7 @@ def _page(result: Result) -> str:
         others={name: curves for name, curves in varying.items() if name not in HEADLINES},
         constants={name: next(iter(curves.values()))[0][1] for name, curves in charts.items() if name not in varying},
         samples=_samples(result.folder),
-        config=yaml.safe_dump(result.facts["config"], sort_keys=False, allow_unicode=True),
+        config=yaml.safe_dump(urls.without_queries(result.facts["config"]), sort_keys=False, allow_unicode=True),
     )
 
 

@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from alignlib.core import storage
+from alignlib.core import storage, urls
 from alignlib.core.errors import UserError
 from alignlib.core.trees import Tree
 from alignlib.store import facts as run_json
@@ -96,8 +96,12 @@ class RunFolder:
             return True
         return bool(self.exports.present())  # its metrics may be lost
 
-    def begin(self, tree: Tree, step: int, **facts: Any) -> None:
-        """Starts an attempt after `step`. An earlier one's settings, and its later lines, move to `earlier/`."""
+    def begin(self, given: Tree, step: int, **facts: Any) -> None:
+        """Starts an attempt after `step`. An earlier one's settings, and its later lines, move to `earlier/`.
+
+        The URLs of `given` are saved without their queries.
+        """
+        tree = urls.without_queries(given)
         before, has_trained = self.facts(), self.has_trained()
         last = step or -1  # step 0 is the first evaluation, which is made again
         overrun = [file for name in LINE_FILES if not (file := LineFile(self.path / name)).ends_by(last)]
@@ -113,7 +117,7 @@ class RunFolder:
         self.checkpoints.forget_after(step)
         carried = {key: before[key] for key in CARRIED_OVER if has_trained and key in before}
         run_json.write(self.facts_file, run_json.of_new_attempt(tree) | carried | facts)
-        self.saved_config.write(tree)
+        self.saved_config.write(given)
 
     def repair(self) -> None:
         """Writes a lost or damaged run.json or config.yaml again. What was there is kept under `earlier/`."""

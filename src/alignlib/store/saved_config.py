@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
-from alignlib.core import storage
+from alignlib.core import storage, urls
 from alignlib.core.errors import first_line
 from alignlib.core.trees import Tree, escaped
 from alignlib.store.facts import are_settings
@@ -23,7 +23,10 @@ class SavedConfig:
     path: Path
 
     def write(self, tree: Tree) -> None:
-        storage.replace_text(self.path, OmegaConf.to_yaml(as_saved(tree, self.path.parent)))
+        """A URL keeps its query only if the file holds it already, so that a released run still resumes."""
+        settings, held = as_saved(tree, self.path.parent), urls.with_queries(self.settings() or {})
+        kept = dict(urls.with_queries(settings).items() & held.items())
+        storage.replace_text(self.path, OmegaConf.to_yaml(urls.restored(urls.without_queries(settings), kept)))
 
     def settings(self) -> Tree | None:
         """Its values, if it can be read and is a run's."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from alignlib.core import storage
+from alignlib.core import storage, urls
 from alignlib.core.errors import UserError
 from alignlib.store.ownership import refuse_any
 
@@ -62,13 +62,22 @@ class SweepFolder:
 
     def numbers(self, wanted: list[list[str]]) -> list[int]:
         """The number of the job with each of these settings. New jobs take the next numbers, in the order given."""
+        wanted = list(map(_as_saved, wanted))
         with self._edited() as jobs:
-            known = {tuple(job["settings"]): number for number, job in enumerate(jobs)}
+            known = {tuple(_as_saved(job["settings"])): number for number, job in enumerate(jobs)}
             for settings in wanted:
                 if tuple(settings) not in known:
                     known[tuple(settings)] = len(jobs)
                     jobs.append({"settings": settings})
             return [known[tuple(settings)] for settings in wanted]
+
+    def hide_queries(self) -> None:
+        """Takes the queries of swept URLs out of the files in which Hydra and its sweepers list the overrides."""
+        for file in (self.path / HYDRA_FILE, self.path / "optimization_results.yaml"):
+            with suppress(FileNotFoundError):
+                text = file.read_text(encoding="utf-8")
+                if (hidden := urls.hidden_in(text)) != text:
+                    storage.replace_text(file, hidden)
 
     def note(self, number: int, **facts: Any) -> None:
         """Updates one job's entry."""
@@ -81,6 +90,11 @@ class SweepFolder:
             jobs = self.jobs()
             yield jobs
             storage.replace_text(self.file, json.dumps({"format_version": FORMAT_VERSION, "jobs": jobs}, indent=1))
+
+
+def _as_saved(settings: list[str]) -> list[str]:
+    """A job's settings without the queries of URLs, which the first release did save."""
+    return [urls.hidden_in(word, told_apart=True) for word in settings]
 
 
 def _is_our_hydra_file(file: Path) -> bool:

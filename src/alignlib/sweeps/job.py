@@ -16,7 +16,7 @@ from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
 from alignlib.config.compose.request import Request
-from alignlib.core import storage
+from alignlib.core import storage, urls
 from alignlib.core.errors import Interrupted, RunError, UserError, first_line
 from alignlib.core.secrets import redact_file, redacted
 from alignlib.distributed.ranks import is_launched
@@ -52,6 +52,7 @@ class JobRunner:
 
     def launch(self, launcher: Launcher, jobs: Sequence[Words], first_index: int) -> Sequence[JobReturn]:
         """Numbers a batch of jobs, and has `launcher` run the unfinished ones. Hydra counts from `first_index`."""
+        self.folder.hide_queries()
         # Numbers are given here, in the sweeper's order, because a queue may start the jobs in any order.
         numbers = self.folder.numbers([self.sweep.identity(words) for words in jobs])
         self.taken |= dict(zip(numbers, jobs, strict=True))
@@ -178,9 +179,9 @@ class JobRunner:
         return {"label": label, "attempt": self.attempt, "status": "unfinished", "error": None, "result": ""}
 
     def _fail(self, number: int, words: Words, error: str) -> None:
-        print(printable(f"{_label(number, words)} failed: {error}"), file=sys.stderr, flush=True)
-        label = _label(number, words)
-        self.folder.note(number, label=label, attempt=self.attempt, status="failed", error=redacted(error))
+        label, error = _label(number, words), redacted(error)
+        print(printable(f"{label} failed: {error}"), file=sys.stderr, flush=True)
+        self.folder.note(number, label=label, attempt=self.attempt, status="failed", error=error)
 
 
 def _outcome(metric: str, value: float | None) -> str:
@@ -188,4 +189,4 @@ def _outcome(metric: str, value: float | None) -> str:
 
 
 def _label(number: int, words: Words) -> str:
-    return f"Job {number} ({' '.join(word.lstrip('+') for word in words)})"
+    return f"Job {number} ({' '.join(urls.hidden_in(word.lstrip('+')) for word in words)})"

@@ -45,6 +45,7 @@ def run_sweep(request: Request) -> None:
         if sweep.names_launcher:
             early_end.append("Other jobs may still be running.")
 
+    folder.hide_queries()
     entries = runner.entries()
     _compare(sweep, folder, entries)
     if lines := [*_failure_lines(entries), *early_end]:

@@ -132,7 +132,7 @@ class Loop:
     def _take_over_folder(self) -> None:
         plan = self.plan
         self.folder.begin(
-            plan.config.tree,
+            plan.config.given_tree,
             self.step,
             ranks=plan.ranks.size,
             total_steps=plan.total_steps,
