@@ -18,6 +18,7 @@ from alignlib.core.signals import handling
 Result = TypeVar("Result")
 
 TICK_SECONDS = 0.1
+LONGEST_TICK_SECONDS = 2
 CLEAN_UP_SECONDS = 1  # for the code's own `finally` blocks, before they are interrupted too
 
 
@@ -39,6 +40,8 @@ def call_within(seconds: float | None, function: Callable[[], Result]) -> Result
     if not (seconds and can_interrupt()):
         return function()
     alarm, tracer = _Alarm(seconds), sys.gettrace()
+    if signal.getsignal(signal.SIGVTALRM) is signal.SIG_DFL:
+        signal.signal(signal.SIGVTALRM, lambda *_: None)  # a tick that arrives after the call would end the process
     # SIGALRM is left to the code being timed: answer checkers often set alarms of their own.
     with handling([signal.SIGVTALRM], alarm.ring), _ticking(seconds):
         try:
@@ -114,7 +117,8 @@ def _ticking(seconds: float) -> Iterator[None]:
     done = threading.Event()
     waker = threading.Thread(target=wake, args=[threading.get_ident()], daemon=True)
     waker.start()
-    signal.setitimer(signal.ITIMER_VIRTUAL, TICK_SECONDS, TICK_SECONDS)
+    tick = min(max(seconds / 20, TICK_SECONDS), LONGEST_TICK_SECONDS)  # a usual call is over before the first
+    signal.setitimer(signal.ITIMER_VIRTUAL, tick, tick)
     try:
         yield
     finally:

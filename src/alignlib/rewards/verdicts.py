@@ -19,6 +19,7 @@ _FORMS = [
     )
 ]
 _BARE = re.compile(rf"{_MARKUP}{_NUMBER}(?:\s?(?:/|out of)\s?\d{{1,9}})?[\s*_`\])}}.]*")
+# A quotation, but not a key of JSON.
 _QUOTED = re.compile(r"""(?<!\w)(?:"[^"\n]{0,300}"|'[^'\n]{0,300}')(?!\s{0,3}:)|“[^”\n]{0,300}”|^>.*""", re.MULTILINE)
 
 
