@@ -82,7 +82,9 @@ def sets_its_own_alarm():
     ],
 )
 def test_the_time_limit_holds_and_never_becomes_a_score(function):
-    with pytest.raises(RunError, match=r"It gave no answer in 0\.2 seconds, and was at .*\.py, line \d+\. Fix it"):
+    with pytest.raises(
+        RunError, match=r"It gave no answer in 0\.2 seconds, and was at (?!.*time_limit\.py).*\.py, line \d+\. Fix it"
+    ):
         call_user_code(function, *LIMIT)
     assert call_user_code(lambda: sum(range(10**7)), "It", "reward.timeout", 60) == 49999995000000
 

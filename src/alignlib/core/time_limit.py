@@ -86,7 +86,7 @@ class _Alarm:
 def _timed_frames(frame: FrameType | None) -> list[FrameType]:
     """The frames from the innermost to that of `_timed`, or none if the timed code is not running."""
     frames = []
-    while frame:
+    while frame and frame.f_code is not _Alarm.ring.__code__:  # a second tick may arrive while one is handled
         frames.append(frame)
         if frame.f_code is _timed.__code__:
             return frames
