@@ -90,14 +90,13 @@ def _first_cause(workers: Sequence[Child], folder: RunFolder, notes: Path, stop_
     if set(signals) <= set(STOP_SIGNALS):
         raise Interrupted(stop_signal or signals[0])
     calls = {rank: watchdog.last_call(notes, workers[rank].pid) for rank in statuses}
-    for rank, status in statuses.items():
-        if status < 0:  # it had no chance to record a cause itself
+    for rank, status in statuses.items():  # these had no chance to record a cause, and others only lost touch
+        if status < 0:
             return RunError(f"{_death_by_signal(rank, -status, calls[rank], folder)}{folder.way_back()}")
-    if recorded := failure.recorded(folder):
-        return recorded
-    for rank, status in statuses.items():
         if call := calls[rank]:
             return RunError(f"{watchdog.ended_by(call, status)}{folder.way_back()}")
+    if recorded := failure.recorded(folder):
+        return recorded
     rank, status = next(iter(statuses.items()))
     return RunError(
         f"Rank {rank} exited with status {status} before its job was done, and gave no cause. Check whether your own "
