@@ -21,6 +21,11 @@ LAYOUTS = {  # on two ranks: the arguments, and the experiments
     "tp2": ("parallel=tp2", ["reward-model"]),
 }
 ON_TWO_GPUS = [(layout, name) for layout, (_, names) in LAYOUTS.items() for name in names]
+PREFETCHING = {  # under ZeRO-3, on a model whose head outweighs its blocks, as Llama-3's does
+    "critic": "algorithm=ppo critic.path={model} buffer.epochs=1",
+    "own-reference": "algorithm=ppo model.frozen_layers=1 buffer.epochs=2",
+    "lora-checkpointed": "algorithm=ppo model.lora.rank=2 model.gradient_checkpointing=true buffer.epochs=1",
+}
 FP32 = "parallel.precision=fp32"
 SAVING = "checkpoint.every=2"
 THREE_STEPS = "train.max_steps=3"  # so that one follows the checkpoint
@@ -75,12 +80,17 @@ def one_gpu(arguments, both_kernels, small, model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two_gpus(arguments, fixed_rows, tmp_path_factory):
+def two_gpus(arguments, fixed_rows, small, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two-gpus")
     jobs = {f"{layout}-{name}": [*arguments(name), *LAYOUTS[layout][0].split(), SAVING] for layout, name in ON_TWO_GPUS}
     jobs["fp32"] = [*arguments("ppo-value-head"), "parallel=zero3", FP32, SAVING, THREE_STEPS]
     jobs["fp32-resumed"] = [*jobs["fp32"], f"crashed={folder / 'fp32'}:2"]
     jobs["fixed-rows"] = [*fixed_rows, "parallel=zero2"]
+    large_head = with_wide_heads(model)("llama", vocab_size=2000, num_hidden_layers=4)
+    ppo = [*small, f"model.path={large_head}", *tiny.reward("vowels"), "parallel=zero3", "sampling.max_new_tokens=2"]
+    for name, words in PREFETCHING.items():
+        jobs[f"prefetching-{name}"] = [*ppo, *words.format(model=large_head).split()]
+    jobs["prefetching-two-steps"] = [*jobs["prefetching-critic"], "train.max_steps=2"]
     return run_jobs(2, jobs, folder)
 
 
@@ -110,6 +120,19 @@ def test_a_layout_trains_in_bf16_on_two_gpus(layout, name, two_gpus):
     outcome = two_gpus[f"{layout}-{name}"]
     assert_trained_in_bf16(outcome)
     assert outcome.counts["collectives"]
+
+
+@pytest.mark.parametrize("name", PREFETCHING)
+def test_zero3_prefetches_every_weight_once_it_has_seen_a_kind_of_pass(name, two_gpus):
+    outcome = two_gpus[f"prefetching-{name}"]
+    outcome.check()
+    assert outcome.counts["traces dropped"] == outcome.counts["weights fetched late"] == 0
+    assert outcome.counts["weights prefetched"]
+
+
+def test_zero3_traces_only_in_the_first_two_steps(two_gpus):
+    two_steps, three_steps = (two_gpus[f"prefetching-{name}"].counts for name in ("two-steps", "critic"))
+    assert three_steps["weights fetched while tracing"] == two_steps["weights fetched while tracing"] > 0
 
 
 def test_flex_attention_and_graphs_in_fp32_train_as_the_cpu_does(one_gpu, both_kernels, tmp_path):

@@ -122,6 +122,36 @@ def _start_pretend_hub():
     socket.getaddrinfo = look_up_this_machine_only
 
 
+def _count_prefetching(counts):
+    """Counts the traces that ZeRO-3 drops, and for each weight that a module needs, whether it was on its way."""
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+    from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator, iter_params
+
+    from alignlib.engines import buckets
+    from alignlib.models.network import Network
+
+    buckets.SMALLEST = 1  # so that a tiny model is moved block by block, as a large one is
+    fetch, drop = PartitionedParameterCoordinator.fetch_sub_module, PartitionedParameterCoordinator._invalidate_trace
+
+    def counting_fetch(coordinator, module, forward):
+        # The network opens the pass, so the head that it borrows cannot have been prefetched.
+        for weight in () if isinstance(module, Network) else iter_params(module):
+            if not coordinator.is_complete_trace():
+                counts["weights fetched while tracing"] += 1
+            elif weight.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+                counts["weights fetched late"] += 1
+            else:
+                counts["weights prefetched"] += 1
+        fetch(coordinator, module, forward)
+
+    def counting_drop(coordinator):
+        counts["traces dropped"] += 1
+        drop(coordinator)
+
+    PartitionedParameterCoordinator.fetch_sub_module = counting_fetch
+    PartitionedParameterCoordinator._invalidate_trace = counting_drop
+
+
 def main(listing):
     gc.set_threshold(100_000)  # as a worker does
     _start_pretend_hub()
@@ -129,6 +159,7 @@ def main(listing):
 
     from support import plugins, tiny, together  # noqa: F401
 
+    _count_prefetching(observed.counts)
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     for folder, arguments in json.loads(Path(listing).read_text()).items():
         gc.freeze()  # DeepSpeed collects garbage for each engine, which need not pass over all that is imported

@@ -33,6 +33,11 @@ class MicroBatch:
     teacher: Callable[[Batch], View] | None = None  # runs the teacher on these rows, if the loss asks for it
 
 
+def terms_of(loss: Loss, outputs: NetworkOutputs) -> Terms:
+    """A loss's terms for one micro-batch."""
+    return loss(outputs, outputs.batch)
+
+
 class Engine(ABC):
     """Holds one role's weights, runs its micro-batches, and steps its optimizer. `EngineFactory` makes one per role.
 
@@ -71,7 +76,7 @@ class Engine(ABC):
         The sum over micro-batches and data-parallel ranks is the step's gradient: nothing is averaged.
         """
         done = []
-        for micro_batch, terms in self.forward(micro_batches, lambda outputs: loss(outputs, outputs.batch)):
+        for micro_batch, terms in self.forward(micro_batches, partial(terms_of, loss)):
             if not terms["loss"].requires_grad:
                 raise RunError(f"The loss does not depend on any trained weight of {self.spec.source.key}.")
             self._backward(terms["loss"] * (scale if micro_batch.counts else 0.0))

@@ -13,7 +13,7 @@ from torch import Tensor
 from alignlib.core.batch import Batch
 from alignlib.core.streams import stream
 from alignlib.distributed.ranks import Ranks
-from alignlib.engines.engine import Engine, MicroBatch, Terms
+from alignlib.engines.engine import Engine, MicroBatch, Terms, terms_of
 from alignlib.engines.micro_batches import pieces, plan
 from alignlib.losses.base import Logits, Loss
 from alignlib.losses.kl import exact_kl
@@ -101,7 +101,7 @@ class Role:
         """The terms of a loss over the whole batch, with no gradient."""
         with self.ranks.clock.phase("scoring"), self.in_use(), (self.teacher or self).on_device():
             micro_batches = self._micro_batches(batch, lockstep=self._teacher_is_sharded)
-            return self._totals(self.engine.forward(micro_batches, lambda outputs: loss(outputs, outputs.batch)))
+            return self._totals(self.engine.forward(micro_batches, partial(terms_of, loss)))
 
     def backward(self, batch: Batch, loss: Loss, scale: float = 1.0, update: int = 0) -> dict[str, float]:
         """Accumulates the gradient of `scale` times a loss over the whole batch, and returns the loss's terms.

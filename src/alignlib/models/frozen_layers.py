@@ -50,6 +50,7 @@ class StartingTop(nn.Module):
         self._stacks = bottom
         self._batch = Batch([])
         self._outputs: dict[int, dict[int, Any]] = {}  # of `_batch`, by micro-batch and then by stack
+        self.recalls = False  # whether the pass that is running skips the frozen blocks
 
     @contextmanager
     def in_place(self, model: nn.Module) -> Iterator[None]:
@@ -74,6 +75,8 @@ class StartingTop(nn.Module):
             return
         outputs = self._outputs.setdefault(position, {})
         with ExitStack() as wrappers:
+            self.recalls = bool(outputs)
+            wrappers.callback(setattr, self, "recalls", False)
             for stack, blocks in enumerate(self._stacks):
                 for block in blocks:
                     wrapper = partial(_recalling, outputs, stack, block is blocks[-1])

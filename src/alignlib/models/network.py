@@ -54,11 +54,17 @@ class Network(nn.Module):
         self.width: int | None = None  # for a teacher, the number of real tokens: see `Head.width`
         self.packed_pattern: type[Packed] = Packed  # on a GPU, the engine may set a subclass with a faster kernel
         self.static_decoding: Any = None  # on a GPU, the engine may set a `StaticDecoding`
+        self._is_at_start = False
         self.eval()  # with dropout, two passes over one text would disagree
 
     @property
     def packs(self) -> bool:
         return self.architecture.packs
+
+    @property
+    def route(self) -> tuple[bool, bool]:
+        """What decides which modules a pass runs: whether this is the reference, and whether its bottom is skipped."""
+        return self._is_at_start, bool(self.start and self.start.recalls)
 
     def forward(self, work: Callable[[], Result]) -> Result:
         """Runs `work`, which holds all that reads the weights, loss included: ZeRO-3 gathers them only in this call."""
@@ -75,10 +81,15 @@ class Network(nn.Module):
     @contextmanager
     def as_at_start(self) -> Iterator[None]:
         """Makes the network its own reference for a block, by swapping in its starting layers or disabling LoRA."""
-        if self.start:
-            with self.start.in_place(self.model):
+        was_at_start, self._is_at_start = self._is_at_start, True
+        try:
+            with self.start.in_place(self.model) if self.start else self._without_adapter():
                 yield
-            return
+        finally:
+            self._is_at_start = was_at_start
+
+    @contextmanager
+    def _without_adapter(self) -> Iterator[None]:
         flags = [(weight, weight.requires_grad) for weight in self.parameters()]
         with self.adapter.disable_adapter():
             yield

@@ -16,14 +16,14 @@ from pydantic import BaseModel, ValidationError
 from alignlib.core.errors import UserError, suggest
 from alignlib.core.trees import flatten
 from alignlib.distributed.hardware import Hardware
+from alignlib.engines.buckets import buckets_for
 from alignlib.engines.placement import Placement
 from alignlib.engines.settings import ParallelSettings
 from alignlib.engines.tensor_parallel import autotp_config
 from alignlib.models.loading import ModelSpec
 
 NO_CLIPPING = 1e30  # we clip; at 0 DeepSpeed would not always compute the norm
-BUCKET = 50_000_000  # elements; DeepSpeed's default reserves 2 GB for each trained role
-KEPT_GATHERED = 200_000_000  # elements; by default ZeRO-3 keeps most of a 1B model whole, for each role
+ALL_GATHER_BUCKET = 50_000_000  # elements; DeepSpeed's default reserves 2 GB for each trained role
 
 # Settings that alignlib decides, and the key to use instead. A raw value may repeat ours, or say "auto".
 OURS = {
@@ -73,7 +73,13 @@ QUANTISED = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "z
 def deepspeed_config(spec: ModelSpec, placement: Placement, raw: Mapping[str, Any], swap: Path) -> dict[str, Any]:
     """The config for `deepspeed.initialize`. `swap` is the folder for offload to NVMe."""
     config = _own_config(placement)
-    zero = config["zero_optimization"]
+    zero, buckets = config["zero_optimization"], buckets_for(spec)
+    zero |= {
+        "reduce_bucket_size": buckets.reduce,
+        "stage3_prefetch_bucket_size": buckets.prefetch,
+        "stage3_max_reuse_distance": buckets.reuse_distance,
+        "stage3_max_live_parameters": buckets.live,
+    }
     for key in ("offload_optimizer", "offload_param"):
         if zero[key]["device"] == "nvme":
             zero[key]["nvme_path"] = str(swap)
@@ -103,11 +109,8 @@ def _own_config(placement: Placement) -> dict[str, Any]:
         "zero_optimization": {
             "stage": placement.stage,
             "overlap_comm": False,
-            "reduce_bucket_size": BUCKET,
-            "allgather_bucket_size": BUCKET,
+            "allgather_bucket_size": ALL_GATHER_BUCKET,
             "stage3_param_persistence_threshold": 0,
-            "stage3_max_live_parameters": KEPT_GATHERED,
-            "stage3_max_reuse_distance": KEPT_GATHERED,
             "offload_optimizer": {"device": placement.offload_optimizer, "pin_memory": pinned},
             "offload_param": {
                 "device": "none" if placement.is_offloaded else placement.offload_params,

@@ -20,6 +20,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines import tensor_parallel
 from alignlib.engines.deepspeed.config import NO_CLIPPING
+from alignlib.engines.deepspeed.traces import Traces
 from alignlib.engines.engine import Decide, Engine, Weights
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
@@ -29,7 +30,7 @@ from alignlib.models.network import Result
 
 
 class DeepSpeedEngine(Engine):
-    """Holds a model through `deepspeed.initialize`. Every use of DeepSpeed's private parts is in this file."""
+    """Holds a model through `deepspeed.initialize`. Every use of DeepSpeed's private parts is in this folder."""
 
     def __init__(
         self,
@@ -61,12 +62,15 @@ class DeepSpeedEngine(Engine):
             given = members(optimizer)
         self.engine = deepspeed.initialize(model=self.network, optimizer=optimizer, config=config)[0]
         self.engine.clip_fp32_gradients = self._keep_norm
+        self.traces = Traces(self.engine, self.network) if placement.stage == 3 else None
         if self.ways > 1:
             self.engine.first_dataloader_check.remove()  # it would pickle our `work`
         # At stage 0 the optimizer holds each weight itself, or in half precision an fp32 master in its place.
         self.masters = dict(zip(given, members(optimizer), strict=True)) if optimizer and placement.stage == 0 else {}
 
     def run(self, work: Callable[[], Result]) -> Result:
+        if self.traces:
+            self.traces.choose(work)
         return self.engine(work)
 
     @contextmanager
@@ -111,7 +115,7 @@ class DeepSpeedEngine(Engine):
 
     def close(self) -> None:
         self.engine.destroy()
-        del self.engine, self.network
+        del self.engine, self.network, self.traces
 
     def read(self, name: str, slot: str) -> Tensor:
         weight = self.weights[name]
