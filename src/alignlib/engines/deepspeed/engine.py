@@ -76,7 +76,7 @@ class DeepSpeedEngine(Engine):
     @contextmanager
     def decoding(self) -> Iterator[bool]:
         weights = list(self.network.parameters())
-        if self.placement.stage != 3:
+        if not self.traces:  # the weights are whole
             yield True
         elif self.placement.offload_params != "nvme" and self.may_gather(sum(w.ds_numel * w.itemsize for w in weights)):  # type: ignore[attr-defined]
             with ExitStack() as gathered, _without_hooks(self.network):
@@ -84,7 +84,8 @@ class DeepSpeedEngine(Engine):
                     gathered.enter_context(deepspeed.zero.GatheredParameters([weight]))
                 yield True
         else:
-            yield False
+            with self.traces.decoding():
+                yield False
 
     def _backward(self, loss: Tensor) -> None:
         # DeepSpeed averages over the replicas, and we want their sum.

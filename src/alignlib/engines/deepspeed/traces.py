@@ -4,7 +4,8 @@ DeepSpeed keeps one trace for a model, and drops it whenever a pass differs from
 kinds of pass, such as scoring and updating, so each kind gets a trace of its own.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,12 +23,23 @@ class Traces:
         self._modules = list(network.modules())
         self._offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)  # a frozen role has only this
         self._coordinators: dict[Hashable, Any] = {}
+        self._is_decoding = False
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Gives all passes one kind, since one rank may read a prompt while another decodes and a third is idle."""
+        self._is_decoding = True
+        try:
+            yield
+        finally:
+            self._is_decoding = False
 
     def choose(self, work: Callable[[], Any]) -> None:
         """Has the next pass, which will run `work`, follow the trace of its kind. Every rank chooses alike."""
         # A weight that is read outside its own module, as the head is, joins the trace of every later pass.
         borrowed = sum(len(getattr(module, "_external_params", ())) for module in self._modules)
-        kind = (_code_of(work), torch.is_grad_enabled(), self._network.route, borrowed)
+        code = "decoding" if self._is_decoding else _code_of(work)
+        kind = (code, torch.is_grad_enabled(), self._network.route, borrowed)
         if kind not in self._coordinators:
             self._coordinators[kind] = self._new_coordinator()
         self._offload.param_coordinator = self._coordinators[kind]
@@ -75,7 +87,7 @@ class _Coordinator(PartitionedParameterCoordinator):
 def _code_of(work: Any) -> Hashable:
     """What a callable runs, with the losses that it was given, whatever its data."""
     if isinstance(work, partial):
-        return _code_of([work.func, *work.args])
-    if isinstance(work, list):
-        return tuple(filter(None, map(_code_of, work)))
+        return tuple(filter(None, map(_code_of, (work.func, *work.args))))
+    if isinstance(work, list) and all(map(callable, work)):
+        return tuple(map(_code_of, work))
     return getattr(work, "__code__", type(work)) if callable(work) else None
