@@ -90,4 +90,6 @@ def _code_of(work: Any) -> Hashable:
         return tuple(filter(None, map(_code_of, (work.func, *work.args))))
     if isinstance(work, list) and all(map(callable, work)):
         return tuple(map(_code_of, work))
-    return getattr(work, "__code__", type(work)) if callable(work) else None
+    if not callable(work):
+        return None
+    return getattr(work, "__code__", None) or type(work).__qualname__
