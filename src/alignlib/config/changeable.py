@@ -21,6 +21,7 @@ FREE_ON_RESUME: Table = [
     (TOP_LEVEL, ["output_dir", "plugins"]),
     ("eval", EVERY_KEY),
     ("checkpoint", EVERY_KEY),
+    ("export", EVERY_KEY),
     ("log", EVERY_KEY),
     ("data", ["eval_path", "eval_split"]),
     # How long it is.

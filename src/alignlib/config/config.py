@@ -8,7 +8,7 @@ from typing import Any
 from alignlib.buffers.base import Buffer
 from alignlib.buffers.disk import DiskBuffer
 from alignlib.config.sections import COMPONENTS, FOR_METRICS, defaults_of, metric_sections, schema_for
-from alignlib.config.settings import CheckpointSettings, LogSettings, TrainSettings
+from alignlib.config.settings import CheckpointSettings, ExportSettings, LogSettings, TrainSettings
 from alignlib.core import urls
 from alignlib.core.errors import Problem
 from alignlib.core.trees import Tree
@@ -58,6 +58,7 @@ class Config:
     train: TrainSettings
     eval: EvalSettings
     checkpoint: CheckpointSettings
+    export: ExportSettings
     log: LogSettings
     seed: int
     output_dir: str | None

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from alignlib.config import built_ins  # noqa: F401
-from alignlib.config.settings import CheckpointSettings, LogSettings, TrainSettings
+from alignlib.config.settings import CheckpointSettings, ExportSettings, LogSettings, TrainSettings
 from alignlib.core.bounds import Natural
 from alignlib.core.errors import Problem, suggest
 from alignlib.core.registry import registered
@@ -46,6 +46,7 @@ SETTINGS: dict[str, type] = {
     "sampling": SamplingSettings,
     "eval": EvalSettings,
     "checkpoint": CheckpointSettings,
+    "export": ExportSettings,
     "log": LogSettings,
 }
 # The keys at the top level, with their types and defaults.
@@ -55,7 +56,7 @@ SCALARS: dict[str, tuple[Any, Any]] = {
     "plugins": (list[str], []),
 }
 ROLES = ("model", "reference", "critic", "reward_model", "teacher")  # the sections that describe a model
-ALWAYS = ("algorithm", "model", "data", "parallel", "train", "optimizer", "eval", "checkpoint", "log")
+ALWAYS = ("algorithm", "model", "data", "parallel", "train", "optimizer", "eval", "checkpoint", "export", "log")
 FOR_METRICS = ("teacher", "reference", "reward")  # the sections that a metric may add to a run
 
 # The component of a section for which neither the user nor the trainer names one.

@@ -32,6 +32,11 @@ class CheckpointSettings:
 
 
 @dataclass
+class ExportSettings:
+    dtype: Literal["fp32", "auto", "bf16", "fp16"] = "fp32"  # of the weights; auto is the precision of training
+
+
+@dataclass
 class LogSettings:
     samples: Natural = 16  # responses of each step that go to samples.jsonl
     every: Count = 1  # steps between the lines of the terminal and the trackers; metrics.jsonl has all
