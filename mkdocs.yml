@@ -36,6 +36,7 @@ nav:
       - configuration.md
       - data.md
       - files.md
+      - hub.md
       - chats.md
       - workflow.md
       - sweeps.md

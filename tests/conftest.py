@@ -23,6 +23,7 @@ pytest.register_assert_rewrite("support")
 import peft
 import torch
 from support import experiments, tiny
+from support.hub import serving_hub, use_hub
 
 
 def pytest_collection_finish():
@@ -123,3 +124,11 @@ def experiment(small, offline, model, prompts_file, pairs_file, adapter, tmp_pat
     """The arguments of an entry of EXPERIMENTS."""
     sampled, given = [*small, f"data.eval_path={prompts_file}"], [*offline, f"data.eval_path={pairs_file}"]
     return experiments.arguments_of(sampled, given, model, adapter, tmp_path_factory.mktemp("experiments"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in for the hub, which this process and its children use in place of the real one."""
+    with serving_hub() as served:
+        use_hub(served, tmp_path / "hf", monkeypatch)
+        yield served

@@ -24,7 +24,8 @@ from alignlib.planning.placeholders import describe_models
 from alignlib.reporting.redirect import own_terminal
 from alignlib.reporting.terminal import Terminal
 from alignlib.rewards.trial import try_reward
-from alignlib.sweeps.checks import check_metric
+from alignlib.store.hub import Destination
+from alignlib.sweeps.checks import Repositories, check_metric
 from alignlib.sweeps.hydra_setup import check_hydra_settings
 from alignlib.sweeps.request import SweepRequest
 
@@ -98,18 +99,25 @@ def _check_file(parse: Callable[[], Request], any_reward: bool, terminal: Termin
             with problems.noted():
                 check_hydra_settings(sweep)
             trial = _RewardTrial(any_reward, terminal)
-            for job in sweep.known_jobs():
-                _check_job(job, sweep.settings.metric, problems, trial)
+            repositories = Repositories(sweep)
+            for words in sweep.grid():
+                configs = _check_job(sweep.job(words), sweep.settings.metric, problems, trial)
+                with problems.noted():
+                    repositories.add(words, configs)
+            for settings in repositories.settings.values():
+                with problems.noted():
+                    Destination.of(settings).check()
     except Exception as error:
         problems.add(UserError(f"The check itself failed with {type(error).__name__}: {first_line(error)}"))
     return [UserError(str(problem)) for problem in problems.found]
 
 
-def _check_job(request: Request, metric: str | None, everything: Problems, trial: "_RewardTrial") -> None:
+def _check_job(request: Request, metric: str | None, everything: Problems, trial: "_RewardTrial") -> list[Config]:
     from alignlib.planning.check import preflight
 
-    last = list(request.by_stage())[-1]
+    last, configs = list(request.by_stage())[-1], []
     for name, config, problems, results in dry_run(request, everything):
+        configs.append(config)
         if name == last:
             with problems.noted():
                 check_metric(metric, config)
@@ -117,6 +125,7 @@ def _check_job(request: Request, metric: str | None, everything: Problems, trial
             describe_models(roles, results)
         else:
             problems.broken.add("model")
+    return configs
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from alignlib.cli.export_to_hub import add_hub_arguments, checked_destination, push
 from alignlib.core.errors import RunError, UserError, first_line
 from alignlib.core.signals import STOP_SIGNALS, StopRequest, handling
 from alignlib.launch.failure import DISK_FULL
@@ -13,12 +14,21 @@ from alignlib.reporting.redirect import own_terminal
 def export(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="alignlib export", description="Turn a checkpoint into a model, on the CPU.")
     parser.add_argument("source", type=Path, help="a checkpoint's folder, or a run's for its newest checkpoint")
-    parser.add_argument("target", type=Path, help="a new folder")
+    parser.add_argument("target", type=Path, nargs="?", help="a new folder")
     parser.add_argument("--adapter", action="store_true", help="write the LoRA adapter, not the merged model")
     parser.add_argument("--ema", action="store_true", help="write the moving average of the weights")
     parser.add_argument("--role", choices=["policy", "critic"], default="policy")
     parser.add_argument("--base", metavar="PATH", help="the model that the run started from, if it has moved")
-    options = parser.parse_args(arguments)
+    add_hub_arguments(parser)
+    options = parser.parse_intermixed_args(arguments)
+    destination = checked_destination(parser, options)
+    if options.target:
+        _write(options)
+    if destination:
+        push(destination, options)
+
+
+def _write(options: argparse.Namespace) -> None:
     target = options.target
     if target.is_symlink() or (target.exists() and (not target.is_dir() or any(target.iterdir()))):
         raise UserError(f"{target} already exists. Choose a new folder.")

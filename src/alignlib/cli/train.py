@@ -9,6 +9,7 @@ from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.core.errors import Problems, UserError
 from alignlib.core.trees import escaped
 from alignlib.launch.stages import train_stages
+from alignlib.planning.destinations import check_later_stages
 from alignlib.planning.dry_run import checked, dry_run
 from alignlib.reporting.terminal import printable
 
@@ -36,7 +37,7 @@ def train(arguments: list[str]) -> None:
             "The hydra and sweep keys set up a sweep. Add -m, or remove them; a run's folder is output_dir."
         )
     else:
-        checked(request)
+        check_later_stages(checked(request))
         train_stages(request)
 
 

@@ -23,7 +23,7 @@ FREE_ON_RESUME: Table = [
     ("checkpoint", EVERY_KEY),
     ("export", EVERY_KEY),
     ("log", EVERY_KEY),
-    ("data", ["eval_path", "eval_split"]),
+    ("data", ["eval_path", "eval_revision", "eval_split"]),
     # How long it is.
     ("train", ["max_steps", "max_updates", "epochs"]),
     # How the work is divided and cached, which does not affect what is learnt.
@@ -38,9 +38,9 @@ FREE_ON_RESUME: Table = [
     (ANY_REWARD, ["timeout", "retries", "pause", "batch_size", "concurrency", "url", "token_variable"]),
     # Files may move, because a resume compares their content instead.
     (ANY_ROLE, ["path", "revision", "adapter"]),
-    ("data", ["path", "sources", "template"]),
-    ("pretrain", ["path"]),
-    (ANY_REWARD, ["path", "target"]),
+    ("data", ["path", "revision", "sources", "template"]),
+    ("pretrain", ["path", "revision"]),
+    (ANY_REWARD, ["path", "revision", "target"]),
 ]
 
 # A sweep's command may change these, for all its stages or for one, and still finds its jobs. The list is shorter than
@@ -51,6 +51,7 @@ FREE_IN_SWEEP: Table = [
     ("parallel", EVERY_KEY),
     ("checkpoint", EVERY_KEY),
     ("log", EVERY_KEY),
+    ("export", ["hub", "public"]),
     ("train", [r"max_\w+", "epochs", "micro_batch_tokens"]),
 ]
 

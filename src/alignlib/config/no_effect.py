@@ -3,6 +3,7 @@
 They get a warning and not an error, since one experiment file serves many machines and jobs.
 """
 
+import os
 from collections.abc import Iterator
 
 from alignlib.config.config import Config
@@ -17,6 +18,9 @@ def keys_without_effect(config: Config) -> Iterator[Problem]:
     """A warning for each."""
     yield from _parallel(config)
     yield from _best(config)
+    for role in ROLES:
+        if (settings := getattr(config, role)) and settings.revision and os.path.isabs(settings.path or ""):
+            yield _no_effect(f"{role}.revision", f"{role}.path is a folder")
     if not {"exposure-bias", ALL_METRICS} & set(config.eval.metrics):
         for name in ("exposure_length", "exposure_samples"):
             if getattr(config.eval, name) != getattr(EvalSettings, name):

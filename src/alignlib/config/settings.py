@@ -1,10 +1,19 @@
 """The sections that every run has, beside its models and data."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 from alignlib.core.bounds import Count, Natural, Period
+from alignlib.core.errors import Problem
 from alignlib.evaluation import direction
+
+_NAME_PART = r"\w([\w.-]{0,94}\w)?"
+
+
+def is_repository(name: str) -> bool:
+    """Whether a name has the form OWNER/NAME, in the characters that the hub allows."""
+    return bool(re.fullmatch(f"{_NAME_PART}/{_NAME_PART}", name, re.ASCII)) and not re.search(r"--|\.\.|\.git$", name)
 
 
 @dataclass
@@ -34,6 +43,21 @@ class CheckpointSettings:
 @dataclass
 class ExportSettings:
     dtype: Literal["fp32", "auto", "bf16", "fp16"] = "fp32"  # of the weights; auto is the precision of training
+    hub: str | None = None  # OWNER/NAME: the repository on the hub to push the finished model to
+    public: bool = False  # whether that repository is public
+
+    def __post_init__(self) -> None:
+        if self.hub is not None and not is_repository(self.hub):
+            raise Problem(
+                "export.hub",
+                "export.hub must be a repository's OWNER/NAME, such as my-team/my-model: letters, digits and _, with "
+                "single - or . between them.",
+                also=["export.public"],
+            )
+        if self.public and not self.hub:
+            raise Problem(
+                "export.public", "export.public acts only with a repository. Set export.hub=OWNER/NAME, or remove it."
+            )
 
 
 @dataclass

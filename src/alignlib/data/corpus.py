@@ -21,7 +21,9 @@ class Corpus:
         """`builder` is the run's own, whose template is reused. `length` is the number of tokens in a block."""
         assert settings.path
         columns = Columns(text=settings.column)
-        source = Source(settings.path, settings.subset, settings.split, columns=columns, limit=settings.limit)
+        source = Source(
+            settings.path, settings.subset, settings.split, None, columns, settings.limit, settings.revision
+        )
         reader = Reader(source, "pretrain.path", as_document=True)
         reader.report()
         table = load_table(reader, replace(builder, kind="text", limits=Limits(length), columns=columns, stage=None))

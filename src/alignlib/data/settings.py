@@ -1,6 +1,7 @@
 """The `data` and `pretrain` sections of the config."""
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
@@ -16,6 +17,18 @@ Stage = Literal["sft", "reward", "rl"]  # in the order of `data.shares`
 # What an algorithm takes from a row. "whole pairs" are for a reward model, which reads each side whole and has no
 # targets. Cache names hash these strings.
 Kind = Literal["prompts", "replies", "text", "pairs", "whole pairs", "labelled replies"]
+
+
+def is_on_hub(path: str | None) -> bool:
+    """Whether a checked config's path is a hub name. The config has made every local path absolute."""
+    return bool(path) and path != DEMO and not os.path.isabs(str(path))
+
+
+def _check_revision(key: str, revision: str | None, path: str | None) -> None:
+    if revision and not is_on_hub(path):
+        name = key.replace("revision", "path")
+        found = f"{name}={path} is not one" if path else f"{name} is not set"
+        raise Problem(key, f"{key} is for a data set on the hub, and {found}. Set {key}=null.")
 
 
 @dataclass
@@ -50,6 +63,7 @@ class Source:
     weight: Positive | None = None
     columns: Columns | None = None  # by default `data.columns`
     limit: Count | None = None  # by default `data.limit`
+    revision: str | None = None  # a branch, tag or commit of a hub data set
 
 
 # Short forms: a source may be just its path, and the shares may be the text "2,4,4".
@@ -69,11 +83,13 @@ class PretrainSettings:
     coef: NonNegative = 1.0  # the weight of its loss
     batch_size: Count | None = None  # blocks per update; by default as many as the update has rows
     max_length: Count | None = None  # the tokens in a block; by default `data.max_length`
+    revision: str | None = None  # a branch, tag or commit of a hub data set
 
     def __post_init__(self) -> None:
         changed = [f"pretrain.{key}" for key, value in vars(self).items() if value != getattr(PretrainSettings, key)]
         if changed and not self.path:
             raise Problem("pretrain.path", "The pretrain keys act only with a corpus. Set pretrain.path.", also=changed)
+        _check_revision("pretrain.revision", self.revision, self.path)
 
 
 @dataclass
@@ -106,6 +122,8 @@ class DataSettings:
     window: Count = 10_000  # the rows that a stream reads and shuffles at a time
     cache_dir: str | None = None  # by default $ALIGNLIB_CACHE, or ~/.cache/alignlib
     workers: Count | None = None  # processes that tokenise; by default one per core, up to 16
+    revision: str | None = None  # a branch, tag or commit of the hub data set in `path`
+    eval_revision: str | None = None  # that of `eval_path`; by default `revision`, if both name one data set
 
     def __post_init__(self) -> None:
         if self.template.lower() in TEMPLATE_NAMES:
@@ -125,7 +143,16 @@ class DataSettings:
                 also=["data.eval_path", "data.eval_split"],
             )
         self._check_sources()
+        self._check_revisions()
         self._check_streaming()
+
+    def _check_revisions(self) -> None:
+        if self.revision and self.sources:
+            raise Problem("data.revision", "data.revision is that of data.path. Give each of data.sources its own.")
+        _check_revision("data.revision", self.revision, self.path)
+        _check_revision("data.eval_revision", self.eval_revision, self.eval_path)
+        for at, source in enumerate(self.sources):
+            _check_revision(f"data.sources.{at}.revision", source.revision, source.path)
 
     def _check_sources(self) -> None:
         if self.sources and (self.path, self.subset, self.split) != (DEMO, None, "train"):
@@ -171,17 +198,16 @@ class DataSettings:
     def train_sources(self) -> list[Source]:
         """The sources to train on, with the section's `columns` and `limit` filled in where they have none."""
         return [
-            Source(
-                each.path, each.subset, each.split, each.weight, each.columns or self.columns, each.limit or self.limit
-            )
-            for each in self.sources or [Source(self.path, self.subset, self.split)]
+            replace(each, columns=each.columns or self.columns, limit=each.limit or self.limit)
+            for each in self.sources or [Source(self.path, self.subset, self.split, revision=self.revision)]
         ]
 
     @property
     def held_out_sources(self) -> list[Source]:
         """The sources that `eval_path` or `eval_split` names. The demo data brings its own held-out split."""
         if self.eval_path:
-            return [Source(self.eval_path, self.subset, self.eval_split, columns=self.columns)]
+            revision = self.eval_revision or (self.revision if self.eval_path == self.path else None)
+            return [Source(self.eval_path, self.subset, self.eval_split, columns=self.columns, revision=revision)]
         is_demo = self.path == DEMO and not self.sources and not self.eval_fraction
         split = self.eval_split or ("eval" if is_demo else None)
-        return [Source(each.path, each.subset, split, columns=each.columns) for each in self.train_sources if split]
+        return [replace(each, split=split, weight=None, limit=None) for each in self.train_sources if split]

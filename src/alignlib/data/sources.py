@@ -4,18 +4,20 @@ import hashlib
 import itertools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from alignlib.core.errors import Problem, UserError, first_line, suggest
+from alignlib.core.hub import commit_of
 from alignlib.data.columns import USUAL_NAMES, header_names
 from alignlib.data.files import COMPRESSIONS, Reading, Rows, folded, numbered, suffix_of
 from alignlib.data.folders import Choice, choose_files, choose_table, partition_of, twins
 from alignlib.data.formats.arrow import tidied
 from alignlib.data.formats.by_suffix import READERS, blamed, parts_of, read_file
+from alignlib.data.hub_splits import HubSplit, load_splits
 from alignlib.data.settings import DEMO, Columns, Source
 from alignlib.data.splits import TRAIN, Splits
 
@@ -75,8 +77,29 @@ class Reader:
     def content(self) -> list[str]:
         """Strings that identify the source in the token cache. They change whenever its rows or their origins do."""
         if not self.files:
-            return [self.name, self._hub._fingerprint]
+            return [self.name, self._hub.fingerprint]
         return [f"{file}:{self._sha256(file)}{self._selection(file)}" for file in self.files]
+
+    @cached_property
+    def commit(self) -> str | None:
+        """The commit of a hub data set. It is unknown if the hub is out of reach and only `datasets` has a cache."""
+        with self._explaining_hub_failure():
+            try:
+                return commit_of(self.source.path, self.source.revision, "dataset")
+            except ConnectionError:
+                if self.source.revision:
+                    raise
+                return None
+
+    @cached_property
+    def hub_splits(self) -> dict[str, HubSplit]:
+        """Every split of a hub data set. Unless it is streamed, this downloads them."""
+        commit = self.commit
+        with self._explaining_hub_failure():
+            splits = load_splits(self.source.path, self.source.subset, commit, self.streaming)
+        if not commit:
+            logger.warning(f"The hub is out of reach, so {self.source.path} is read from the cache and not pinned.")
+        return splits
 
     def reads_as(self, other: "Reader") -> bool:
         """Whether both read the same local files, and the same tables in them."""
@@ -171,26 +194,29 @@ class Reader:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def _hub_rows(self) -> Rows:
-        name, rows = self.name, self._hub
+        name, rows = self.name, self._hub.rows
         with blamed(name):
             for place, row in numbered(rows):
                 yield f"{name}, {place}", {column: tidied(value) for column, value in row.items()}
 
-    @cached_property
-    def _hub(self) -> Any:
-        """The chosen split of a hub data set, loaded by `datasets`."""
-        import datasets
-
+    @contextmanager
+    def _explaining_hub_failure(self) -> Iterator[None]:
         name, key = self.source.path, self.key
         try:
-            splits = datasets.load_dataset(name, self.source.subset, streaming=self.streaming)
+            yield
         except Exception as error:
             raise UserError(
                 f"{key}: {name} is not on disk and could not be loaded from the hub ({first_line(error)}). Check the "
-                f"name and data.subset, run `hf auth login` if it is gated, or download it and set {key} to the file."
+                f"name, its revision and data.subset, run `hf auth login` if it is gated, or download it and set {key} "
+                "to the file."
             ) from error
+
+    @cached_property
+    def _hub(self) -> HubSplit:
+        """The chosen split of a hub data set."""
+        name, key, splits = self.source.path, self.key, self.hub_splits
         split = self.source.split or (next(iter(splits)) if len(splits) == 1 else None)
-        if split not in splits:
+        if split is None or split not in splits:
             raise UserError(
                 f"{key}: {name} has the splits {', '.join(splits)}. Choose with data.split and data.eval_split."
             )

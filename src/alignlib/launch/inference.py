@@ -24,7 +24,13 @@ ROLE_LAYOUT_KEYS = ("zero_stage", "offload_params", "offload_optimizer", "tensor
 # What a run's config still says when its model is scored on other data.
 CHAT_FORMAT = ("template", "template_kwargs", "system", "end_of_turn")
 KEPT_FOR_OTHER_DATA = ("model", "teacher", "reference", "reward", "reward_model", "eval", "seed", "plugins")
-NOTHING_HELD_OUT = {"eval_path": None, "eval_split": None, "eval_fraction": 0.0, "eval_limit": None}
+NOTHING_HELD_OUT = {
+    "eval_path": None,
+    "eval_revision": None,
+    "eval_split": None,
+    "eval_fraction": 0.0,
+    "eval_limit": None,
+}
 # The defaults of `eval.sampling` follow MiniLLM's protocol, which would surprise a user of `generate`.
 GENERATE_SAMPLING = {"max_new_tokens": 128, "max_length": 2**31, "no_repeat_ngram": 0}
 
@@ -49,6 +55,7 @@ def evaluate_model(name: str | None, words: Sequence[str], config_dir: str | Non
             weights=target.path if target.tree else None,
             label=name,
             trained_on=None if typed & DATA_KEYS else target.trained_on,
+            revisions=target.revisions,
         )
         Run({key: value for key, value in tree.items() if key not in unused}).do(job, isolated=True)
 

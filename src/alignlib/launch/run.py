@@ -19,7 +19,7 @@ from alignlib.distributed.ranks import Ranks, is_launched
 from alignlib.launch.workers import count_devices, launch
 from alignlib.reporting.report import write_report
 from alignlib.reporting.terminal import printable, warnings_on_stderr
-from alignlib.store.folder import RunFolder, default_path
+from alignlib.store.folder import ROLLOUT_JOB, RunFolder, default_path
 from alignlib.store.lock import locked
 from alignlib.store.ownership import check_may_write
 from alignlib.trainers.base import OfflineTrainer
@@ -97,7 +97,7 @@ class Run:
         config = self._config
         name = config.tree["algorithm"]["name"] if job.name == "train" else job.name
         path = Path(config.output_dir).expanduser() if config.output_dir else default_path(name, config.tree)
-        folder = RunFolder(path / "rollout-job" if job.name == "rollout" else path)  # for its logs and its lock
+        folder = RunFolder(path / ROLLOUT_JOB if job.name == "rollout" else path)  # for its logs and its lock
         for each in {path, folder.path}:
             check_may_write(each, scores=job.name == "eval")
         lock = held.enter_context(locked(folder.path))

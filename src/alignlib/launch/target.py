@@ -5,9 +5,10 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from alignlib.config.revisions import Pins
 from alignlib.core.errors import UserError
 from alignlib.core.trees import Tree
 from alignlib.reporting.redirect import keep_private, redirect_output
@@ -16,6 +17,7 @@ from alignlib.store.checkpoint import Checkpoint, Checkpoints
 from alignlib.store.folder import RunFolder
 from alignlib.store.moves import Move
 from alignlib.store.ownership import is_run
+from alignlib.store.pins import pins_at, pins_of
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class Target:
     path: str | None  # a hub name or a model's folder; None leaves the choice to the `model` keys
     tree: Tree | None = None  # the config of the run that made it
     trained_on: str | None = None  # the fingerprint of that run's training rows
+    revisions: Pins = field(default_factory=dict)  # the hub commits that it was pinned to
 
 
 @contextmanager
@@ -67,7 +70,7 @@ def _finished_model(folder: RunFolder) -> Target | None:
         logger.warning(f"{damage}, so {checkpoint.path} is used. `alignlib resume` writes the model again.")
         return None
     tree = Move.of(folder.path, facts["config"]).settings(facts["config"])
-    return Target(str(model.absolute()), tree, facts["fingerprints"]["data"])
+    return Target(str(model.absolute()), tree, facts["fingerprints"]["data"], pins_of(folder.path))
 
 
 def _exported(checkpoint: Checkpoint, scratch: Path) -> Target:
@@ -77,7 +80,8 @@ def _exported(checkpoint: Checkpoint, scratch: Path) -> Target:
         from alignlib.training.export import export_checkpoint
 
         export_checkpoint(checkpoint, model, "policy", False, None)
-    return Target(str(model), Move.of(checkpoint.run_folder, tree).settings(tree), checkpoint.state["data"])
+    tree = Move.of(checkpoint.run_folder, tree).settings(tree)
+    return Target(str(model), tree, checkpoint.state["data"], pins_at(checkpoint))
 
 
 def find_checkpoint(source: Path) -> Checkpoint:

@@ -22,6 +22,7 @@ def add_adapter(model: Any, source: ModelSource, generates: bool, seed: int, wri
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # the same start on every rank and layout
             wrapper = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+        config.revision = source.commit  # plain peft then loads a saved adapter's base at this commit
         if settings.adapter:
             _load_weights(wrapper, settings.adapter, writable)
     except (ValueError, RuntimeError, TypeError, OSError) as error:

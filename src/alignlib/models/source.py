@@ -16,7 +16,9 @@ import transformers
 from safetensors import SafetensorError, safe_open
 
 from alignlib.core.errors import UserError, first_line
+from alignlib.core.hub import commit_of
 from alignlib.data.tokenizer_changes import TokenizerChanges
+from alignlib.models import snapshots
 from alignlib.models.architectures import Architecture, architecture_of
 from alignlib.models.settings import ADAPTER_FILE, ModelSettings
 
@@ -34,7 +36,7 @@ class ModelSource:
     """A model's folder or hub repository, as one role of a run names it.
 
     The run's plan makes one for each role. It reads the config and the tokenizer on first use and keeps them, so that
-    checks can be made without loading weights. `load_network` loads those.
+    checks can be made without loading weights. `load_network` loads those. All parts of a hub model are of one commit.
     """
 
     key: str  # the config section that named it, for messages
@@ -67,6 +69,28 @@ class ModelSource:
         return self.settings.path
 
     @cached_property
+    def commit(self) -> str | None:
+        """The commit of a hub model, which a job has already put in `settings.revision`. A folder has none."""
+        if Path(self.path).exists():
+            return None
+        if self._origin:
+            return self._origin.commit
+        with self._explaining_failure("config"):
+            return commit_of(self.path, self.settings.revision, "model")
+
+    @cached_property
+    def folder(self) -> Path:
+        """The local folder that has the config, the tokenizer and the other small files."""
+        with self._explaining_failure("config"):
+            return snapshots.with_small_files(self.path, self.commit) if self.commit else Path(self.path)
+
+    @cached_property
+    def weights_folder(self) -> Path:
+        """`folder`, once it also has the weights."""
+        with self._explaining_failure("weights"):
+            return snapshots.with_weights(self.path, self.commit) if self.commit else self.folder
+
+    @cached_property
     def config(self) -> Any:
         """transformers' config of the model."""
         return self._origin.config if self._origin else self.load(transformers.AutoConfig, "config")
@@ -89,7 +113,8 @@ class ModelSource:
     def _loaded_tokenizer(self) -> _LoadedTokenizer:
         if self._origin and self._origin._adapter_tokenizer == self._adapter_tokenizer:
             return self._origin._loaded_tokenizer
-        tokenizer = self.load(transformers.AutoTokenizer, "tokenizer")
+        # transformers picks the tokenizer class of some models by their hub name, which only the config has.
+        tokenizer = self.load(transformers.AutoTokenizer, "tokenizer", **{"config": self.config} if self.commit else {})
         base_size = len(tokenizer)
         # Given a folder without tokenizer files, transformers builds an empty tokenizer.
         if base_size <= len(tokenizer.all_special_tokens):
@@ -109,7 +134,7 @@ class ModelSource:
     def stop_ids(self) -> list[int]:
         """The tokens at which the model says that it stops: in its generation config, or else in its config."""
         try:
-            config = transformers.GenerationConfig.from_pretrained(self.path, revision=self.settings.revision)
+            config = transformers.GenerationConfig.from_pretrained(self.folder)
         except OSError:
             config = transformers.GenerationConfig.from_model_config(self.config)
         declared = config.eos_token_id
@@ -184,20 +209,22 @@ class ModelSource:
         return min(positions, self.tokenizer.model_max_length)
 
     def load(self, loader: Any, what: str, **options: Any) -> Any:
-        """Calls `loader.from_pretrained`, and never runs the repository's code. `what` names the part, for messages."""
+        """Calls `loader.from_pretrained` on local files, and never runs the repository's code.
+
+        `what` is the part: `config`, `tokenizer` or `weights`.
+        """
+        folder = self.weights_folder if what == "weights" else self.folder
         with self._explaining_failure(what):
-            return loader.from_pretrained(
-                self.path, revision=self.settings.revision, trust_remote_code=False, **options
-            )
+            loaded = loader.from_pretrained(str(folder), trust_remote_code=False, **options)
+        if self.commit:  # what is saved from it must name the model, not its place in the cache
+            part = loaded[0] if isinstance(loaded, tuple) else loaded
+            part.name_or_path = getattr(part, "config", part).name_or_path = self.path
+        return loaded
 
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the model by content: a hub commit or a hash of a folder's files, and a hash of any adapter."""
-        if Path(self.path).is_dir():
-            base = _hash_folder(Path(self.path))
-        else:
-            config = transformers.utils.cached_file(self.path, "config.json", revision=self.settings.revision)
-            base = Path(config).parent.name  # the hub's cache names a snapshot by its commit
+        base = self.commit or _hash_folder(Path(self.path))
         return f"{base}+{_hash_folder(Path(self.settings.adapter))}" if self.settings.adapter else base
 
     @contextmanager
@@ -207,10 +234,12 @@ class ModelSource:
             yield
         except (OSError, ValueError, SafetensorError) as error:
             if isinstance(error, OSError) and not Path(self.path).exists():
+                revision = f" --revision {self.settings.revision}" if self.settings.revision else ""
                 raise UserError(
                     f"{self.key}.path: could not download the {what} of {self.path} ({first_line(error)})\n"
                     "Check the name and the network, and run `hf auth login` if the model is gated. Or fetch it "
-                    f"elsewhere with `hf download {self.path} --local-dir DIR` and set {self.key}.path=DIR."
+                    f"elsewhere with `hf download {self.path}{revision} --local-dir DIR` and set "
+                    f"{self.key}.path=DIR."
                 ) from error
             raise UserError(
                 f"{self.key}.path: could not load the {what} of {self.path}: {first_line(error)}"

@@ -122,9 +122,10 @@ def _without_broken(config: Config, broken: set[str]) -> Config:
         gone.add("reward")
     data, parallel = config.data, config.parallel
     if "data" in broken:
-        data = replace(data, path=DEMO, subset=None, split="train", sources=[], columns=Columns())
+        data = replace(data, path=DEMO, revision=None, subset=None, split="train", sources=[], columns=Columns())
     if "data.eval_path" in broken:
-        data = replace(data, eval_path=None, eval_split=None, eval_fraction=0.0 if data.streaming else 0.01)
+        fraction = 0.0 if data.streaming else 0.01
+        data = replace(data, eval_path=None, eval_revision=None, eval_split=None, eval_fraction=fraction)
     if "data.template" in broken:
         data = replace(data, template="auto")
     if "parallel.deepspeed" in broken:

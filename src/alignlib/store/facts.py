@@ -60,6 +60,8 @@ class _Facts(_Shape):
     total_steps: int = 0
     last_step: int = 0
     fingerprints: dict[str, str] = {}
+    revisions: dict[str, str] = {}
+    pushed: dict[str, str] = {}
     results: dict[str, str] = {}
     warnings: list[str] = []
 

@@ -27,6 +27,7 @@ from alignlib.store.saved_config import SavedConfig
 logger = logging.getLogger(__name__)
 
 VISIBLE_WITHIN_SECONDS = 60
+ROLLOUT_JOB = "rollout-job"  # the folder, inside a run's, of the job that only samples
 CARRIED_OVER = ("best", "wandb_id", "warnings")  # the facts that an attempt takes from the one before
 
 
@@ -116,6 +117,8 @@ class RunFolder:
                     (self.path / name).rename(earlier / name)
         self.checkpoints.forget_after(step)
         carried = {key: before[key] for key in CARRIED_OVER if has_trained and key in before}
+        if "revisions" in before:  # also with no step taken, as a rollout job takes none
+            carried["revisions"] = before["revisions"]
         run_json.write(self.facts_file, run_json.of_new_attempt(tree) | carried | facts)
         self.saved_config.write(given)
 

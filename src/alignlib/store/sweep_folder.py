@@ -24,6 +24,7 @@ HYDRA_FILE = "multirun.yaml"
 #   error    the cause of a failure
 #   result   the folder of its last run, relative to the job's own
 #   stamp    a hash by which a repeat knows that it is still finished: see sweeps/finished.py
+#   hub      the repositories that it pushes to, if any
 Entry = dict[str, Any]
 
 
@@ -83,6 +84,17 @@ class SweepFolder:
         """Updates one job's entry."""
         with self._edited() as jobs:
             jobs[number] |= facts
+
+    def claim(self, number: int, repositories: list[str]) -> str | None:
+        """Notes the hub repositories that a job pushes to, unless another job has one of them, which it returns."""
+        if not repositories:
+            return None
+        with self._edited() as jobs:
+            others = {name.lower() for at, job in enumerate(jobs) if at != number for name in job.get("hub", ())}
+            taken = next((name for name in repositories if name.lower() in others), None)
+            if not taken:
+                jobs[number]["hub"] = repositories
+        return taken
 
     @contextmanager
     def _edited(self) -> Iterator[list[Entry]]:

@@ -2,9 +2,11 @@
 
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from alignlib.config.config import Config
+from alignlib.config.settings import ExportSettings
 from alignlib.core.errors import Problem, UserError, suggest
 from alignlib.engines.settings import ParallelSettings
 from alignlib.launch.workers import count_devices
@@ -18,11 +20,47 @@ _SETS_LAYOUT = re.compile(r"\+*(stages\.[\w-]+\.)?(parallel|experiment|stage)\b"
 
 
 @dataclass
+class Repositories:
+    """The hub repositories that a sweep's jobs push to, of which no two jobs may share one."""
+
+    sweep: SweepRequest
+    settings: dict[str, ExportSettings] = field(default_factory=dict)  # by the name in lower case, as the hub compares
+    _jobs: dict[str, list[str]] = field(default_factory=dict)  # the identity of the job that has each
+
+    def add(self, words: Words, configs: Sequence[Config]) -> None:
+        """Adds those of one job's stages."""
+        for settings in (config.export for config in configs):
+            if settings.hub:
+                name, job = settings.hub.lower(), self.sweep.identity(words)
+                self.settings.setdefault(name, settings)
+                if self._jobs.setdefault(name, job) != job or self._is_same_throughout_search(words, settings.hub):
+                    raise shared_repository(settings.hub)
+
+    def _is_same_throughout_search(self, words: Words, name: str) -> bool:
+        """Only one job of a search is known beforehand, but a name that was written out in full is that of all."""
+        if self.sweep.is_grid or any(each.key_or_group.endswith("export.hub") for each in self.sweep.swept):
+            return False
+        stages = self.sweep.job(words).by_stage().values()
+        return any(stage.compose().get("export", {}).get("hub") == name for stage in stages)
+
+
+def shared_repository(name: str) -> Problem:
+    return Problem(
+        "export.hub",
+        f"export.hub: several jobs would overwrite each other in {name}. Put the swept keys in the name, as in "
+        "'export.hub=me/model-${seed}', or remove it and push the best job with `alignlib export RUN --hub NAME`.",
+    )
+
+
+@dataclass
 class JobChecks:
     """Checks the jobs of one sweep, and remembers their layouts, by which they get their devices."""
 
     sweep: SweepRequest
     layouts: dict[tuple[str, ...], list[ParallelSettings]] = field(default_factory=dict)  # of each stage, by words
+
+    def __post_init__(self) -> None:
+        self.repositories = Repositories(self.sweep)
 
     def check_early(self) -> int:
         """Raises the mistakes of the first faulty job that it finds. Returns the number of jobs that it checked."""
@@ -45,6 +83,7 @@ class JobChecks:
     def _check(self, words: Words) -> list[ParallelSettings]:
         configs = checked(self.sweep.job(words))
         check_metric(self.sweep.settings.metric, configs[-1])
+        self.repositories.add(words, configs)
         layouts = self.layouts[tuple(words)] = [config.parallel for config in configs]
         self.layouts.setdefault(_layout_words(words), layouts)
         return layouts

@@ -26,6 +26,7 @@ from alignlib.store.folder import RunFolder
 
 # With another value of one of these it is the same job, but a worker may no longer find it finished.
 STILL_COMPARED = ("train.max_steps", "train.max_updates", "train.epochs", "checkpoint.allow_changes")
+PUSH_KEYS = ("export.hub", "export.public")  # likewise: a worker may then have a model to push
 NOT_READ = (*paths.WRITTEN, "nvme_path")
 
 
@@ -79,7 +80,7 @@ def has_stamp(request: Request, stamp: str | None) -> bool:
 
 
 def _decides_result(key: str) -> bool:
-    return key in STILL_COMPARED or not may_change_in_sweep(key)
+    return key in (*STILL_COMPARED, *PUSH_KEYS) or not may_change_in_sweep(key)
 
 
 def _inputs(config: Config) -> Iterator[Path]:

@@ -21,12 +21,13 @@ from alignlib.core.errors import Interrupted, RunError, UserError, first_line
 from alignlib.core.secrets import redact_file, redacted
 from alignlib.distributed.ranks import is_launched
 from alignlib.launch.stages import train_stages
+from alignlib.planning.destinations import check_later_stages
 from alignlib.planning.dry_run import checked
 from alignlib.reporting.redirect import redirect_output
 from alignlib.reporting.terminal import printable
 from alignlib.store.results import Result, ranking_metric
 from alignlib.store.sweep_folder import Entry, SweepFolder
-from alignlib.sweeps.checks import JobChecks, check_metric
+from alignlib.sweeps.checks import JobChecks, check_metric, shared_repository
 from alignlib.sweeps.finished import JobFiles, has_stamp
 from alignlib.sweeps.grid import Words
 from alignlib.sweeps.request import SweepRequest
@@ -159,6 +160,9 @@ class JobRunner:
             started = time.time()
             configs = checked(request)  # now, as this may be hours after any early check, and on another node
             check_metric(self.sweep.settings.metric, configs[-1])
+            if taken := self.folder.claim(number, [config.export.hub for config in configs if config.export.hub]):
+                raise shared_repository(taken)  # the early checks may not have reached this job
+            check_later_stages(configs)
             last = train_stages(request, more_follows=True)
             self.folder.note(number, result=str(last.relative_to(path)))
             if all(config.buffer_job == "both" for config in configs):  # or it is meant to stop and wait for rollouts

@@ -23,6 +23,7 @@ from alignlib.store.checkpoint import Checkpoint
 from alignlib.store.exports import UNFINISHED
 from alignlib.store.folder import RunFolder
 from alignlib.store.moves import Move
+from alignlib.store.pins import commit_in
 from alignlib.training.models import Models
 
 logger = logging.getLogger(__name__)
@@ -106,4 +107,5 @@ def _start(checkpoint: Checkpoint, role: str) -> ModelSource:
         moved = ModelSource("model", validated(settings))
         if moved.fingerprint == saved["fingerprint"]:
             return moved
-    return ModelSource("model", validated(saved["model"]))
+    # The first release saved the revision as it was given, and its commit only in the fingerprint.
+    return ModelSource("model", validated(saved["model"] | {"revision": commit_in(saved["fingerprint"])}))

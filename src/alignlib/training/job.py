@@ -1,6 +1,6 @@
 """What the workers of a run are to do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from alignlib.config.config import Config
@@ -16,6 +16,7 @@ class Job:
     trained_on: str | None = None  # the fingerprint of its training rows
     # It trains on what a rollout job has stored, and so holds neither the reward nor the reference.
     from_stored_rollouts: bool = False
+    revisions: dict[str, str] = field(default_factory=dict)  # the hub commits that the run of `weights` was pinned to
 
     @classmethod
     def for_training(cls, config: Config) -> "Job":
