@@ -57,6 +57,7 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "per-role": (2, f"parallel=zero3 {MIXED}", ["ppo-critic"]),
     "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE[:3]),
     "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded"]),
+    "tp2-zero3": (2, "parallel=tp2 parallel.zero_stage=3", ["ppo-extras"]),
     "auto": (2, "parallel=auto", ["lamb"]),
     "tp2-dp2": (4, f"parallel=tp2 {SMALL}", ["ppo-guarded"]),
 }

@@ -42,6 +42,11 @@ def autotp_config(ways: int) -> dict[str, Any]:
     return {"autotp_size": ways, "vocab_parallel_lm_head": False, "partition_config": partition}
 
 
+def is_split(name: str) -> bool:
+    """Whether each rank holds only a part of the weight of this name."""
+    return _split_dimension(name) is not None
+
+
 def _split_dimension(name: str) -> int | None:
     if re.match(BY_OUTPUT, name):
         return 0

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 import transformers
 from torch import nn
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from alignlib.core.errors import UserError
 from alignlib.models.blocks import checkpoint_blocks, trim_last_block
@@ -66,11 +67,7 @@ class ModelSpec:
 def load_network(
     spec: ModelSpec, dtype: torch.dtype, device: torch.device, writable: Writable = nullcontext
 ) -> Network:
-    """Loads a role's network, to compute on `device`.
-
-    The engine moves it there. Its weights are on the CPU at first, unless they are quantised, which happens on the
-    device, or sharded as they load, in which case the engine passes `writable`.
-    """
+    """Loads a role's network onto `device`. An engine that has the weights sharded as they load passes `writable`."""
     source, trained = spec.source, spec.trained
     model, new_weights = _load_model(spec, dtype, device)
     _initialise_score_head(new_weights, spec, writable)
@@ -123,6 +120,8 @@ def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tu
         options["attn_implementation"] = IMPLEMENTATION
     if source.settings.quantization != "none":
         options["quantization_config"] = _quantization(source.settings.quantization, dtype)
+    # Each weight goes to the device as it is read, so that the host never holds them all. Shards are made there.
+    if not is_deepspeed_zero3_enabled():
         options["device_map"] = {"": device}
     if spec.trained and spec.trained.drops_out:
         options |= dict.fromkeys(source.dropout_keys, spec.trained.dropout)

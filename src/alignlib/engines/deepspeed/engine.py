@@ -15,17 +15,17 @@ import torch
 from deepspeed.runtime.utils import clip_grad_norm_
 from deepspeed.utils import groups
 from torch import Tensor
-from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines import tensor_parallel
 from alignlib.engines.deepspeed.config import NO_CLIPPING
+from alignlib.engines.deepspeed.loading import freeing_replaced_shards, load_for_deepspeed
 from alignlib.engines.deepspeed.traces import Traces
 from alignlib.engines.engine import Decide, Engine, Weights
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
 from alignlib.engines.stepping import apply, build_optimizer, members
-from alignlib.models.loading import ModelSpec, load_network
+from alignlib.models.loading import ModelSpec
 from alignlib.models.network import Result
 
 
@@ -46,27 +46,30 @@ class DeepSpeedEngine(Engine):
         self.ranks, self.may_gather = ranks, may_gather
         self.ways, self._linked = placement.tensor_parallel, False
         _connect(ranks, self.ways)
-        # AutoTP splits whole layers, and ZeRO-3 shards what it leaves.
-        # transformers tells flan-T5's own head from a tied one by comparing weights, and empty shards are all equal.
-        loads_whole = self.ways > 1 or spec.source.config.is_encoder_decoder
-        with _loading_into_shards({} if loads_whole else config):
-            writable = partial(deepspeed.zero.GatheredParameters, modifier_rank=0)
-            self.network = load_network(spec, placement.dtype, ranks.device, writable)
+        self.network = load_for_deepspeed(spec, placement, ranks.device, config)
         self.weights = self.network.trained_weights()
         self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.weights.items()}
-        optimizer, given = None, []
-        if settings:
-            self.optimizer = optimizer = build_optimizer(settings, spec, self.weights)
+        given: list[Tensor] = []
+
+        def new_optimizer(settings: OptimizerSettings, _: object) -> torch.optim.Optimizer:
+            """DeepSpeed calls this after AutoTP, which replaces the weights that it splits."""
+            self.weights = self.network.trained_weights()
+            self.optimizer = build_optimizer(settings, spec, self.weights)
             # At stage 0, `initialize` would take a step of its own.
-            optimizer.step = lambda: None  # type: ignore[assignment, method-assign, misc]
-            given = members(optimizer)
-        self.engine = deepspeed.initialize(model=self.network, optimizer=optimizer, config=config)[0]
+            self.optimizer.step = lambda: None  # type: ignore[assignment, method-assign, misc]
+            given.extend(members(self.optimizer))
+            return self.optimizer
+
+        optimizer = partial(new_optimizer, settings) if settings else None
+        with freeing_replaced_shards():
+            self.engine = deepspeed.initialize(model=self.network, optimizer=optimizer, config=config)[0]
         self.engine.clip_fp32_gradients = self._keep_norm
         self.traces = Traces(self.engine, self.network) if placement.stage == 3 else None
         if self.ways > 1:
             self.engine.first_dataloader_check.remove()  # it would pickle our `work`
         # At stage 0 the optimizer holds each weight itself, or in half precision an fp32 master in its place.
-        self.masters = dict(zip(given, members(optimizer), strict=True)) if optimizer and placement.stage == 0 else {}
+        has_masters = settings and placement.stage == 0
+        self.masters = dict(zip(given, members(self.optimizer), strict=True)) if has_masters else {}
 
     def run(self, work: Callable[[], Result]) -> Result:
         if self.traces:
@@ -180,17 +183,6 @@ def _connect(ranks: Ranks, ways: int) -> None:
         groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = groups._DATA_PARALLEL_GROUP = None
         groups.mpu = None
     groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None  # ZeRO++ makes this for each model, and refuses if it exists
-
-
-@contextmanager
-def _loading_into_shards(config: dict[str, Any]) -> Iterator[None]:
-    """Has transformers build a ZeRO-3 model partitioned from the start, which it does while `switch` lives."""
-    switch = HfDeepSpeedConfig(config)
-    try:
-        yield
-    finally:
-        unset_hf_deepspeed_config()
-        del switch
 
 
 @contextmanager
