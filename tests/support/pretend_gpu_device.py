@@ -431,6 +431,7 @@ def _patch_cuda():
         "stream": contextlib.nullcontext(),
         "get_rng_state": torch.get_rng_state(),  # random numbers come from the CPU's generator
         "memory_stats": {},
+        "mem_get_info": (card.total_memory, card.total_memory),
     }
     answers |= dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0)
     answers |= dict.fromkeys(("_lazy_init", "set_device", "manual_seed", "manual_seed_all", "set_rng_state"))
