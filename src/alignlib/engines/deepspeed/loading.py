@@ -70,8 +70,8 @@ def _tying_by_whole_weights() -> Iterator[None]:
     tie = PreTrainedModel.tie_weights
 
     def tie_gathered(model: Any, missing_keys: set[str] | None = None, **options: Any) -> None:
-        compares = missing_keys is not None
-        names = [name for pair in model.all_tied_weights_keys.items() for name in pair] if compares else []
+        pairs = () if missing_keys is None else filter(missing_keys.isdisjoint, model.all_tied_weights_keys.items())
+        names = [name for pair in pairs for name in pair]  # it compares a pair only if the checkpoint has both
         with deepspeed.zero.GatheredParameters(list(dict.fromkeys(map(model.get_parameter_or_buffer, names)))):
             tie(model, missing_keys, **options)
 
