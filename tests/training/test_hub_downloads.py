@@ -43,7 +43,7 @@ def facts(run):
 
 def test_resume_export_and_eval_use_the_commits_that_the_run_started_with(hub, model, tmp_path, monkeypatch):
     train_in_this_process(monkeypatch)
-    pins, words = publish(hub, model, 0), [*DPO, "model.lora.rank=2"]
+    pins, words = publish(hub, model, 0), [*DPO, "model.lora.rank=2", "eval.metrics=[reference-kl]"]
     whole = tiny.train(*words, f"output_dir={tmp_path / 'whole'}")
     assert facts(whole)["revisions"] == pins
     adapter = json.loads((whole / "adapter/adapter_config.json").read_text())
@@ -62,10 +62,10 @@ def test_resume_export_and_eval_use_the_commits_that_the_run_started_with(hub, m
     assert_close(tiny.weights(tmp_path / "later"), merged, atol=0, rtol=0)
 
     logged = tiny.read_lines(whole / "metrics.jsonl")[-1]
-    assert main(["eval", str(whole), "eval.metrics=[loss]", f"output_dir={tmp_path / 'eval'}"]) == 0
+    assert main(["eval", str(whole), f"output_dir={tmp_path / 'eval'}"]) == 0
     assert facts(tmp_path / "eval")["revisions"] == pins
     results = json.loads((tmp_path / "eval/results.json").read_text())["metrics"]
-    assert results["loss"] == pytest.approx(logged["eval/loss"], abs=1e-4)
+    assert results["reference_kl"] == pytest.approx(logged["eval/reference_kl"], rel=0.01)
 
     again = tiny.train(str(whole / "model/training.yaml"), f"output_dir={tmp_path / 'again'}")
     assert_close(tiny.weights(again), tiny.weights(whole), atol=0, rtol=0)
@@ -222,7 +222,6 @@ def test_with_two_ranks_no_file_is_fetched_twice_and_one_push_is_made(hub, model
     finally:
         for rank in ranks:
             rank.kill()
-    print(len(hub.requests), [request for request in hub.requests if request.origin != "0"])
     assert all("model.safetensors" in request.path for request in hub.requests if request.origin == "1")
     fetched = [request.path for request in hub.requests if request.method == "GET" and "/resolve/" in request.path]
     assert len(fetched) == len(set(fetched)) and any(path.endswith("model.safetensors") for path in fetched)

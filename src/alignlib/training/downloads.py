@@ -29,12 +29,6 @@ def pin_and_download(config: Config, job: Job, run: RunFolder, ranks: Ranks) -> 
     return pinned_config(config, pins), pins
 
 
-def download_weights(source: ModelSource, ranks: Ranks) -> None:
-    """Has every node download a hub model's weights. Every rank must call this."""
-    if source.commit:
-        _on_each_node(ranks, lambda: source.weights_folder)
-
-
 def _used_by(job: Job, config: Config) -> Iterator[HubName]:
     """The hub names that this job reads. It must not fail for lack of the others."""
     unused = set()
