@@ -18,6 +18,11 @@ def export(arguments: list[str]) -> None:
     parser.add_argument("--ema", action="store_true", help="write the moving average of the weights")
     parser.add_argument("--role", choices=["policy", "critic"], default="policy")
     parser.add_argument("--base", metavar="PATH", help="the model that the run started from, if it has moved")
+    parser.add_argument(
+        "--dtype",
+        choices=["fp32", "auto", "bf16", "fp16"],
+        help="of the weights; auto is the precision of training (default: the run's export.dtype)",
+    )
     options = parser.parse_args(arguments)
     target = options.target
     if target.is_symlink() or (target.exists() and (not target.is_dir() or any(target.iterdir()))):
@@ -27,7 +32,9 @@ def export(arguments: list[str]) -> None:
         from alignlib.training.export import export_checkpoint  # a slow import, so mistakes are reported first
 
         try:
-            export_checkpoint(checkpoint, target.absolute(), options.role, options.adapter, options.base, options.ema)
+            export_checkpoint(
+                checkpoint, target.absolute(), options.role, options.adapter, options.base, options.ema, options.dtype
+            )
         except Exception as error:  # each library has a type of its own for a full disk
             if full := DISK_FULL.search(str(error)):
                 raise RunError(

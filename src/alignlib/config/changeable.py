@@ -47,9 +47,10 @@ FREE_ON_RESUME: Table = [
 # a resume's, since another model or data set must make new jobs. Stored sweeps depend on it: the other overrides name a
 # sweep's default folder, and are each job's identity in sweep.json.
 FREE_IN_SWEEP: Table = [
-    (TOP_LEVEL, ["parallel", "checkpoint", "log"]),  # a preset, or a whole section at once
+    (TOP_LEVEL, ["parallel", "checkpoint", "export", "log"]),  # a preset, or a whole section at once
     ("parallel", EVERY_KEY),
     ("checkpoint", EVERY_KEY),
+    ("export", EVERY_KEY),
     ("log", EVERY_KEY),
     ("train", [r"max_\w+", "epochs", "micro_batch_tokens"]),
 ]

@@ -99,7 +99,7 @@ def exported_folder(path: Path) -> Iterator[Path]:
 
 def publish(unfinished: Path, path: Path) -> None:
     """Gives a folder its real name, once all of it is on the disk."""
-    for inner in (*unfinished.iterdir(), unfinished):
+    for inner in (*unfinished.rglob("*"), unfinished):
         sync(inner)
     unfinished.rename(path)
     sync(path.parent)

@@ -3,6 +3,8 @@
 from contextlib import nullcontext
 from typing import Any
 
+import torch
+
 from alignlib.core.errors import UserError
 from alignlib.models.network import Writable
 from alignlib.models.source import ModelSource
@@ -22,7 +24,23 @@ def add_embeddings(model: Any, new_tokens: range, writable: Writable) -> None:
     weights = _vocabulary_weights(model)
     with writable(weights):
         for weight in weights:
-            weight.data[new_tokens.start : new_tokens.stop] = weight.data[: new_tokens.start].float().mean(0)
+            _start_rows(weight.data, new_tokens)
+
+
+def with_new_rows(weight: torch.Tensor, new_tokens: range) -> torch.Tensor:
+    """What `add_embeddings` makes of one weight that has a row for each token. The one given may be changed."""
+    if not new_tokens:
+        return weight
+    if new_tokens.stop > len(weight):
+        weight = torch.cat([weight, weight.new_zeros(new_tokens.stop - len(weight), *weight.shape[1:])])
+    _start_rows(weight, new_tokens)
+    return weight
+
+
+def vocabulary_names(model: Any) -> set[str]:
+    """The names of the weights that have a row for each token. A tied weight has several."""
+    weights = set(_vocabulary_weights(model))
+    return {name for name, weight in model.named_parameters(remove_duplicate=False) if weight in weights}
 
 
 def check_embeddings_learn(model: Any, source: ModelSource) -> None:
@@ -39,17 +57,24 @@ def check_embeddings_learn(model: Any, source: ModelSource) -> None:
         )
 
 
-def separate_padding(model: Any, tokenizer: Any, stops: set[str | None]) -> None:
+def separate_padding(model: Any, tokenizer: Any, stops: set[str | None]) -> range:
     """Gives an exported reward model a padding token that is none of the `stops`, the tokens that may end a row.
 
     transformers scores a row at its last token that is not padding, and we trained the score at the very last one.
+    Returns the ids that this added to the vocabulary.
     """
+    first = len(tokenizer)
     if tokenizer.pad_token is None or tokenizer.pad_token in stops:
-        first = len(tokenizer)
         tokenizer.add_special_tokens({"pad_token": PAD})
-        add_embeddings(model, range(first, len(tokenizer)), nullcontext)
+    added = range(first, len(tokenizer))
+    add_embeddings(model, added, nullcontext)
     model.config.pad_token_id = tokenizer.pad_token_id
     tokenizer.padding_side = "right"  # left padding would shift absolute positions, such as GPT-2's
+    return added
+
+
+def _start_rows(weight: torch.Tensor, new_tokens: range) -> None:
+    weight[new_tokens.start : new_tokens.stop] = weight[: new_tokens.start].float().mean(0)
 
 
 def _vocabulary_weights(model: Any) -> list[Any]:

@@ -18,6 +18,8 @@ from alignlib.config.build import build_config
 from alignlib.config.changeable import may_change_in_sweep
 from alignlib.config.compose.request import Request
 from alignlib.config.config import Config
+from alignlib.config.sections import defaults_of
+from alignlib.config.settings import ExportSettings
 from alignlib.core.errors import RunError, UserError
 from alignlib.core.registry import registered
 from alignlib.core.trees import flatten
@@ -60,7 +62,7 @@ class JobFiles:
         if started and any(changed > started for _, _, changed in set(inputs) - set(results)):
             return None
         settings = [
-            sorted((key, ascii(value)) for key, value in flatten(config.tree).items() if _decides_result(key))
+            sorted((key, ascii(value)) for key, value in flatten(config.tree).items() if _decides_result(key, value))
             for config in self.configs
         ]
         return hashlib.sha256(ascii([settings, inputs, results]).encode()).hexdigest()
@@ -78,7 +80,9 @@ def has_stamp(request: Request, stamp: str | None) -> bool:
         return False
 
 
-def _decides_result(key: str) -> bool:
+def _decides_result(key: str, value: object) -> bool:
+    if key.startswith("export."):  # a worker exports again; the defaults are left out so that older stamps hold
+        return value != flatten({"export": defaults_of(ExportSettings)}).get(key)
     return key in STILL_COMPARED or not may_change_in_sweep(key)
 
 

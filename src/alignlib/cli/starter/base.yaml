@@ -6,3 +6,5 @@ plugins: [losses.py]
 train:
   batch_size: 8
   max_steps: 10
+export:
+  dtype: auto # the precision of training: on a GPU, files half the size of fp32's

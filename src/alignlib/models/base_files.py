@@ -1,0 +1,110 @@
+"""The files of a starting model that belong in its export too, beside those that transformers writes."""
+
+import fnmatch
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub
+import transformers
+
+from alignlib.core.errors import first_line
+from alignlib.models.source import ModelSource
+
+logger = logging.getLogger(__name__)
+
+
+def _in_any_case(*patterns: str) -> list[str]:
+    return ["".join(f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in pattern) for pattern in patterns]
+
+
+# The files to keep are listed, not those to drop: a folder may hold anything, and an export may be published.
+LEGAL = _in_any_case(
+    *("*licence*", "*license*", "*notice*", "copying*", "copyright*", "patents*", "authors*", "citation*"),
+    *("*policy*.md", "*policy*.txt", "*policy*.pdf", "*terms*.md", "*terms*.txt", "*terms*.pdf"),
+)
+PROCESSORS = ["*processor_config.json", "feature_extractor_config.json"]
+# The vocabulary in the formats of other tools, such as llama.cpp's converter. Added tokens are not in these.
+VOCABULARY = ["*.model", "*.spm", "*.tiktoken", "vocab.*", "merges.txt", "bpe.codes", "dict.txt", "normalizer.json"]
+# These hold special tokens or a template, and a loader that finds one may prefer it to what the run changed.
+SPECIAL_TOKENS = ["special_tokens_map.json", "added_tokens.json"]
+TEMPLATES = ["chat_template.json", "chat_template*.jinja", "additional_chat_templates/*.jinja"]
+WHOLE_TOKENIZERS = ["tekken.json", "tokenizer.model.v*"]
+KEPT = [*LEGAL, *PROCESSORS, *VOCABULARY, *SPECIAL_TOKENS, *TEMPLATES, *WHOLE_TOKENIZERS]
+# What describes the old weights, is written anew, or is code. Other files that are left behind are named in the log.
+OUTDATED = [
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.gguf"),
+    *("*.tflite", "*.mlmodel", "*.index.json", "params.json", "*.py", "*.pyc", "README*", "training.yaml"),
+    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+]
+FOLDERS = ["additional_chat_templates", *_in_any_case("licences", "licenses")]  # others hold other formats
+
+
+def copy_base_files(source: ModelSource, folder: Path, takes_images: bool) -> None:
+    """Copies what still applies into an export, which already has its config and tokenizer. Nothing is replaced."""
+    base = _base_folder(source)
+    same_tokens, same_template = _unchanged(source)
+    patterns = [*LEGAL, *VOCABULARY]
+    if takes_images or not source.takes_images:  # of some models that take images, only the text part is trained
+        patterns += PROCESSORS
+    if same_tokens:
+        patterns += SPECIAL_TOKENS
+    if same_template:
+        patterns += TEMPLATES
+    if same_tokens and same_template:
+        patterns += WHOLE_TOKENIZERS
+    names = _files(base)
+    for name in names:
+        if _matches(name, patterns) and not _matches(name, OUTDATED) and not (folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(base / name, folder / name)  # the content, since the hub's cache holds links
+    if unknown := [name for name in names if not _matches(name, [*KEPT, *OUTDATED])]:
+        listed = ", ".join(unknown[:8]) + (f" and {len(unknown) - 8} more" if len(unknown) > 8 else "")
+        logger.info(f"The export leaves out these files of {source.path}: {listed}")
+    for file in folder.glob("*config.json"):
+        _forget_code(file)
+
+
+def _base_folder(source: ModelSource) -> Path:
+    if Path(source.path).is_dir():
+        return Path(source.path)
+    snapshot = Path(
+        transformers.utils.cached_file(source.path, "config.json", revision=source.settings.revision)
+    ).parent
+    try:
+        huggingface_hub.snapshot_download(
+            source.path, revision=snapshot.name, allow_patterns=KEPT, ignore_patterns=OUTDATED
+        )
+    except Exception as error:  # the hub's client has many types, and none may cost the trained model
+        logger.warning(f"The licence and other files of {source.path} may be missing ({first_line(error)}).")
+    return snapshot
+
+
+def _unchanged(source: ModelSource) -> tuple[bool, bool]:
+    """Whether the run's tokenizer has the starting model's tokens, and whether it has its chat template."""
+    now, before = source.tokenizer, source.load(transformers.AutoTokenizer, "tokenizer")
+    same_tokens = (len(now), now.special_tokens_map) == (len(before), before.special_tokens_map)
+    return same_tokens, now.chat_template == before.chat_template
+
+
+def _files(base: Path) -> list[str]:
+    folders = [base, *(inner for inner in base.iterdir() if inner.is_dir() and _matches(inner.name, FOLDERS))]
+    files = (file for folder in folders for file in folder.iterdir() if file.is_file())
+    return sorted(file.relative_to(base).as_posix() for file in files if not file.name.startswith("."))
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _forget_code(file: Path) -> None:
+    """Removes the keys that name the starting model's code. Training did not run it, and the export lacks it."""
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError:
+        return
+    if isinstance(config, dict) and (keys := config.keys() & {"auto_map", "custom_pipelines"}):
+        kept = {key: value for key, value in config.items() if key not in keys}
+        file.write_text(json.dumps(kept, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
