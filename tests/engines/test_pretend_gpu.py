@@ -26,6 +26,7 @@ PREFETCHING = {  # under ZeRO-3, on a model whose head outweighs its blocks, as 
     "own-reference": "algorithm=ppo model.frozen_layers=1 buffer.epochs=2",
     "lora-checkpointed": "algorithm=ppo model.lora.rank=2 model.gradient_checkpointing=true buffer.epochs=1",
 }
+SHARED_SAVES = ["zero2", "zero3", "tp2"]  # each gathers a tensor in its own way
 FP32 = "parallel.precision=fp32"
 SAVING = "checkpoint.every=2"
 THREE_STEPS = "train.max_steps=3"  # so that one follows the checkpoint
@@ -86,6 +87,9 @@ def two_gpus(arguments, fixed_rows, small, model, tmp_path_factory):
     jobs["fp32"] = [*arguments("ppo-value-head"), "parallel=zero3", FP32, SAVING, THREE_STEPS]
     jobs["fp32-resumed"] = [*jobs["fp32"], f"crashed={folder / 'fp32'}:2"]
     jobs["fixed-rows"] = [*fixed_rows, "parallel=zero2"]
+    large = with_wide_heads(model, key_heads=2)("llama", vocab_size=4000)  # its weights dwarf all else that is copied
+    for layout in SHARED_SAVES:
+        jobs[f"saving-{layout}"] = [*fixed_rows, f"model.path={large}", f"parallel={layout}", "train.max_steps=1"]
     large_head = with_wide_heads(model)("llama", vocab_size=2000, num_hidden_layers=4)
     ppo = [*small, f"model.path={large_head}", *tiny.reward("vowels"), "parallel=zero3", "sampling.max_new_tokens=2"]
     for name, words in PREFETCHING.items():
@@ -128,6 +132,19 @@ def test_zero3_prefetches_every_weight_once_it_has_seen_a_kind_of_pass(name, two
     outcome.check()
     assert outcome.counts["traces dropped"] == outcome.counts["weights fetched late"] == 0
     assert outcome.counts["weights prefetched"]
+
+
+@pytest.mark.parametrize("layout", SHARED_SAVES)
+def test_a_rank_copies_to_its_host_only_the_tensors_that_it_writes(layout, two_gpus):
+    outcome = two_gpus[f"saving-{layout}"]
+    checkpoint = sum(file.stat().st_size for file in outcome.check().glob("checkpoints/step-1/*.safetensors"))
+    exported = sum(weight.nbytes for weight in tiny.weights(outcome.folder).values())
+    written, copied = (
+        [counts[kind] for counts in outcome.counts_by_rank] for kind in ("bytes written", "bytes copied to the host")
+    )
+    assert sum(written) == checkpoint
+    assert written == pytest.approx([checkpoint / 2] * 2, rel=0.02)
+    assert copied == pytest.approx([written[0] + exported, written[1]], rel=0.02)  # the main rank exports
 
 
 def test_zero3_traces_only_in_the_first_two_steps(two_gpus):

@@ -20,7 +20,7 @@ def finished(ppo):
 
 
 def test_the_format_is_safetensors_and_json_in_pieces(ppo, monkeypatch):
-    monkeypatch.setattr(checkpoint, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr("alignlib.store.pieces.PIECE_BYTES", 20_000)
     folder = tiny.train(*ppo) / "checkpoints" / "step-3"
     manifest, state = (json.loads((folder / name).read_text()) for name in ("manifest.json", "state.json"))
     assert manifest["format_version"] == 1

@@ -23,7 +23,10 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
-CUDA = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))  # each rank has a GPU of its own
+# PRETEND_GPUS plays the part of CUDA_VISIBLE_DEVICES. Without it each rank of a node has a GPU, and sees them all.
+_visible = os.environ.get("PRETEND_GPUS", "").replace(",", " ").split()
+VISIBLE = _visible or range(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+CUDA = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % len(VISIBLE))
 HOST, GPU = "host", "gpu"
 EITHER = "either"  # a temporary that C++ made with another tensor's options, which do not carry the mark
 
@@ -38,7 +41,7 @@ class Observed:
     """What this process has done on the device since `clear`."""
 
     faults: list[str] = field(default_factory=list)  # each starts with its kind, such as "mixed devices: "
-    counts: collections.Counter = field(default_factory=collections.Counter)  # of matmuls, collectives and kernels
+    counts: collections.Counter = field(default_factory=collections.Counter)  # of operators, kernels and bytes
     waits: collections.Counter = field(default_factory=collections.Counter)  # of the host, by cause and line
     on_fault: object = None  # called with each fault, as a worker may end with no clean-up
 
@@ -203,6 +206,8 @@ def _check_operator(func, args, kwargs, sides, on_host):
     if operator is aten.set_:
         return
     if operator is aten.copy_ and on_host:
+        if sides[0] == HOST:
+            observed.counts["bytes copied to the host"] += args[0].nbytes
         non_blocking = args[2] if len(args) > 2 else kwargs.get("non_blocking")
         if _state.capturing or not non_blocking:
             _wait(f"a blocking copy to the {sides[0]}")
@@ -262,6 +267,8 @@ def _to(tensor, *args, copy=False, **kwargs):
         return result
     if _state.capturing or not non_blocking:
         _wait(f"a blocking copy to the {side}")
+    if side == HOST and _side(result) == GPU:
+        observed.counts["bytes copied to the host"] += result.nbytes
     return Move.apply(result, side)
 
 
@@ -418,9 +425,10 @@ def _patch_tensors():
 
 def _patch_cuda():
     card = types.SimpleNamespace(name="Pretend H100", total_memory=80 * 2**30, major=9, minor=0)
+    card.uuid = f"GPU-{VISIBLE[CUDA.index]}"
     answers = {
         "is_available": True,
-        "device_count": int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        "device_count": len(VISIBLE),
         "current_device": CUDA.index,
         "is_bf16_supported": True,
         "get_device_properties": card,

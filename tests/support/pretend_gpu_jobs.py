@@ -12,7 +12,7 @@ import socket
 import sys
 import threading
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from support import pretend_gpu
@@ -27,6 +27,7 @@ class Outcome:
     faults: list[str]  # each starts with its kind, such as "download: "
     counts: collections.Counter
     waits: collections.Counter
+    counts_by_rank: list[collections.Counter] = field(default_factory=list)
 
     @property
     def kinds_of_fault(self):
@@ -79,6 +80,7 @@ def run_jobs(ranks, jobs, folder):
             outcome.faults += report["faults"]
             outcome.counts.update(report["counts"])
             outcome.waits.update(report["waits"])
+            outcome.counts_by_rank.append(collections.Counter(report["counts"]))
         if not outcome.error and not all(file.exists() for file in files):
             outcome.error = f"The launch ended before this job did:\n{result.stderr[-4000:]}"
     return outcomes
@@ -158,8 +160,10 @@ def main(listing):
     observed = pretend_gpu.install()
 
     from support import plugins, tiny, together  # noqa: F401
+    from support.piece_traffic import PieceTraffic
 
     _count_prefetching(observed.counts)
+    traffic = PieceTraffic()
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     for folder, arguments in json.loads(Path(listing).read_text()).items():
         gc.freeze()  # DeepSpeed collects garbage for each engine, which need not pass over all that is imported
@@ -172,6 +176,7 @@ def main(listing):
             tiny.train(*(word for word in arguments if not word.startswith("crashed=")), f"output_dir={folder}")
         except Exception:
             error = traceback.format_exc()
+        observed.counts.update(traffic.take())
         report = {"error": error, "faults": observed.faults, "counts": observed.counts, "waits": observed.waits}
         _report_file(folder, rank).write_text(json.dumps(report))
         observed.clear()

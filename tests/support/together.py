@@ -49,19 +49,25 @@ def run_together(ranks, jobs, folder, env=None):
     return finished
 
 
-def main(listing):
+def prepare():
+    """Readies a rank for tiny runs."""
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
     from deepspeed.runtime import compiler
     from deepspeed.utils import nvtx
 
-    from alignlib.distributed.ranks import Ranks
-    from alignlib.launch.worker import leave
     from support import plugins  # noqa: F401
 
     CPU_Accelerator.is_fp16_supported = lambda _: True  # it is, only slowly
     nvtx.enable_nvtx = False  # marks for NVIDIA's profiler
     with mock.patch.object(compiler, "compile", lambda: compiler.dummy_decorator):
         importlib.import_module("deepspeed.runtime.zero.muon.original_muon")  # unused, and seconds to compile
+
+
+def main(listing):
+    from alignlib.distributed.ranks import Ranks
+    from alignlib.launch.worker import leave
+
+    prepare()
     ranks = Ranks.join()
     for folder, arguments in json.loads(Path(listing).read_text()).items():
         gc.freeze()  # DeepSpeed collects garbage for each engine, which need not pass over all that is imported

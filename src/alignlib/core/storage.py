@@ -5,12 +5,15 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from alignlib.core.errors import UserError
 from alignlib.core.signals import not_inherited
+
+VISIBLE_WITHIN_SECONDS = 90  # NFS remembers a folder's listing for up to a minute
 
 
 def sync(path: Path) -> None:
@@ -20,6 +23,14 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def soon(is_visible: Callable[[], bool]) -> bool:
+    """Whether what another node has just written becomes visible here. A network file system may need a moment."""
+    deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
+    while not (visible := is_visible()) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return visible
 
 
 def sha256(path: Path) -> str:

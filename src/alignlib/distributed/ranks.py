@@ -6,6 +6,7 @@ import atexit
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 from alignlib.core.clock import Clock
 from alignlib.core.errors import UserError
 from alignlib.core.lazy import torch
+from alignlib.distributed.gpus import refuse_shared_gpus, take_gpu
 from alignlib.distributed.mesh import Mesh
 
 Value = TypeVar("Value")
@@ -52,25 +54,23 @@ class Ranks:
     def join(cls) -> Ranks:
         """Picks this process's device, and connects to any other ranks that a launcher started."""
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        device = torch.device("cpu")
-        if torch.cuda.is_available():
-            if torch.cuda.device_count() == 1:  # Slurm may show each task its own GPU alone
-                os.environ["LOCAL_RANK"] = "0"
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-            if device.index >= torch.cuda.device_count():
-                raise UserError(f"More processes were launched on this node than its {torch.cuda.device_count()} GPUs.")
-            torch.cuda.set_device(device)
+        device = take_gpu() if torch.cuda.is_available() else torch.device("cpu")
         ranks = cls(device, rank, size)
         if size > 1:
             ranks.connect()
+            if device.type == "cuda":
+                refuse_shared_gpus(device, rank, size)
         return ranks
 
     def connect(self) -> None:
         """Starts the process group, which DeepSpeed needs even on one rank."""
-        distributed = torch.distributed
         os.environ.setdefault("LOCAL_RANK", "0")
-        if distributed.is_initialized():
-            return
+        if not torch.distributed.is_initialized():
+            self._start_group()
+        _lengthen_waits()
+
+    def _start_group(self) -> None:
+        distributed = torch.distributed
         store: Any = None
         if self.size == 1:
             os.environ.update(LOOPBACK_ONLY)
@@ -107,19 +107,61 @@ class Ranks:
         return bool(count)
 
     def on_main(self, action: Callable[[], Value]) -> Value:
-        """Runs `action` on the main rank alone. Every rank gets its result, or raises its `UserError`."""
-        outcome: Any = None
-        if self.is_main:
-            try:
-                outcome = action()
-            except UserError as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, UserError):
-            raise outcome
-        return outcome
+        """Runs `action` on the main rank alone. Every rank gets its result, or raises its `UserError` or `OSError`."""
+        if self.size == 1:
+            return action()
+        outcome = [_attempt(action, self.rank) if self.is_main else None]
+        with self.clock.phase("waiting"):
+            torch.distributed.broadcast_object_list(outcome, 0)
+        self.any(False)  # NCCL only queues a broadcast, and the main rank must not exit before the others have it
+        return _result(outcome[0])
+
+    def on_each(self, action: Callable[[], Value]) -> list[Value]:
+        """Runs `action`, which may use no collective, on every rank. All get every result, or raise the first error."""
+        if self.size == 1:
+            return [action()]
+        return [_result(outcome) for outcome in self.gather(_attempt(action, self.rank))]
 
     def merge(self, mine: dict[int, Value]) -> Sequence[Value]:
         """The results of all rows in order, from each rank's results by row index."""
         merged = {index: value for share in self.gather(mine) for index, value in share.items()}
         return [merged[index] for index in range(len(merged))]
+
+
+class DiskError(OSError):
+    """The `OSError` of one `rank`, as every rank raises it."""
+
+    rank: int
+
+
+def _attempt(action: Callable[[], Any], rank: int) -> Any:
+    """An action's result, or its error in a form that can be sent. Any other error ends the run from this rank."""
+    try:
+        return action()
+    except UserError as error:
+        return error
+    except OSError as error:
+        # Not the error itself, since a library's own kind may not unpickle.
+        failure = DiskError(error.errno, error.strerror, error.filename) if error.errno else DiskError(str(error))
+        failure.rank = rank
+        failure.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
+        return failure
+
+
+def _result(outcome: Any) -> Any:
+    if isinstance(outcome, UserError | DiskError):
+        raise outcome
+    return outcome
+
+
+def _lengthen_waits() -> None:
+    """Gives `LONGEST_WAIT` to every process group, present and future, and to the store.
+
+    DeepSpeed makes its groups with torch's default, which is ten minutes on NCCL. A group's first collective also
+    waits in the store, whose own default is five.
+    """
+    c10d = torch.distributed.distributed_c10d
+    c10d.default_pg_timeout = c10d.default_pg_nccl_timeout = LONGEST_WAIT  # type: ignore[attr-defined]
+    c10d._get_default_store().set_timeout(LONGEST_WAIT)
+    for group in c10d._world.pg_map:  # a user's script may have made these
+        c10d._set_pg_timeout(LONGEST_WAIT, group)

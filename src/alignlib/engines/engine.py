@@ -103,8 +103,15 @@ class Engine(ABC):
         """
 
     @abstractmethod
+    def gather(self, name: str, slot: str) -> Tensor:
+        """A trained weight (the slot `weight`) or one of its optimizer's tensors: whole, in fp32 and on the device.
+
+        It may be the engine's own tensor, so it holds only until the next step, and must not be changed.
+        """
+
     def read(self, name: str, slot: str) -> Tensor:
-        """A trained weight (the slot `weight`) or one of its optimizer's tensors: whole, in fp32 and on the CPU."""
+        """A copy on the CPU of what `gather` returns. A rank that only joins the collective calls `gather`."""
+        return self.gather(name, slot).to("cpu", copy=True)
 
     @abstractmethod
     def write(self, name: str, slot: str, whole: Tensor) -> None:

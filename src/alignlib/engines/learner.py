@@ -90,16 +90,23 @@ class Learner:
         return norm
 
     def tensors(self) -> Iterator[tuple[str, str, Tensor]]:
-        """A checkpoint's tensors, as (name, slot, whole tensor). Each is a gather, so every rank must read them all."""
-        for name, shape in self.engine.shapes.items():
+        """A checkpoint's tensors on the device, as (name, slot, whole tensor). Every rank must take them all.
+
+        The largest come first, so that the small ones can even out the ranks' shares.
+        """
+        for name, shape in sorted(self.engine.shapes.items(), key=lambda item: -math.prod(item[1])):
             state = self._slots[len(shape)] if self.updates else []  # before an update it may not exist
             for slot in ["weight", *state]:
-                yield name, slot, self.engine.read(name, slot)
+                yield name, slot, self.engine.gather(name, slot)
 
     def weights(self, averaged: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """The trained weights by name, or their moving average. Every rank must read them all."""
+        """The trained weights by name, or their moving average. Every rank must take them all.
+
+        The main rank, which exports them, gets copies on the CPU. On the others they stay on the device.
+        """
         slot = EMA if averaged and self.updates else "weight"
-        return ((name, self.engine.read(name, slot)) for name in self.engine.shapes)
+        take = self.engine.read if self.engine.mesh.rank == 0 else self.engine.gather
+        return ((name, take(name, slot)) for name in self.engine.shapes)
 
     def restore(self, tensors: Iterator[tuple[str, str, Tensor]], updates: int) -> None:
         """Takes back what `tensors` gave, under any layout."""

@@ -67,8 +67,8 @@ class TorchEngine(Engine):
     def close(self) -> None:
         del self.network
 
-    def read(self, name: str, slot: str) -> Tensor:
-        return self._slot(name, slot).to("cpu", copy=True)
+    def gather(self, name: str, slot: str) -> Tensor:
+        return self._slot(name, slot)
 
     def write(self, name: str, slot: str, whole: Tensor) -> None:
         self._slot(name, slot).copy_(whole)

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from alignlib.core.errors import RunError, UserError, first_line
 from alignlib.core.secrets import redacted
+from alignlib.distributed.ranks import DiskError
 from alignlib.store.folder import RunFolder
 
 # These two are recognised by their text, since torch, safetensors and C++ each raise them as different types.
@@ -24,7 +25,8 @@ def explain(error: BaseException, folder: RunFolder, rank: int) -> UserError | R
     """Turns any exception into an error whose message says what happened, and what to try or where to look."""
     if isinstance(error, UserError | RunError):
         return error
-    summary = f"{type(error).__name__} on rank {rank}: {first_line(error)}"
+    origin = error.rank if isinstance(error, DiskError) else rank
+    summary = f"{type(error).__name__} on rank {origin}: {first_line(error)}"
     if DISK_FULL.search(summary):
         return RunError(f"The disk is full ({first_line(error)}). Free some space, or lower checkpoint.keep.")
     if OUT_OF_MEMORY.search(summary):

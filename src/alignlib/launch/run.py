@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from alignlib.config import changes
 from alignlib.config.build import build_config
+from alignlib.core import storage
 from alignlib.core.errors import UserError
 from alignlib.core.secrets import redact_file
 from alignlib.core.trees import escaped
@@ -73,8 +74,8 @@ class Run:
         with ExitStack() as held:
             # The main rank chooses, since ranks that start seconds apart would each name a folder of their own.
             folder, lock = ranks.on_main(lambda: self._claim(held, job)) if ranks else self._claim(held, job)
-            if ranks and ranks.any(not folder.is_visible()):
-                raise UserError(f"Not every node can see {folder.path}. Put output_dir on a shared file system.")
+            if ranks:
+                _check_shared(folder, ranks)
             try:
                 if ranks:
                     work(config, folder, ranks, own_process=isolated, job=job)
@@ -120,6 +121,13 @@ class Run:
                 f"parallel.devices={asked}, but the launcher started {here} processes on this node. "
                 "Make them agree, or set parallel.devices=null."
             )
+
+
+def _check_shared(folder: RunFolder, ranks: Ranks) -> None:
+    """Refuses a folder that a node lacks, or has its own copy of. Every rank writes a part of each checkpoint."""
+    mark = ranks.on_main(folder.lock_mark)
+    if ranks.any(not storage.soon(lambda: folder.lock_mark() == mark)):
+        raise UserError(f"Not every node can see {folder.path}. Put output_dir on a shared file system.")
 
 
 def _leave_in_order(folder: RunFolder, job: Job) -> None:

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import json
 import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from alignlib.core import storage
 from alignlib.core.errors import UserError
 from alignlib.core.lazy import torch
+from alignlib.distributed.ranks import Ranks
+from alignlib.store.pieces import PieceWriter, Tensors, read_piece, read_together
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-PIECE_BYTES = 2**27  # no more than this, or one larger tensor, is in memory at a time
 PIECE = re.compile(r"(?P<role>\w+)-\d{5}\.safetensors")
 LEFT_OVER = re.compile(r"\.(step|removing)-\d+(-\d+)?")  # by a process that was killed as it saved or pruned
-
-Tensors = Iterable[tuple[str, str, "torch.Tensor"]]  # a weight's name, a slot and the whole tensor
 
 
 @dataclass(frozen=True)
@@ -50,38 +50,76 @@ class Checkpoint:
         """The folder of its run, unless the checkpoint has been taken out of that."""
         return Path(os.path.abspath(self.path)).parent.parent
 
-    def damage(self) -> str | None:
-        """What is wrong with the checkpoint, if anything. This reads every byte."""
+    def damage(self, ranks: Ranks | None = None) -> str | None:
+        """What is wrong with the checkpoint, if anything. This reads every byte, or each of `ranks` its share."""
+        if not ranks or ranks.size == 1:
+            return self._manifest_damage() or self._damage_in(list(self.manifest["sha256"]))
+        if damage := ranks.on_main(self._manifest_damage):
+            return damage
+        shares = ranks.on_main(lambda: self._shares(list(self.manifest["sha256"]), ranks.size))
+        for rank, damage in enumerate(ranks.on_each(lambda: self._damage_in(shares[ranks.rank]))):
+            if not damage:
+                continue
+            # One node's bad mount is no reason to give up a checkpoint.
+            if rank == 0 or ranks.on_main(partial(self._damage_in, shares[rank])):
+                return damage
+            raise UserError(
+                f"{self.path} is sound on rank 0, but not on rank {rank} ({damage}). Check that every node mounts the "
+                "same file system there."
+            )
+        return None
+
+    def _manifest_damage(self) -> str | None:
         try:
-            hashes = dict(self.manifest["sha256"])
-            for name in {"state.json", *hashes}:
-                if storage.sha256(self.path / name) != hashes[name]:
-                    return f"{name} is not as it was written"
-            if extra := set(self._pieces()) - hashes.keys():
+            if extra := {"state.json", *self._pieces()} - self.manifest["sha256"].keys():
                 return f"manifest.json does not list {min(extra)}"
-        except FileNotFoundError as error:
-            return f"{Path(error.filename).name} is missing"
         except OSError as error:
-            if error.errno != errno.EIO:  # a lack of permission, say, is no reason to go back
-                raise
-            return "the disk cannot read it"
-        except (ValueError, KeyError, TypeError):
+            return _as_damage(error)
+        except (ValueError, KeyError, TypeError, AttributeError):
             return "manifest.json cannot be read"
         return None
 
-    def tensors(self, role: str, only: str | None = None) -> Iterator[tuple[str, str, torch.Tensor]]:
-        """A role's tensors one at a time, as (weight's name, slot, tensor). `only` picks a slot."""
-        from safetensors import safe_open
+    def _damage_in(self, names: list[str]) -> str | None:
+        try:
+            for name in names:
+                if storage.sha256(self.path / name) != self.manifest["sha256"][name]:
+                    return f"{name} is not as it was written"
+        except OSError as error:
+            return _as_damage(error)
+        except ValueError:  # a name that no file can have
+            return "manifest.json cannot be read"
+        return None
 
-        for piece in self._pieces(role):
-            with safe_open(self.path / piece, "pt") as file:
-                for slot, _, name in (key.partition("/") for key in file.keys()):  # noqa: SIM118
-                    if only in (None, slot):
-                        yield name, slot, file.get_tensor(f"{slot}/{name}")
+    def _shares(self, names: list[str], ranks: int) -> list[list[str]]:
+        """The files that each rank reads. The largest come first, so that those read at one time are of like size."""
 
-    def weights(self, role: str, slot: str = "weight") -> Iterator[tuple[str, torch.Tensor]]:
+        def size(name: str) -> int:
+            with suppress(OSError, ValueError):  # its reader reports that
+                return (self.path / name).stat().st_size
+            return 0
+
+        ordered = sorted(names, key=size, reverse=True)
+        return [ordered[rank::ranks] for rank in range(ranks)]
+
+    def tensors(
+        self, role: str, only: str | None = None, ranks: Ranks | None = None
+    ) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """A role's tensors one at a time, as (weight's name, slot, tensor). `only` picks a slot.
+
+        Several `ranks` read a share of the files each, and get every tensor on their devices. All must take them all.
+        """
+        if not ranks or ranks.size == 1:
+            for piece in self._pieces(role):
+                yield from read_piece(self.path / piece, only)
+        else:
+            shares = ranks.on_main(lambda: self._shares(self._pieces(role), ranks.size))
+            yield from read_together([[self.path / piece for piece in share] for share in shares], only, ranks)
+
+    def weights(
+        self, role: str, slot: str = "weight", ranks: Ranks | None = None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
         """A role's trained weights by name, or another slot's tensors."""
-        return ((name, tensor) for name, _, tensor in self.tensors(role, only=slot))
+        return ((name, tensor) for name, _, tensor in self.tensors(role, slot, ranks))
 
     def has_files(self) -> bool:
         """Whether any of a checkpoint's files are here. A folder that was pruned may still hold a user's."""
@@ -136,14 +174,17 @@ class Checkpoints:
                     return checkpoint.state
         return None
 
-    def newest_sound(self) -> Checkpoint | None:
-        """The newest checkpoint that is not damaged, or None if there is none at all."""
+    def _candidates(self) -> list[Checkpoint]:
         for unfinished in self._left_over():
             if unfinished.name.startswith(".step"):
                 logger.warning(f"The save of {unfinished.name[1:]} was cut short, and is not used.")
-        found = self.by_step()
-        for checkpoint in found.values():
-            if not (damage := checkpoint.damage()):
+        return list(self.by_step().values())
+
+    def newest_sound(self, ranks: Ranks | None = None) -> Checkpoint | None:
+        """The newest checkpoint that is not damaged, or None if there is none at all. Any `ranks` share the reading."""
+        found = ranks.on_main(self._candidates) if ranks else self._candidates()
+        for checkpoint in found:
+            if not (damage := checkpoint.damage(ranks)):
                 return checkpoint
             logger.warning(f"{checkpoint.path} is damaged ({damage}), and is not used.")
         if found:
@@ -160,18 +201,32 @@ class Checkpoints:
             if later > step:
                 checkpoint.path.rename(storage.unused(self.path / f"damaged-step-{later}"))
 
-    def write(self, step: int, state: Mapping[str, Any], tensors: Mapping[str, Tensors]) -> None:
-        """Saves a checkpoint atomically. `tensors` has those of each trained role."""
-        from safetensors.torch import save_file
+    def write(
+        self, step: int, state: Mapping[str, Any], tensors: Mapping[str, Tensors], ranks: Ranks | None = None
+    ) -> None:
+        """Saves a checkpoint atomically. `tensors` has those of each trained role, best with the largest first.
 
-        with storage.atomic_folder(self.path / f"step-{step}") as unfinished:
-            for role, named in tensors.items():
-                for number, piece in enumerate(_pieces(named), 1):
-                    save_file(piece, unfinished / f"{role}-{number:05}.safetensors")
-            (unfinished / "state.json").write_text(json.dumps(state, indent=1))
-            hashes = {file.name: storage.sha256(file) for file in sorted(unfinished.iterdir())}
-            manifest = {"format_version": FORMAT_VERSION, "sha256": hashes}
-            (unfinished / "manifest.json").write_text(json.dumps(manifest, indent=1))
+        Each of `ranks` gives all the tensors, and writes a share. Only the main rank's `state` is read. If a write
+        fails, nothing is left and every rank raises that error.
+        """
+        ranks = ranks or Ranks(torch.device("cpu"))
+        with ExitStack() as atomic:
+            unfinished = ranks.on_main(lambda: atomic.enter_context(storage.atomic_folder(self.path / f"step-{step}")))
+            with PieceWriter(unfinished, ranks) as writer:
+                for role, named in tensors.items():
+                    writer.write(role, named)
+            try:
+                shares = ranks.on_each(writer.finish)
+            except OSError:
+                # Before any rank leaves, since a launcher then kills the rest.
+                ranks.on_main(lambda: shutil.rmtree(unfinished, ignore_errors=True))
+                raise
+
+            def publish() -> None:
+                with atomic.pop_all():
+                    _write_json(unfinished, state, {name: sha256 for share in shares for name, sha256 in share.items()})
+
+            ranks.on_main(publish)
 
     def prune(self, keep: int, best: int | None) -> None:
         """Removes all but the newest `keep` checkpoints and that of the step `best`."""
@@ -180,14 +235,18 @@ class Checkpoints:
                 checkpoint.remove()
 
 
-def _pieces(tensors: Tensors) -> Iterator[dict[str, torch.Tensor]]:
-    piece: dict[str, torch.Tensor] = {}
-    size = 0
-    for name, slot, tensor in tensors:
-        piece[f"{slot}/{name}"] = tensor.contiguous()
-        size += tensor.nbytes
-        if size >= PIECE_BYTES:
-            yield piece
-            piece, size = {}, 0
-    if piece:
-        yield piece
+def _write_json(folder: Path, state: Mapping[str, Any], hashes: dict[str, str]) -> None:
+    """Completes a checkpoint whose pieces have these hashes."""
+    content = json.dumps(state, indent=1).encode()
+    (folder / "state.json").write_bytes(content)
+    hashes = dict(sorted(hashes.items())) | {"state.json": hashlib.sha256(content).hexdigest()}
+    (folder / "manifest.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "sha256": hashes}, indent=1))
+
+
+def _as_damage(error: OSError) -> str:
+    """Describes an error of reading, or raises it if it says nothing about the checkpoint."""
+    if isinstance(error, FileNotFoundError):
+        return f"{Path(error.filename).name} is missing"
+    if error.errno != errno.EIO:  # a lack of permission, say, is no reason to go back
+        raise error
+    return "the disk cannot read it"

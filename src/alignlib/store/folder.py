@@ -1,11 +1,10 @@
-"""The run folder. Only the main rank writes to it, apart from each rank's log."""
+"""The run folder. Only the main rank writes to it, apart from each rank's log and checkpoint pieces."""
 
 import logging
 import os
 import re
 import shlex
 import shutil
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,7 +25,6 @@ from alignlib.store.saved_config import SavedConfig
 
 logger = logging.getLogger(__name__)
 
-VISIBLE_WITHIN_SECONDS = 60
 CARRIED_OVER = ("best", "wandb_id", "warnings")  # the facts that an attempt takes from the one before
 
 
@@ -83,12 +81,11 @@ class RunFolder:
         """The ranks' logs. Other files in `logs/`, such as a scheduler's, are not ours."""
         return list(self.path.glob(ownership.RANK_LOGS))
 
-    def is_visible(self) -> bool:
-        """Whether this node sees the folder that the main rank made. A network file system may need a moment."""
-        deadline = time.monotonic() + VISIBLE_WITHIN_SECONDS
-        while not (visible := (self.path / "logs").is_dir()) and time.monotonic() < deadline:
-            time.sleep(0.5)
-        return visible
+    def lock_mark(self) -> str | None:
+        """A text that is new each time the folder is locked. Nodes that read the same one share the folder."""
+        with suppress(OSError):
+            return storage.sha256(self.reserve_file)
+        return None
 
     def has_trained(self) -> bool:
         """Whether a step has been taken here. Until then any config may take the folder over, as after a typo."""

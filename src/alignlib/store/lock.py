@@ -1,6 +1,7 @@
 """The lock that keeps a second job out of a run folder."""
 
 import fcntl
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,7 +25,7 @@ def locked(folder: Path) -> Iterator[int]:
             held.enter_context(not_inherited(descriptor))
             _acquire(descriptor, folder)
             held.callback((folder / RESERVE).unlink, missing_ok=True)
-            (folder / RESERVE).write_bytes(bytes(RESERVE_BYTES))
+            (folder / RESERVE).write_bytes(os.urandom(RESERVE_BYTES))  # random, for `RunFolder.lock_mark`
         except OSError as error:
             raise UserError(f"output_dir: {folder} cannot be written to ({error.strerror}).") from error
         yield descriptor

@@ -1,7 +1,6 @@
 """What of a running job goes into a checkpoint, and how it comes back."""
 
 import dataclasses
-from collections import deque
 from typing import Any
 
 from alignlib.core.errors import UserError
@@ -13,13 +12,14 @@ from alignlib.training.models import Models
 
 def save(models: Models, checkpoints: Checkpoints, step: int, best: dict[str, Any] | None) -> None:
     """Writes the checkpoint of a step. Every rank must call this. Random streams follow from the step alone."""
-    plan = models.plan
+    ranks = models.plan.ranks
     tensors = {name: learner.tensors() for name, learner in models.learners.items()}
-    if not plan.ranks.is_main:
-        for each in tensors.values():
-            deque(each, maxlen=0)  # every rank joins each gather
-        return
-    state = {
+    checkpoints.write(step, _state(models, step, best) if ranks.is_main else {}, tensors, ranks)
+
+
+def _state(models: Models, step: int, best: dict[str, Any] | None) -> dict[str, Any]:
+    plan = models.plan
+    return {
         "step": step,
         "best": best,
         "config": plan.config.tree,
@@ -27,7 +27,6 @@ def save(models: Models, checkpoints: Checkpoints, step: int, best: dict[str, An
         "components": component_state.capture(plan),
         "learners": {name: _describe(learner) for name, learner in models.learners.items()},
     }
-    checkpoints.write(step, state, tensors)
 
 
 def restore(models: Models, checkpoint: Checkpoint) -> None:
@@ -46,7 +45,7 @@ def restore(models: Models, checkpoint: Checkpoint) -> None:
                 f"{checkpoint.path} holds the state of another optimizer. Its name, and whether it has momentum or "
                 "an ema_decay, cannot change in a resume. Choose a new output_dir."
             )
-        learner.restore(checkpoint.tensors(name), saved["updates"])
+        learner.restore(checkpoint.tensors(name, ranks=models.plan.ranks), saved["updates"])
         if learner.loss_scale and saved["loss_scale"]:
             learner.loss_scale = LossScale(**saved["loss_scale"])
     component_state.restore(models.plan, state["components"])

@@ -112,14 +112,10 @@ class Loop:
         return evaluation["metrics"]
 
     def _save(self) -> None:
-        folder, best, is_main = self.folder, self.best.record, self.plan.ranks.is_main
-        if is_main:
-            folder.sync_lines()  # a checkpoint must never be ahead of the metrics
-        checkpointing.save(self.models, folder.checkpoints, self.step, best)
-        if is_main:
-            folder.checkpoints.prune(self.plan.config.checkpoint.keep, best["step"] if best else None)
-            folder.note(best=best, warnings=self.log.warnings)
-            write_report(folder)
+        ranks = self.plan.ranks
+        ranks.on_main(self.folder.sync_lines)  # a checkpoint must never be ahead of the metrics
+        checkpointing.save(self.models, self.folder.checkpoints, self.step, self.best.record)
+        ranks.on_main(self._note_saved)
 
     def _finish(self) -> None:
         ranks = self.plan.ranks
@@ -139,6 +135,12 @@ class Loop:
             fingerprints=self.start.fingerprints,
             builder_version=BUILDER_VERSION,
         )
+
+    def _note_saved(self) -> None:
+        folder, best = self.folder, self.best.record
+        folder.checkpoints.prune(self.plan.config.checkpoint.keep, best["step"] if best else None)
+        folder.note(best=best, warnings=self.log.warnings)
+        write_report(folder)
 
     def _note_finished(self, peaks: list[float]) -> None:
         self.folder.note(

@@ -27,16 +27,28 @@ class Start:
 
 
 def find_start(plan: RunPlan, folder: RunFolder) -> Start:
-    """Reads the folder on the main rank, and refuses to continue another experiment. It changes nothing there."""
-    return plan.ranks.on_main(lambda: _find_start(plan, folder))
+    """Reads the folder, and refuses to continue another experiment. It changes nothing there.
+
+    Every rank must call this. They share the hashing of the checkpoint, and the main rank does the rest.
+    """
+    ranks = plan.ranks
+    start, facts = ranks.on_main(lambda: _compare_with_earlier(plan, folder))
+    if facts is None:
+        return start
+    checkpoint = folder.checkpoints.newest_sound(ranks)
+    if not checkpoint:
+        logger.info("There is no checkpoint, so the run starts again")
+        return start
+    return replace(start, checkpoint=ranks.on_main(lambda: _accepted(checkpoint, plan, folder, facts)))
 
 
-def _find_start(plan: RunPlan, folder: RunFolder) -> Start:
+def _compare_with_earlier(plan: RunPlan, folder: RunFolder) -> tuple[Start, Facts | None]:
+    """A start with no checkpoint, and the facts of the earlier attempt if the job is to go on from one."""
     config, fingerprints = plan.config, fingerprints_of(plan)
     if plan.job.from_stored_rollouts:
         fingerprints |= _rollout_fingerprints(plan, folder)
     if not folder.has_trained():
-        return Start(fingerprints)
+        return Start(fingerprints), None
     facts = folder.recovered_facts()
     found = changes.changed_settings(facts["config"], config) + _changed_content(facts, fingerprints)
     is_corrected = False
@@ -49,13 +61,14 @@ def _find_start(plan: RunPlan, folder: RunFolder) -> Start:
         is_as_long = is_as_long or (earlier.get("epochs"), earlier.get("max_steps")) == (train.epochs, train.max_steps)
     is_over = facts["status"] == "finished" and is_as_long and earlier.get("max_updates") == train.max_updates
     if is_over and (plan.job.name == "rollout" or not _must_export_again(folder, facts)):
-        return Start(fingerprints, is_finished=True)
+        return Start(fingerprints, is_finished=True), None
     if evaluations := folder.evaluations():
         check_is_measured(config.checkpoint, evaluations[0])
-    checkpoint = folder.checkpoints.newest_sound()
-    if not checkpoint:
-        logger.info("There is no checkpoint, so the run starts again")
-        return Start(fingerprints)
+    return Start(fingerprints), facts
+
+
+def _accepted(checkpoint: Checkpoint, plan: RunPlan, folder: RunFolder, facts: Facts) -> Checkpoint:
+    """The checkpoint with its state read, unless it is past the end of the run."""
     if (step := checkpoint.state["step"]) > plan.total_steps:
         raise UserError(
             f"{folder.path} is at step {step}, past the {plan.total_steps} asked for. Raise train.max_steps."
@@ -67,7 +80,7 @@ def _find_start(plan: RunPlan, folder: RunFolder) -> Start:
     if (logged := max((line["step"] for line in folder.lines("metrics.jsonl")), default=0)) < step:
         logger.warning(f"{folder.path / 'metrics.jsonl'} has lost its lines from step {logged + 1} to step {step}.")
     logger.info(f"Resuming from {checkpoint.path}")
-    return Start(fingerprints, checkpoint)
+    return checkpoint
 
 
 def _changed_content(facts: Facts, fingerprints: Fingerprints) -> list[changes.Change]:

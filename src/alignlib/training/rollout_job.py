@@ -42,6 +42,7 @@ def roll_out(models: Models, start: Start, folder: RunFolder, terminal: Terminal
 def _load_at(models: Models, checkpoint: Checkpoint | None) -> None:
     models.load()
     if checkpoint:
-        models.generators["policy"].load_weights(checkpoint.weights("policy"), checkpoint.state["step"])
+        ranks = models.plan.ranks
+        models.generators["policy"].load_weights(checkpoint.weights("policy", ranks=ranks), checkpoint.state["step"])
         if "critic" in models.roles:
-            models.roles["critic"].engine.load_weights(checkpoint.weights("critic"))
+            models.roles["critic"].engine.load_weights(checkpoint.weights("critic", ranks=ranks))

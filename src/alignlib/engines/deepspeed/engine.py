@@ -118,7 +118,7 @@ class DeepSpeedEngine(Engine):
         self.engine.destroy()
         del self.engine, self.network, self.traces
 
-    def read(self, name: str, slot: str) -> Tensor:
+    def gather(self, name: str, slot: str) -> Tensor:
         weight = self.weights[name]
         if self.placement.stage == 0:
             value = self._unsharded(weight, slot)
@@ -128,7 +128,7 @@ class DeepSpeedEngine(Engine):
             value = deepspeed.utils.safe_get_full_optimizer_state(weight, slot)
         if self.ways > 1:
             value = tensor_parallel.join(name, value, groups.get_tensor_model_parallel_group())
-        return value.detach().to("cpu", copy=True)
+        return value.detach()
 
     def write(self, name: str, slot: str, whole: Tensor) -> None:
         weight: Any = self.weights[name]
