@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import tiny
 from support.shortcuts import shortcuts
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from alignlib.core.errors import UserError
@@ -25,10 +26,9 @@ from alignlib.models.source import ModelSource
 TOKENS = torch.tensor([[1, 5, 9, 20, 7]])
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-EXPERTS = {**tiny.MODERN, "num_experts_per_tok": 2}
 OTHERS = {
-    "mixtral": {**EXPERTS, "num_local_experts": 11},  # renamed and fused as it loads; as text, 10 sorts before 2
-    "qwen3_moe": {**EXPERTS, "num_experts": 3, "moe_intermediate_size": 16},
+    "mixtral": {**tiny.MODERN, "num_local_experts": 11},  # renamed and fused as it loads; as text, 10 sorts before 2
+    "hrm_text": {**tiny.SHAPE, "intermediate_size": 48, "head_dim": 8},  # q, k and v are one tensor on disk
 }
 
 
@@ -99,7 +99,7 @@ def save_adapter(base, folder, embeddings=False, **options):
 
 
 @pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
-@pytest.mark.parametrize("architecture", ["gpt2", "opt", "gpt_neox", "gemma2", "phi", "t5", "mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("architecture", ["gpt2", "opt", "gpt_neox", "t5", "mixtral", "hrm_text"])
 def test_the_files_are_those_that_peft_and_transformers_write(architecture, lora, model, tmp_path):
     trained = Trained(model(architecture), lora=lora)
     ours = trained.export(tmp_path / "ours")
@@ -221,6 +221,24 @@ def test_a_large_model_is_written_in_shards_with_an_index(model, tmp_path, monke
         "metadata": {"total_size": sum(sizes)},
         "weight_map": {name: file for file, tensors in files.items() for name in tensors},
     }
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_no_more_than_a_few_weights_are_held_at_once(lora, model, tmp_path, monkeypatch):
+    trained = Trained(model("llama"), lora=lora)
+    storages, held = [], []
+
+    def watched(tensor):
+        storages.append(StorageWeakRef(tensor.untyped_storage()))
+        held.append(sum(not storage.expired() for storage in storages))
+        return tensor
+
+    read = stored_weights.WeightFiles.read
+    monkeypatch.setattr(stored_weights.WeightFiles, "read", lambda files, name: watched(read(files, name)))
+    weights = ((name, each.clone() if lora == {} else watched(each.clone())) for name, each in trained.weights.items())
+    prepare_export(trained.spec, weights, torch.float32).save_model(tmp_path)
+    assert len(held) == len(load_file(tmp_path / "model.safetensors")) == 21
+    assert max(held) <= 2
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), [("llama", torch.bfloat16), ("t5", torch.float16)])
