@@ -81,7 +81,7 @@ def has_stamp(request: Request, stamp: str | None) -> bool:
 
 
 def _decides_result(key: str, value: object) -> bool:
-    if key.startswith("export."):  # a worker exports again; the defaults are left out so that older stamps hold
+    if key.startswith("export."):  # a worker exports or pushes; the defaults are left out so that older stamps hold
         return value != flatten({"export": defaults_of(ExportSettings)}).get(key)
     return key in STILL_COMPARED or not may_change_in_sweep(key)
 
