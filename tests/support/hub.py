@@ -50,6 +50,7 @@ class Hub:
     def __init__(self):
         self.repositories, self.requests, self.objects = {}, [], {}
         self.address = self.fails = None
+        self.hangs_up = False  # as if it were out of reach
 
     def publish(self, name, files, private=False):
         """Moves `main` to a new commit of `files`, which are a folder or the content by name. Returns the commit."""
@@ -160,6 +161,8 @@ def serving_hub():
             body = self.rfile.read(int(self.headers["Content-Length"] or 0))
             token = (self.headers["Authorization"] or "").removeprefix("Bearer ")
             hub.requests.append(Request(self.command, path, origin and origin[1]))
+            if hub.hangs_up:
+                return
             try:
                 status, reply = 200, hub.answer(self.command, path, body, token)
                 content, headers = reply if isinstance(reply, tuple) else (json.dumps(reply).encode(), {})

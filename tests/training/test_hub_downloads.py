@@ -118,6 +118,9 @@ def test_offline_a_warm_cache_gives_the_pinned_commits_and_not_the_newest(hub, m
     fresh = tiny.train(*DPO, f"output_dir={tmp_path / 'fresh'}")
     assert_close(tiny.weights(fresh), tiny.weights(newer), atol=0, rtol=0)
     assert facts(fresh)["revisions"] == moved and not hub.requests
+    set_offline(False, monkeypatch)
+    hub.hangs_up = True
+    assert facts(tiny.train(*DPO, "train.max_steps=1", f"output_dir={tmp_path / 'cut-off'}"))["revisions"] == moved
 
 
 def test_offline_a_cache_that_other_programs_filled_serves_or_is_refused(hub, model, tmp_path, monkeypatch):

@@ -60,17 +60,19 @@ def _pin(names: list[HubName], earlier: Pins) -> Pins:
 
 
 def _download(names: list[HubName], pins: Pins, config: Config) -> None:
+    data = config.data
+    only_streams = data.streaming and (data.eval_path or not data.eval_split)  # held-out rows are never streamed
     for each in names:
         if each.section == "pretrain" and config.pretrain:
             subset = config.pretrain.subset
         elif each.section.startswith("data.sources."):
-            subset = config.data.sources[int(each.section.rpartition(".")[2])].subset
+            subset = data.sources[int(each.section.rpartition(".")[2])].subset
         else:
-            subset = config.data.subset
+            subset = data.subset
         opened = _open(each, pins.get(each.label, each.revision), subset)
         if isinstance(opened, ModelSource):
             _ = opened.folder
-        elif not config.data.streaming or each.section == "pretrain" or each.prefix:
+        elif not only_streams or each.section == "pretrain" or each.prefix:
             _ = opened.hub_splits
 
 
