@@ -21,6 +21,7 @@ RELEASED_RESUME = (
 RELEASED_SWEEP = (
     r"(stages\.[\w-]+\.)?((parallel|log|checkpoint)(\..*)?|train\.(max_\w+|epochs|micro_batch_tokens))|output_dir"
 )
+ADDED_SINCE = r"export\..*|(data|pretrain|reward)\.(eval_)?revision"  # no stored run or sweep has these
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ RELEASED_SWEEP = (
     ids=["resume", "sweep"],
 )
 def test_the_same_keys_may_change_as_in_the_release(may_change, released):
-    keys = {key.name for key in all_keys()}
+    keys = {key.name for key in all_keys() if not re.fullmatch(ADDED_SINCE, key.name)}
     keys |= {key.partition(".")[0] for key in keys}
     keys |= {key.replace("reward.", "reward.parts.my-part.") for key in keys}
     keys |= {f"stages.first-one.{key}" for key in keys}

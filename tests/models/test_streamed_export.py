@@ -269,6 +269,23 @@ def test_weights_of_another_model_are_refused(model, tmp_path):
         trained.export(tmp_path)
 
 
+def test_a_stale_special_tokens_map_does_not_change_the_exports_tokenizer(model, tmp_path):
+    base = shutil.copytree(model(), tmp_path / "base")
+    config = read_json(base / "tokenizer_config.json") | {"added_tokens_decoder": {}}  # as transformers 4 wrote it
+    (base / "tokenizer_config.json").write_text(json.dumps(config))
+    (base / "special_tokens_map.json").write_text('{"eos_token": "<s>"}')
+    ours = Trained(base).export(tmp_path / "ours")
+    assert [transformers.AutoTokenizer.from_pretrained(each).eos_token for each in (base, ours)] == ["</s>"] * 2
+
+
+def test_a_hub_models_licence_is_downloaded_and_kept(hub, model, tmp_path):
+    legal = dict.fromkeys(["COPYING", "license", "LICENSES/MIT.txt", "CITATION.cff", "USE_POLICY.md"], b"text")
+    hub.publish("org/base", {file.name: file.read_bytes() for file in model().iterdir()} | legal)
+    ours = Trained("org/base", lora={}).export(tmp_path / "ours")
+    assert {name: (ours / name).read_bytes() for name in legal} == legal
+    assert_same_files(ours, Trained(model(), lora={}).export(tmp_path / "usual"))
+
+
 LEGAL = ["LICENSE", "Notice.txt", "USE_POLICY.md", "LICENSES/Apache-2.0.txt"]
 LASTING = ["preprocessor_config.json", "processor_config.json", "spiece.model", "vocab.json", "merges.txt"]
 STALE = ["README.md", "pytorch_model.bin", "pytorch_model.bin.index.json", "tf_model.h5", "model.gguf", "license.py"]

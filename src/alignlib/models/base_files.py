@@ -6,11 +6,10 @@ import logging
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import huggingface_hub
 import transformers
 
-from alignlib.core.errors import first_line
 from alignlib.models.source import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -44,8 +43,9 @@ FOLDERS = ["additional_chat_templates", *_in_any_case("licences", "licenses")]  
 
 def copy_base_files(source: ModelSource, folder: Path, takes_images: bool) -> None:
     """Copies what still applies into an export, which already has its config and tokenizer. Nothing is replaced."""
-    base = _base_folder(source)
-    same_tokens, same_template = _unchanged(source)
+    base, before = source.folder, source.load(transformers.AutoTokenizer, "tokenizer")
+    same_tokens = _tokens(source.tokenizer) == _tokens(before)
+    same_template = source.tokenizer.chat_template == before.chat_template
     patterns = [*LEGAL, *VOCABULARY]
     if takes_images or not source.takes_images:  # of some models that take images, only the text part is trained
         patterns += PROCESSORS
@@ -56,10 +56,15 @@ def copy_base_files(source: ModelSource, folder: Path, takes_images: bool) -> No
     if same_tokens and same_template:
         patterns += WHOLE_TOKENIZERS
     names = _files(base)
-    for name in names:
-        if _matches(name, patterns) and not _matches(name, OUTDATED) and not (folder / name).exists():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(base / name, folder / name)  # the content, since the hub's cache holds links
+    wanted = [name for name in names if _matches(name, patterns) and not _matches(name, OUTDATED)]
+    copied = [name for name in wanted if not (folder / name).exists()]
+    for name in copied:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(base / name, folder / name)  # the content, since the hub's cache holds links
+    # A base's tokenizer_config.json may overrule these files, but they overrule the one that transformers now writes.
+    if (special := [name for name in copied if name in SPECIAL_TOKENS]) and not _loads_alike(folder, before):
+        for name in special:
+            (folder / name).unlink()
     if unknown := [name for name in names if not _matches(name, [*KEPT, *OUTDATED])]:
         listed = ", ".join(unknown[:8]) + (f" and {len(unknown) - 8} more" if len(unknown) > 8 else "")
         logger.info(f"The export leaves out these files of {source.path}: {listed}")
@@ -67,26 +72,15 @@ def copy_base_files(source: ModelSource, folder: Path, takes_images: bool) -> No
         _forget_code(file)
 
 
-def _base_folder(source: ModelSource) -> Path:
-    if Path(source.path).is_dir():
-        return Path(source.path)
-    snapshot = Path(
-        transformers.utils.cached_file(source.path, "config.json", revision=source.settings.revision)
-    ).parent
+def _tokens(tokenizer: Any) -> tuple[int, dict[str, int], dict[str, Any]]:
+    return len(tokenizer), tokenizer.get_added_vocab(), tokenizer.special_tokens_map
+
+
+def _loads_alike(folder: Path, tokenizer: Any) -> bool:
     try:
-        huggingface_hub.snapshot_download(
-            source.path, revision=snapshot.name, allow_patterns=KEPT, ignore_patterns=OUTDATED
-        )
-    except Exception as error:  # the hub's client has many types, and none may cost the trained model
-        logger.warning(f"The licence and other files of {source.path} may be missing ({first_line(error)}).")
-    return snapshot
-
-
-def _unchanged(source: ModelSource) -> tuple[bool, bool]:
-    """Whether the run's tokenizer has the starting model's tokens, and whether it has its chat template."""
-    now, before = source.tokenizer, source.load(transformers.AutoTokenizer, "tokenizer")
-    same_tokens = (len(now), now.special_tokens_map) == (len(before), before.special_tokens_map)
-    return same_tokens, now.chat_template == before.chat_template
+        return _tokens(type(tokenizer).from_pretrained(folder)) == _tokens(tokenizer)
+    except (ValueError, TypeError, AttributeError):  # a file that the base's tokenizer never read may hold anything
+        return False
 
 
 def _files(base: Path) -> list[str]:

@@ -48,6 +48,8 @@ def prepare_export(spec: ModelSpec, trained: Named, dtype: torch.dtype) -> "Expo
 def _why_whole(source: ModelSource) -> str | None:
     if any(getattr(config, "quantization_config", None) for config in (source.config, source.config.get_text_config())):
         return f"{source.path} is stored quantised"
+    if (source.folder / "adapter_config.json").exists():
+        return f"{source.path} has an adapter of its own"
     if adapter := source.settings.adapter:
         config = json.loads(Path(adapter, "adapter_config.json").read_bytes())
         if config.get("init_lora_weights", True) not in PLAIN_STARTS or config.get("layer_replication"):

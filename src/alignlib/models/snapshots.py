@@ -23,7 +23,9 @@ logger = logging.getLogger(__name__)
 
 # All but the weights, the code, and the subfolders in which repositories keep other formats.
 _SMALL_FILES = re.compile(
-    r"[^/]*\.(json|txt|md|model|jinja|tiktoken|spm|bpe|codes|vocab)|(LICEN[CS]E|NOTICE|tokenizer)[^/]*"
+    r"[^/]*\.(json|txt|md|model|jinja|tiktoken|spm|bpe|codes|vocab)|tokenizer[^/]*"
+    r"|(?i:[^/]*(licen[cs]e|notice)[^/]*|licen[cs]es/[^/]*|(copying|copyright|patents|authors|citation)[^/]*"
+    r"|[^/]*(policy|terms)[^/]*\.pdf)"
     r"|additional_chat_templates/[^/]*\.jinja"
 )
 # transformers would load without one of these, and give other tokens or stops.

@@ -57,12 +57,11 @@ class StartingModel:
 
     def generation_config(self) -> Any:
         """The model's generation config, or else one from the keys of its config.json."""
-        source = self.spec.source
-        load = transformers.GenerationConfig.from_pretrained
+        folder, load = self.spec.source.folder, transformers.GenerationConfig.from_pretrained
         try:
-            return load(source.path, revision=source.settings.revision)
+            return load(folder)
         except OSError:
-            return load(source.path, "config.json", revision=source.settings.revision, _from_model_config=True)
+            return load(folder, "config.json", _from_model_config=True)
 
     def _from_config(self, dtype: torch.dtype) -> Any:
         source = self.spec.source

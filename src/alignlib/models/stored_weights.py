@@ -42,14 +42,13 @@ class WeightFiles:
         """The files that `from_pretrained` would load. Those of a hub model are downloaded if need be."""
         with source._explaining_failure("weights"):
             paths, _ = modeling_utils._get_resolved_checkpoint_files(
-                source.path,
+                str(source.weights_folder),
                 variant=None,
                 gguf_file=None,
                 use_safetensors=None,
                 user_agent=None,
                 is_remote_code=False,
                 transformers_explicit_filename=getattr(source.config, "transformers_weights", None),
-                download_kwargs={"revision": source.settings.revision},
             )
             return cls(paths)
 
