@@ -25,6 +25,8 @@ def missing(released, now):
 @pytest.mark.parametrize("command", RELEASED["configs"], ids=lambda command: command or "no settings")
 def test_a_preset_composes_to_the_same_keys_and_values(command):
     now, released = surface.settings(command), RELEASED["configs"][command]
+    if sources := released.get("data.sources"):  # each has gained a key, which is null
+        released = released | {"data.sources": [source | {"revision": None} for source in sources]}
     corrected = {key: value for key, value in CORRECTED.items() if key in released and now.get(key) == value}
     assert {key: now.get(key, "missing") for key in released} == released | corrected
 
