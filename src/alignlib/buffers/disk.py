@@ -68,7 +68,7 @@ class ExperienceFile:
             "prompt": arrow.array([row.record.prompt for row in rows], arrow.string()),
             "response": arrow.array(responses, arrow.string()),
         }
-        serialised = [row.to_dict() for row in rows]
+        serialised = [row.to_dict(as_array=True) for row in rows]
         for name, column_type in _row_columns().items():
             columns[name] = arrow.array([row[name] for row in serialised], column_type)
         offsets = torch.tensor([0, *experience.lengths]).cumsum(0).tolist()
@@ -109,7 +109,7 @@ class ExperienceFile:
             facts = json.loads((table.schema.metadata or {})[METADATA_KEY])
             check_version(self.path, facts["format_version"], FORMAT_VERSION)
             present = [name for name in _row_columns() if name in table.column_names]  # older files have fewer
-            rows = [Row.from_dict(row, Record(row["prompt"])) for row in table.select(["prompt", *present]).to_pylist()]
+            rows = _rows(table.select(["prompt", *present]))
             per_token = {
                 name: torch.tensor(table[name].combine_chunks().flatten().to_numpy(zero_copy_only=False))
                 for name in facts["per_token"]
@@ -121,6 +121,19 @@ class ExperienceFile:
                 "Remove it, and run the rollout job again."
             ) from error
         return Batch(rows, (), facts["temperature"], per_token, per_row), facts
+
+
+def _rows(table: Any) -> list[Row]:
+    """The rows of an Arrow table, in the form that is quickest to send to other ranks.
+
+    The responses stay arrays, and consecutive rows with one prompt share its list.
+    """
+    rows: list[Row] = []
+    for values, response in zip(table.drop_columns("response_ids").to_pylist(), table["response_ids"], strict=True):
+        if rows and values["prompt_ids"] == rows[-1].prompt:
+            values["prompt_ids"] = rows[-1].prompt
+        rows.append(Row.from_dict(values | {"response_ids": response.values.to_numpy()}, Record(values["prompt"])))
+    return rows
 
 
 def _row_columns() -> dict[str, Any]:

@@ -24,6 +24,11 @@ class OnPolicyBuffer:
     def add(self, rollout: Batch) -> None:
         self._rollout = rollout
 
+    def release(self) -> None:
+        """Lets go of the last rollout, so that it is not held while the next one is made."""
+        if type(self).add is OnPolicyBuffer.add:  # a subclass's own `add` may read the last one
+            self._rollout = Batch([])
+
     def batches(self) -> Iterator[Batch]:
         rollout = self._rollout
         size = self.mini_batch_size or len(rollout)

@@ -36,7 +36,7 @@ class ReplayBuffer:
 
     def add(self, rollout: Batch) -> None:
         """Keeps each row just as a checkpoint would restore it, so that a resume changes nothing."""
-        self._rows.extend(Row.from_dict(row.to_dict()) for row in rollout.rows)
+        self._rows.extend(Row.from_dict(row.to_dict(as_array=True)) for row in rollout.rows)
 
     def draw(self, count: int, key: Key) -> Batch:
         """A batch of up to `count` rows, drawn uniformly without replacement from the random stream of `key`."""

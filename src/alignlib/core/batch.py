@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from alignlib.core.errors import UserError
 from alignlib.core.hashing import hash_of
-from alignlib.core.lazy import torch
+from alignlib.core.lazy import numpy, torch
 from alignlib.core.streams import Key
 
 Message = dict[str, Any]  # a turn of a chat: `role`, `content`, and perhaps `tool_calls`
@@ -53,6 +53,9 @@ class Row:
     The data loader and the sampler make rows, and a trainer may make its own. The *targets* of a row are the tokens
     that a loss sees: those of the response, except for the `ignored` spans.
 
+    A sampled row keeps its response as an array until `response` is first read, so a rank builds lists only for the
+    rows that it works on. Code that passes over a whole batch should ask for `response_length`, which builds none.
+
     Attributes:
         prompt: The ids that the model reads first. They are never targets.
         response: The ids that follow, with the stop token if there is one. It is empty before sampling.
@@ -70,16 +73,42 @@ class Row:
     ignored: Sequence[Sequence[int]] = ()
     keeps_end: bool = False
 
+    @classmethod
+    def from_array(cls, prompt: list[int], response: numpy.ndarray, **fields: Any) -> Row:
+        """A row like any other, whose `response` becomes a list only when it is read. `fields` are the other fields."""
+        row = cls(prompt, **fields)
+        del vars(row)["response"]
+        vars(row)["_array"] = numpy.array(response, numpy.int32)  # a view would keep its whole batch's tokens alive
+        return row
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> list[int]:
+            """Builds the `response` of a row from `from_array`. Python calls this only for a missing attribute."""
+            if name == "response" and "_array" in vars(self):
+                return vars(self).setdefault("response", self._array.tolist())
+            return object.__getattribute__(self, name)
+
+    @property
+    def _response_as_held(self) -> list[int] | numpy.ndarray:
+        held = vars(self)
+        return held["response"] if "response" in held else held["_array"]
+
+    @property
+    def response_length(self) -> int:
+        """The number of tokens in the response."""
+        return len(self._response_as_held)
+
     def __len__(self) -> int:
         """The number of tokens in the prompt and the response together."""
-        return len(self.prompt) + len(self.response)
+        return len(self.prompt) + self.response_length
 
     @cached_property
     def trained(self) -> Sequence[int]:
         """The positions of the targets within the response."""
         if not self.ignored:
-            return range(len(self.response))
-        edges = [0, *(edge for span in self.ignored for edge in span), len(self.response)]
+            return range(self.response_length)
+        edges = [0, *(edge for span in self.ignored for edge in span), self.response_length]
         return [place for start, end in zip(edges[::2], edges[1::2], strict=True) for place in range(start, end)]
 
     @property
@@ -113,11 +142,14 @@ class Row:
             ignored.append((len(self.response), len(response)))
         return replace(self, response=response, stopped=stopped, ignored=ignored, keeps_end=False)
 
-    def to_dict(self) -> dict[str, Any]:
-        """Every field except `record`, as plain JSON values. Buffers store rows in this form."""
+    def to_dict(self, as_array: bool = False) -> dict[str, Any]:
+        """Every field except `record`, as plain JSON values. Buffers store rows in this form.
+
+        With `as_array`, the response is an int32 array instead, and no list is built for it.
+        """
         return {
             "prompt_ids": self.prompt,
-            "response_ids": self.response,
+            "response_ids": numpy.array(self._response_as_held, numpy.int32) if as_array else self.response,
             "stopped": self.stopped,
             "ignored_spans": [list(span) for span in self.ignored],
             "keeps_end": self.keeps_end,
@@ -126,7 +158,8 @@ class Row:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], record: Record | None = None) -> Row:
         """The inverse of `to_dict`. Older files lack `ignored_spans` and `keeps_end`, which get their defaults."""
-        return cls(
+        make: Callable[..., Row] = cls.from_array if isinstance(values["response_ids"], numpy.ndarray) else cls
+        return make(
             prompt=values["prompt_ids"],
             response=values["response_ids"],
             stopped=values["stopped"],
@@ -198,7 +231,7 @@ class Batch:
     @property
     def token_count(self) -> int:
         """The number of tokens in prompts and responses. A prompt that consecutive rows share counts once."""
-        return sum(len(row.response) for row in self.rows) + sum(len(self.rows[run[0]].prompt) for run in self.runs)
+        return sum(row.response_length for row in self.rows) + sum(len(self.rows[run[0]].prompt) for run in self.runs)
 
     @cached_property
     def _tokens_by_row(self) -> dict[str, tuple[torch.Tensor, ...]]:

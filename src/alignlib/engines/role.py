@@ -12,6 +12,7 @@ from torch import Tensor
 
 from alignlib.core.batch import Batch
 from alignlib.core.streams import stream
+from alignlib.distributed.arrays import gather_rows, split_rows
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines.engine import Engine, MicroBatch, Terms, terms_of
 from alignlib.engines.micro_batches import pieces, plan
@@ -86,15 +87,16 @@ class Role:
             )
 
     @torch.no_grad()
-    def classify(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        """[rows, labels]: a classifier's logits for rows of its own tokens."""
+    def classify(self, rows: Sequence[Sequence[int] | numpy.ndarray]) -> Tensor:
+        """[rows, labels]: a classifier's logits for rows of its own tokens, each a list or an array."""
         found: dict[int, Tensor] = {}
         with self.ranks.clock.phase("scoring"), self.in_use():
             for indices, counts in self._own_share([len(row) for row in rows]):
-                logits = self.engine.run(partial(self.engine.network.classify, [rows[index] for index in indices]))
+                own = [numpy.asarray(rows[index]).tolist() for index in indices]
+                logits = self.engine.run(partial(self.engine.network.classify, own))
                 if counts:
                     found.update(zip(indices, logits, strict=True))
-            return self._gathered(found).view(len(rows), -1)
+            return self._gathered(found, [logits.shape[1]] * len(rows)).view(len(rows), -1)
 
     @torch.no_grad()
     def measure(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -195,13 +197,15 @@ class Role:
             for micro_batch, values in self.engine.forward(self._micro_batches(batch, lockstep), read):
                 if micro_batch.counts:
                     found.update(zip(micro_batch.indices, values.split(micro_batch.batch.lengths), strict=True))
-            return self._gathered(found)
+            return self._gathered(found, batch.lengths)
 
-    def _gathered(self, found: dict[int, Tensor]) -> Tensor:
-        """All ranks' values, row after row. This is the call's one copy to the host."""
-        values = torch.cat([*found.values()]).cpu().split([len(each) for each in found.values()]) if found else ()
-        mine = {index: each.numpy() for index, each in zip(found, values, strict=True)}
-        return torch.from_numpy(numpy.concatenate(self.ranks.merge(mine)))
+    def _gathered(self, found: dict[int, Tensor], lengths: Sequence[int]) -> Tensor:
+        """All ranks' values in fp32, row after row. Only now are this rank's own copied to the host."""
+        mine = {}
+        if found and self.engine.mesh.is_tp_leader:
+            values = torch.cat([*found.values()]).float().cpu().numpy()
+            mine = dict(zip(found, split_rows(values, [lengths[index] for index in found]), strict=True))
+        return torch.from_numpy(gather_rows(self.ranks, mine, lengths, numpy.float32))
 
     def _micro_batches(self, batch: Batch, lockstep: bool) -> Iterator[MicroBatch]:
         """This rank's part of a batch."""
@@ -220,7 +224,7 @@ class Role:
 
     def _cost(self, batch: Batch, unit: list[int]) -> int:
         """The tokens that a pass over these rows runs, with any padding."""
-        prompt, responses = len(batch.rows[unit[0]].prompt), [len(batch.rows[index].response) for index in unit]
+        prompt, responses = len(batch.rows[unit[0]].prompt), [batch.rows[index].response_length for index in unit]
         return prompt + sum(responses) if self.spec.packs else len(unit) * (prompt + max(responses))
 
     def _own_share(self, tokens: Sequence[int], lockstep: bool = False) -> Iterator[tuple[list[int], bool]]:

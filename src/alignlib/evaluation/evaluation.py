@@ -14,6 +14,7 @@ from alignlib.data.settings import Kind
 from alignlib.data.views import Views
 from alignlib.evaluation.settings import EvalSettings
 from alignlib.models.settings import DecodingSettings
+from alignlib.rewards.texts import ResponseTexts
 
 if TYPE_CHECKING:
     from alignlib.engines.role import Role
@@ -124,9 +125,9 @@ class Evaluation:
 
     @cached_property
     def responses(self) -> dict[int, list[str]]:
-        """The texts of `rollouts`: for each seed, one for each of `prompts`."""
-        text = self.views.builder.template.response_text
-        return {seed: list(map(text, rollout.rows)) for seed, rollout in self.rollouts.items()}
+        """The texts of `rollouts`: for each seed, one for each of `prompts`. The ranks share the decoding."""
+        ranks, decode = self.policy.ranks, self.views.builder.template.response_text
+        return {seed: ResponseTexts(ranks, rollout.rows, decode).gathered() for seed, rollout in self.rollouts.items()}
 
     @cached_property
     def references(self) -> list[list[str]]:

@@ -14,6 +14,7 @@ from alignlib.core.batch import Batch
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.data.settings import Kind
+from alignlib.distributed.arrays import map_rows
 from alignlib.evaluation.evaluation import Evaluation, Metric
 from alignlib.losses.base import Outputs
 from alignlib.losses.language import cross_entropy, perplexity
@@ -37,10 +38,12 @@ def against_references(
     references = evaluation.references
     if missing := references.count([]):
         logger.warning(f"{missing:,} held-out rows have no reply to compare with, and are left out of {name}.")
-    per_seed = [
-        [measure(response, answers) for response, answers in zip(texts, references, strict=True) if answers]
-        for texts in evaluation.responses.values()
-    ]
+
+    def measured(texts: Sequence[str]) -> list[float]:
+        pairs = [(response, answers) for response, answers in zip(texts, references, strict=True) if answers]
+        return map_rows(evaluation.policy.ranks, lambda index: measure(*pairs[index]), len(pairs))
+
+    per_seed = [measured(texts) for texts in evaluation.responses.values()]
     return over_seeds(name, map(fmean, per_seed)) if per_seed[0] else {}
 
 

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
 
 from alignlib.core.batch import Batch
+from alignlib.core.hashing import hash_of
+from alignlib.distributed.arrays import map_rows
+from alignlib.distributed.ranks import Ranks
 
 Metrics = Mapping[str, float]
 
@@ -35,8 +38,15 @@ SYMPTOMS: dict[str, Callable[[Metrics], bool]] = {
 DESCRIBED = ("reward", "reward_std", "unscored", "entropy", "length", "stop_rate", "empty_rate", "repeat_rate")
 
 
-def describe(rollout: Batch, responses: Sequence[str], scores: Sequence[float | None]) -> dict[str, float]:
-    """The metrics in `DESCRIBED`, of a rollout that has the per-token column `entropy`, of shape [targets]."""
+def describe(
+    ranks: Ranks, rollout: Batch, responses: Sequence[str], scores: Sequence[float | None]
+) -> dict[str, float]:
+    """The metrics in `DESCRIBED`, of a rollout that has the per-token column `entropy`, of shape [targets].
+
+    Every rank must call this. Each reads only its share of `responses`, and the ranks compare their hashes.
+    """
+    texts = map_rows(ranks, lambda index: (not responses[index].strip(), hash_of(responses[index])), len(responses))
+    empty, hashes = zip(*texts, strict=True)
     scored = [score for score in scores if score is not None]
     metrics = {"reward": fmean(scored)} if scored else {}
     if len(scored) > 1:
@@ -46,8 +56,8 @@ def describe(rollout: Batch, responses: Sequence[str], scores: Sequence[float | 
         "entropy": rollout["entropy"].mean().item(),
         "length": fmean(rollout.lengths),
         "stop_rate": fmean(row.stopped for row in rollout.rows),
-        "empty_rate": fmean(not response.strip() for response in responses),
-        "repeat_rate": 1 - len(set(responses)) / len(responses),
+        "empty_rate": fmean(empty),
+        "repeat_rate": 1 - len(set(hashes)) / len(hashes),
     }
 
 

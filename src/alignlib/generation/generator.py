@@ -1,13 +1,16 @@
 """The interface between training and whatever samples for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy
 import torch
 
 from alignlib.core.batch import Batch, Row
 from alignlib.core.streams import Key
+from alignlib.distributed.arrays import gather_rows, split_rows
+from alignlib.distributed.ranks import Ranks
 from alignlib.engines.engine import Weights
 from alignlib.models.settings import SamplingSettings
 
@@ -31,14 +34,35 @@ class Response:
     keeps_end: bool = False  # a stop string ended it
 
 
+@dataclass(frozen=True)
+class Responses:
+    """The responses to all of a call's requests, in order. The arrays are flat, with an entry for each token."""
+
+    tokens: numpy.ndarray  # int32
+    per_token: dict[str, numpy.ndarray]  # float32, by the names of `Response.per_token`
+    lengths: Sequence[int]
+    stopped: Sequence[bool]
+    keeps_end: Sequence[bool]
+
+    @classmethod
+    def gather(cls, ranks: Ranks, mine: Mapping[int, Response]) -> "Responses":
+        """All ranks' responses, from each one's own by the request's index. Exactly one rank gives each."""
+        own = {at: (len(each.tokens), each.stopped, each.keeps_end, [*each.per_token]) for at, each in mine.items()}
+        lengths, stopped, keeps_end, names = zip(*ranks.merge(own), strict=True)
+        tokens = gather_rows(ranks, {at: each.tokens for at, each in mine.items()}, lengths, numpy.int32)
+        per_token = {
+            name: gather_rows(ranks, {at: each.per_token[name] for at, each in mine.items()}, lengths, numpy.float32)
+            for name in names[0]  # a rank with no requests could not know them
+        }
+        return cls(tokens, per_token, lengths, stopped, keeps_end)
+
+
 class Generator(Protocol):
     """Samples from one model. Every rank makes the same calls, and gets the same results."""
 
     version: int  # the step of the weights that were last loaded
 
-    def generate(
-        self, requests: Sequence[Request], settings: SamplingSettings, teacher_mix: float = 0.0
-    ) -> Sequence[Response]:
+    def generate(self, requests: Sequence[Request], settings: SamplingSettings, teacher_mix: float = 0.0) -> Responses:
         """A response to each request, in order. `teacher_mix` is the teacher's share in the distribution drawn from."""
 
     def load_weights(self, weights: Weights, version: int) -> None:
@@ -49,13 +73,16 @@ def sample(generator: Generator, prompts: Batch, settings: SamplingSettings, tea
     """A rollout: the prompts with their responses. This is what `Role.sample` calls."""
     requests = [Request(row.prompt, (*prompts.key, "sample", index)) for index, row in enumerate(prompts.rows)]
     responses = generator.generate(requests, settings, teacher_mix)
+    tokens = split_rows(responses.tokens, responses.lengths)
     rows = [
-        Row(row.prompt, response.tokens, response.stopped, row.record, keeps_end=response.keeps_end)
-        for row, response in zip(prompts.rows, responses, strict=True)
+        Row.from_array(row.prompt, ids, stopped=stopped, record=row.record, keeps_end=keeps_end)
+        for row, ids, stopped, keeps_end in zip(
+            prompts.rows, tokens, responses.stopped, responses.keeps_end, strict=True
+        )
     ]
     per_token = {}
-    for name in responses[0].per_token:
+    for name, values in responses.per_token.items():
         # A ratio divides by `old_log_probs`. They start as the sampler's, and a trainer may recompute them.
         column = "old_log_probs" if name == "sampler_log_probs" else name
-        per_token[column] = torch.tensor([value for response in responses for value in response.per_token[name]])
+        per_token[column] = torch.from_numpy(values)
     return Batch(rows, prompts.key, settings.temperature, per_token, prompts.per_row)

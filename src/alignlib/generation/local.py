@@ -17,7 +17,7 @@ from alignlib.engines.engine import Engine, Weights
 from alignlib.engines.micro_batches import fill, pieces, share_out
 from alignlib.engines.role import Role
 from alignlib.generation.beams import beam_search
-from alignlib.generation.generator import Request, Response
+from alignlib.generation.generator import Request, Response, Responses
 from alignlib.generation.sampler import Call, Sampler
 from alignlib.generation.static_decoding import StaticDecoding
 from alignlib.generation.stopping import StopStrings, extra_stop_tokens
@@ -39,16 +39,14 @@ class LocalGenerator:
         if gpu_kernels and role.engine.mesh.tensor_parallel == 1 and not network.static_decoding:
             network.static_decoding = StaticDecoding(network)
 
-    def generate(
-        self, requests: Sequence[Request], settings: SamplingSettings, teacher_mix: float = 0.0
-    ) -> Sequence[Response]:
+    def generate(self, requests: Sequence[Request], settings: SamplingSettings, teacher_mix: float = 0.0) -> Responses:
         role = self.role
         roles = [role, role.teacher] if teacher_mix and role.teacher else [role]
         with role.ranks.clock.phase("sampling"), ExitStack() as stack:
             for each in roles:
                 stack.enter_context(each.in_use())
             mine = _Rollout(roles, requests, settings, teacher_mix).own_responses()
-        return role.ranks.merge(mine)
+        return Responses.gather(role.ranks, mine if role.engine.mesh.is_tp_leader else {})
 
     def load_weights(self, weights: Weights, version: int) -> None:
         self.role.engine.load_weights(weights)

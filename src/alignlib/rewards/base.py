@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alignlib.core.batch import Record, Row
 from alignlib.core.errors import Problem, suggest
-from alignlib.core.lazy import torch
+from alignlib.core.lazy import numpy, torch
 from alignlib.core.secrets import redacted
 from alignlib.data.columns import nested_value
 from alignlib.data.files import Malformed
+from alignlib.distributed.arrays import own_rows
 
 if TYPE_CHECKING:
     from alignlib.data.template import Template
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from alignlib.models.source import ModelSource
 
 Scores = Sequence[float | None]  # one for each row, and None for a row that could not be scored
+Classify = Callable[[Sequence["Sequence[int] | numpy.ndarray"]], "torch.Tensor"]
 
 
 class RewardContext(Protocol):
@@ -66,11 +68,11 @@ class RewardContext(Protocol):
     def source(self, role: str) -> ModelSource:
         """The path, config and tokenizer of a model section that `Reward.roles` names. No weights are loaded."""
 
-    def classifier(self, source: ModelSource) -> Callable[[Sequence[Sequence[int]]], torch.Tensor]:
+    def classifier(self, source: ModelSource) -> Classify:
         """Asks the run to load a sequence classifier with its other models. Call this in `Reward.prepare`.
 
-        The result is a function from lists of token ids to logits of shape [rows, labels]. It works once the models
-        have loaded, and every rank must call it with the same rows, since the ranks share the work.
+        The result is a function from lists or arrays of token ids to logits of shape [rows, labels]. It works once the
+        models have loaded, and every rank must call it with the same rows, since the ranks share the work.
         """
 
 
@@ -131,7 +133,8 @@ class Reward:
         """Returns a finite score for each row, or None for a row that it cannot score, which is then left out.
 
         `responses` are the decoded responses of `rows`. A row's prompt is `row.record.prompt`, and its data columns are
-        `row.record.columns`. Every rank gets all the rows, and must return the same scores.
+        `row.record.columns`. Every rank gets all the rows, and must return the same scores. So this work grows with
+        the whole batch: where a row's score depends on no other row, extend `SharedOutReward` instead.
         """
         raise NotImplementedError
 
@@ -152,13 +155,14 @@ class SharedOutReward(Reward):
         raise NotImplementedError
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Scores:
-        share = self._share(run, len(rows))
-        scores = self.score(run, [rows[at] for at in share], [responses[at] for at in share]) if share else []
+        share, own_responses = self._share(run, responses)
+        scores = self.score(run, [rows[at] for at in share], own_responses) if share else []
         return self._merged(run, rows, share, scores)
 
-    def _share(self, run: RewardContext, count: int) -> range:
-        """The indices of the rows that this rank scores."""
-        return range(run.ranks.rank, count, run.ranks.size)
+    def _share(self, run: RewardContext, responses: Sequence[str]) -> tuple[range, list[str]]:
+        """The indices of the rows that this rank scores, and their texts."""
+        share = own_rows(run.ranks, len(responses))
+        return share, [responses[at] for at in share]
 
     def _merged(self, run: RewardContext, rows: Sequence[Row], share: range, scores: Any) -> Scores:
         return run.ranks.merge(dict(zip(share, self.checked(scores, [rows[at] for at in share]), strict=True)))
@@ -219,9 +223,8 @@ class WaitingReward(SharedOutReward):
         self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]
     ) -> Iterator[Callable[[], Scores]]:
         """Starts a call on all the rows, and yields a function that finishes it. Every rank must call that function."""
-        share = self._share(run, len(rows))
-        own_rows, own_responses = [rows[at] for at in share], [responses[at] for at in share]
-        with self.scoring(run, own_rows, own_responses) if share else nullcontext(list) as wait:
+        share, own_responses = self._share(run, responses)
+        with self.scoring(run, [rows[at] for at in share], own_responses) if share else nullcontext(list) as wait:
             yield lambda: self._merged(run, rows, share, wait())
 
 

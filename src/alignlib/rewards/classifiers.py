@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from alignlib.core.batch import Record, Row
 from alignlib.core.errors import Problem, suggest
+from alignlib.core.lazy import numpy
 from alignlib.core.registry import register
 from alignlib.data.encoder import Encoder
 from alignlib.data.files import Malformed
 from alignlib.data.messages import said
 from alignlib.data.template import Template
+from alignlib.distributed.arrays import gather_rows, own_rows, split_rows
 from alignlib.models.settings import FrozenModelSettings
 from alignlib.rewards.base import Reward, RewardContext
 
@@ -52,11 +54,33 @@ class ClassifierReward(Reward):
         self._classify = run.classifier(source)
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> list[float]:
-        texts = [self._tokens(run.template, row.record, text) for row, text in zip(rows, responses, strict=True)]
-        logits = self._classify([self._fitted(ids) for ids in texts])  # [rows, labels]
+        logits = self._classify(self._inputs(run, rows, responses))  # [rows, labels]
         if self._label_index is None:
             return logits[:, 0].tolist()
         return logits.softmax(-1)[:, self._label_index].tolist()
+
+    def _inputs(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> list[numpy.ndarray]:
+        """Every row in the classifier's tokens. Each rank tokenises its share, and all learn of any error or cut."""
+        mine: dict[int, list[int]] = {}
+        outcomes: dict[int, int | Problem] = {}  # the length before any cut
+        for index in own_rows(run.ranks, len(rows)):
+            try:
+                ids = self._ended(self._tokens(run.template, rows[index].record, responses[index]))
+            except Problem as problem:
+                outcomes[index] = problem
+            else:
+                mine[index], outcomes[index] = self._fitted(ids), len(ids)
+        lengths, context = [], self._source.context
+        for outcome in (merged := run.ranks.merge(outcomes)):
+            if isinstance(outcome, Problem):
+                raise outcome
+            lengths.append(int(min(outcome, context)))
+        if lengths != merged:
+            logger.warning(
+                f"Some texts are longer than the {context} tokens that {self._source.path} reads, and are scored by "
+                "their end. Lower data.max_prompt_length or sampling.max_new_tokens to avoid it."
+            )
+        return split_rows(gather_rows(run.ranks, mine, lengths, numpy.int32), lengths)
 
     def _chat_template(self, source: ModelSource, policy: Template) -> Template | None:
         """The classifier's chat template, or None if it reads plain text."""
@@ -92,17 +116,16 @@ class ClassifierReward(Reward):
             key = f"{self.key}.template"
             raise Problem(key, f"{key}, for {record.origin}: {error}") from error
 
+    def _ended(self, ids: list[int]) -> list[int]:
+        """Appends EOS if asked to."""
+        eos = self._source.tokenizer.eos_token_id
+        return [*ids, eos] if self.append_eos and ids[-1:] != [eos] else ids
+
     def _fitted(self, ids: list[int]) -> list[int]:
-        """Appends EOS if asked to, and cuts the start off a text that is longer than the classifier's context."""
+        """Cuts the start off a text that is longer than the classifier's context."""
         tokenizer, context = self._source.tokenizer, self._source.context
-        if self.append_eos and ids[-1:] != [tokenizer.eos_token_id]:
-            ids = [*ids, tokenizer.eos_token_id]
         if len(ids) <= context:
             return ids
-        logger.warning(
-            f"Some texts are longer than the {context} tokens that {self._source.path} reads, and are scored by "
-            "their end. Lower data.max_prompt_length or sampling.max_new_tokens to avoid it."
-        )
         opening = ids[:1] if ids[0] in tokenizer.all_special_ids else []  # BOS or CLS stays
         return opening + ids[len(opening) - int(context) :]
 

@@ -16,6 +16,7 @@ from alignlib.core.registry import register
 from alignlib.rewards.base import RewardContext, Scores, cell, check_column
 from alignlib.rewards.endpoint import Endpoint
 from alignlib.rewards.http import RemoteReward
+from alignlib.rewards.texts import all_texts
 from alignlib.rewards.verdicts import read_labelled, read_verdict
 
 logger = logging.getLogger(__name__)
@@ -75,9 +76,10 @@ class Judge(RemoteReward):
         if "reference" in self._fields() and not any(_reference(Row([], record=each)) for each in run.some_records()):
             raise Problem(key, f"{key} has {{reference}}, and these rows have no reply. Name a column in its place.")
 
-    def _share(self, run: RewardContext, count: int) -> range:
+    def _share(self, run: RewardContext, responses: Sequence[str]) -> tuple[range, list[str]]:
         """The main rank asks for all, which keeps the run within `concurrency` on any number of ranks."""
-        return range(count if run.ranks.is_main else 0)
+        texts = all_texts(responses)
+        return (range(len(texts)), texts) if run.ranks.is_main else (range(0), [])
 
     @contextmanager
     def scoring(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> Iterator[Callable[[], Scores]]:

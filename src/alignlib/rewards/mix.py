@@ -15,6 +15,7 @@ from alignlib.core.errors import Problem, Problems, RunError, UserError, separat
 from alignlib.core.registry import register, registered
 from alignlib.core.validation import validated
 from alignlib.rewards.base import Reward, RewardContext, Scores, WaitingReward
+from alignlib.rewards.texts import texts_for
 
 
 @register("reward", "mix")
@@ -96,7 +97,7 @@ class Mix(Reward):
                     with _naming_part(reward.key, type(reward)):
                         started[label] = stack.enter_context(reward.started(run, rows, responses))
                 else:
-                    here[label] = partial(reward, run, rows, responses)
+                    here[label] = partial(reward, run, rows, texts_for(reward, responses))
             scores = {}
             for label, finish in (here | started).items():
                 with _naming_part(self.rewards[label].key, type(self.rewards[label])):

@@ -5,12 +5,14 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
 import torch
 import transformers
 
+from alignlib.buffers.on_policy import OnPolicyBuffer
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import RunError, UserError
 from alignlib.core.streams import Key, stream
@@ -19,6 +21,9 @@ from alignlib.engines.role import Role
 from alignlib.evaluation.rollouts import describe
 from alignlib.losses.base import Loss
 from alignlib.losses.language import cross_entropy
+from alignlib.reporting.terminal import SAMPLES_SHOWN
+from alignlib.rewards.base import Scores
+from alignlib.rewards.texts import ResponseTexts, texts_for
 from alignlib.trainers.base import Statistics
 from alignlib.training.models import Models
 from alignlib.training.rollouts import FreshRollouts, RolloutSource
@@ -44,8 +49,9 @@ class TrainerRun:
         self.buffer: Any = plan.components.buffer
         self.total_steps = plan.total_steps
         self._progress = plan.reward_context.progress
-        # The rows that `sample` has logged in this step, by `id`, each with its line of samples.jsonl.
-        self._logged: dict[int, tuple[Row, dict[str, Any]]] = {}
+        # The rows that `sample` has logged in this step, by `id`, each with any line of samples.jsonl.
+        self._logged: dict[int, tuple[Row, dict[str, Any] | None]] = {}
+        self._most_samples: int | None = None  # the lines that will be written or shown, if not all
 
     def begin(self, purpose: str, step: int) -> None:
         """Starts the metrics of a step (`train`), or of the evaluation after it (`eval`).
@@ -54,6 +60,7 @@ class TrainerRun:
         """
         self._progress.steps_done, self._progress.metrics = max(step - 1, 0), StepMetrics()
         self._logged.clear()
+        self._most_samples = max(self.config.log.samples, SAMPLES_SHOWN) if purpose == "train" else None
         key = (self.config.seed, "global", purpose, step, self.ranks.rank)
         transformers.set_seed(int(stream(*key).integers(2**32)))
 
@@ -103,6 +110,8 @@ class TrainerRun:
         return as_batch(self.plan.data.train.spare(count, key), key)
 
     def experience(self, prompts: Batch) -> Batch:
+        if isinstance(self.buffer, OnPolicyBuffer):
+            self.buffer.release()
         return self.rollouts.experience(self, prompts)
 
     def with_responses(self, prompts: Batch) -> Batch:
@@ -121,8 +130,8 @@ class TrainerRun:
 
     def sample(self, prompts: Batch, teacher_mix: float = 0.0) -> Batch:
         rollout = self.policy.sample(prompts, teacher_mix=teacher_mix)
-        for row in rollout.rows:
-            self._logged[id(row)] = row, self._log_sample(row, self.template.response_text(row))
+        lines = self._log_samples(rollout.rows, self._texts(rollout.rows))
+        self._logged |= {id(row): (row, line) for row, line in zip_longest(rollout.rows, lines)}
         self._log_lengths(rollout)
         self.metrics.counted["tokens"] += rollout.token_count
         return rollout
@@ -130,7 +139,7 @@ class TrainerRun:
     def score(self, rollout: Batch, logged: bool = True) -> Batch:
         unseen = Batch([row for row in rollout.rows if id(row) not in self._logged])  # `sample` counted the others
         self.metrics.counted["tokens"] += unseen.token_count
-        responses = [self.template.response_text(row) for row in rollout.rows]
+        responses = self._texts(rollout.rows)
         if logged:
             scores = self.scores(rollout.rows, responses)
             self._log_scored(rollout, unseen, responses, scores)
@@ -140,7 +149,8 @@ class TrainerRun:
         scored = [index for index, score in enumerate(scores) if score is not None]
         if len(scored) < len(scores):
             logger.warning("The reward gave some rows no score. They are left out, and counted as `unscored`.")
-        return rollout.select(scored).with_rows(scores=torch.tensor([scores[index] for index in scored]))
+            rollout = rollout.select(scored)
+        return rollout.with_rows(scores=torch.tensor([scores[index] for index in scored]))
 
     def scores(self, rows: Sequence[Row], responses: Sequence[str]) -> Sequence[float | None]:
         """The reward's score for each row, or None where it gives none."""
@@ -149,7 +159,7 @@ class TrainerRun:
             raise UserError("The trainer calls run.score, but has no reward. Add 'reward' to its sections.")
         # A user's code may change the working directory, or turn gradients off for its own model.
         with self.ranks.clock.phase("scoring"), chdir(os.curdir), torch.set_grad_enabled(torch.is_grad_enabled()):
-            scores = reward(self.plan.reward_context, rows, responses)
+            scores = reward(self.plan.reward_context, rows, texts_for(reward, responses))
         for row, score in zip(rows, scores, strict=True):
             if score is not None and not math.isfinite(score):
                 raise RunError(f"reward={self.config.tree['reward']['name']} gave {score} for {row.record.origin}.")
@@ -169,19 +179,29 @@ class TrainerRun:
                 torch.cuda.synchronize()  # or the optimizer's time would count towards the next phase
         return statistics
 
-    def _log_sample(self, row: Row, response: str) -> dict[str, Any]:
-        line = {"prompt": self.template.shown_prompt(row.record), "response": response, "reward": None}
-        self.metrics.samples.append(line)
-        return line
+    def _texts(self, rows: Sequence[Row]) -> ResponseTexts:
+        return ResponseTexts(self.ranks, rows, self.template.response_text)
+
+    def _log_samples(self, rows: Sequence[Row], responses: ResponseTexts) -> list[dict[str, Any]]:
+        """Logs the first rows, as far as there is room among the samples, and returns their lines."""
+        room = None if self._most_samples is None else max(self._most_samples - len(self.metrics.samples), 0)
+        lines = [
+            {"prompt": self.template.shown_prompt(row.record), "response": response, "reward": None}
+            for row, response in zip(rows, responses.gathered(room), strict=False)
+        ]
+        self.metrics.samples += lines
+        return lines
 
     def _log_lengths(self, rollout: Batch) -> None:
         self.log(length=fmean(rollout.lengths), stop_rate=fmean(row.stopped for row in rollout.rows))
 
-    def _log_scored(self, rollout: Batch, unseen: Batch, responses: list[str], scores: Sequence[float | None]) -> None:
-        for row, response, score in zip(rollout.rows, responses, scores, strict=True):
-            line = self._logged[id(row)][1] if id(row) in self._logged else self._log_sample(row, response)
-            line["reward"] = score
-        statistics = describe(rollout, responses, scores)
+    def _log_scored(self, rollout: Batch, unseen: Batch, responses: ResponseTexts, scores: Scores) -> None:
+        unseen_texts = responses if len(unseen) == len(rollout) else self._texts(unseen.rows)
+        new_lines = iter(self._log_samples(unseen.rows, unseen_texts))
+        for row, score in zip(rollout.rows, scores, strict=True):
+            if line := self._logged[id(row)][1] if id(row) in self._logged else next(new_lines, None):
+                line["reward"] = score
+        statistics = describe(self.ranks, rollout, responses, scores)
         if len(unseen) < len(rollout):
             del statistics["length"], statistics["stop_rate"]
             if unseen:

@@ -11,6 +11,7 @@ from alignlib.config import changes
 from alignlib.core.batch import Batch
 from alignlib.core.errors import UserError
 from alignlib.models.tokenizers import vocabulary_hash
+from alignlib.rewards.texts import ResponseTexts
 from alignlib.store.checkpoint import Checkpoint
 from alignlib.training import component_state
 from alignlib.training.fingerprints import Fingerprints
@@ -90,7 +91,7 @@ class ExperienceStore:
             "samples": metrics.samples[: plan.config.log.samples],
             "evaluation": evaluation,
         }
-        responses = [plan.template.response_text(row) for row in experience.rows]
+        responses = ResponseTexts(plan.ranks, experience.rows, plan.template.response_text).gathered()
         plan.ranks.on_main(lambda: self.files.file(step).write(experience, responses, facts))
 
     def load(self, prompts: Batch) -> tuple[Batch, Evaluation | None]:

@@ -1,9 +1,10 @@
 """The run as its reward sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 
 from alignlib.core.batch import Record
@@ -13,6 +14,7 @@ from alignlib.distributed.ranks import Ranks
 from alignlib.engines.role import Role
 from alignlib.models.loading import ModelSpec
 from alignlib.models.source import ModelSource
+from alignlib.rewards.base import Classify
 from alignlib.rewards.trial import NeedsWeights
 from alignlib.training.step_metrics import Progress
 
@@ -50,10 +52,10 @@ class RewardRun:
     def source(self, role: str) -> ModelSource:
         return self.sources[role]
 
-    def classifier(self, source: ModelSource) -> Callable[[Sequence[Sequence[int]]], torch.Tensor]:
+    def classifier(self, source: ModelSource) -> Classify:
         self.classifier_specs.append(ModelSpec(source, "classifier"))
 
-        def classify(rows: Sequence[Sequence[int]]) -> torch.Tensor:
+        def classify(rows: Sequence[Sequence[int] | numpy.ndarray]) -> torch.Tensor:
             if source.key not in self.classifiers:
                 raise NeedsWeights(f"The reward has called {source.path} before its weights were loaded.")
             return self.classifiers[source.key].classify(rows)

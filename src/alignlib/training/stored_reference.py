@@ -15,6 +15,7 @@ from alignlib.core import storage
 from alignlib.core.batch import Batch
 from alignlib.core.errors import UserError
 from alignlib.data.examples import as_batch
+from alignlib.distributed.arrays import map_rows
 from alignlib.engines.role import Role
 from alignlib.training.stored_outputs import StoredOutputs
 
@@ -33,7 +34,7 @@ class StoredReference(StoredOutputs[Arrays]):
 
     def log_probs(self, batch: Batch) -> torch.Tensor:
         """[rows]: the reference's log-probability of each row's targets."""
-        stored, wanted = self.content["rows"], _ids(batch)
+        stored, wanted = self.content["rows"], self._ids(batch)
         places = stored.searchsorted(wanted).clip(max=len(stored) - 1)
         if (stored[places] != wanted).any():
             raise UserError(f"{self.path} lacks some of this run's rows. Delete it, and it is computed again.")
@@ -83,7 +84,7 @@ class StoredReference(StoredOutputs[Arrays]):
     def _compute(self, role: Role) -> None:
         ids, log_probs = [], []
         for batch in self._batches():
-            ids.append(_ids(batch))
+            ids.append(self._ids(batch))
             log_probs.append(batch.row_sums(role.log_probs(batch)).numpy())
         distinct, firsts = numpy.unique(numpy.concatenate(ids), return_index=True)
         self.content = {"rows": distinct, "log_probs": numpy.concatenate(log_probs)[firsts]}
@@ -100,6 +101,5 @@ class StoredReference(StoredOutputs[Arrays]):
         with storage.atomic_file(self.path, new=True) as unfinished:
             save_file(self.content, unfinished, metadata=self._facts)
 
-
-def _ids(batch: Batch) -> numpy.ndarray:
-    return numpy.array([row.id for row in batch.rows], numpy.uint64)
+    def _ids(self, batch: Batch) -> numpy.ndarray:
+        return numpy.array(map_rows(self.plan.ranks, lambda index: batch.rows[index].id, len(batch)), numpy.uint64)
