@@ -1,8 +1,11 @@
 """Rows and batches: their ids, their serialised form, extending a row and grouping a batch."""
 
+import copy
 import json
+import pickle
 from dataclasses import fields, replace
 
+import numpy
 import pytest
 import torch
 from support.worked import batch_of, near
@@ -19,6 +22,35 @@ def test_row_ids_keep_the_values_that_stored_files_hold():
     assert f"{TURNS.prompt_id:016x}" == "13581361308dfc86"
     assert TURNS.id == 12835689634750681850
     assert replace(TURNS, ignored=()).id == 9198963806188825140
+
+
+def from_array():
+    return Row.from_array([1, 5], numpy.array(TURNS.response), stopped=True, ignored=[(1, 3)], keeps_end=True)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda row: row,
+        lambda row: (row.id, repr(row), row.targets, len(row)),
+        lambda row: json.dumps([row.to_dict(), row.prompt + row.response, row.response[1:], row.response[-1]]),
+        lambda row: replace(row, stopped=False).extended([3], trained=False),
+        lambda row: (pickle.loads(pickle.dumps(row)), copy.copy(row), copy.deepcopy(row)),
+        lambda row: Row.from_dict(row.to_dict(as_array=True)),
+        lambda row: hasattr(row, "responses"),
+    ],
+)
+def test_a_row_from_an_array_behaves_as_one_from_a_list(use):
+    assert use(from_array()) == use(TURNS)
+
+
+def test_a_row_from_an_array_builds_its_list_once_and_only_when_it_is_read():
+    row = from_array()
+    batch = Batch([row]).repeated(2).grouped(2)
+    assert (batch.lengths, batch.token_count, len(row)) == ([3, 3], 12, 7)
+    assert "response" not in vars(row)
+    row.response.append(4)
+    assert row.response_length == 6 and row.to_dict(as_array=True)["response_ids"].tolist() == [6, 7, 8, 9, 2, 4]
 
 
 def test_a_rows_id_depends_on_its_tokens_and_spans_alone():

@@ -64,6 +64,12 @@ def test_scoring_some_sampled_rows_leaves_the_lengths_those_of_all(ppo):
     assert [sample["reward"] is None for sample in samples] == [False, False, True, True, True]
 
 
+@pytest.mark.parametrize("logs_sampling", [False, True])
+def test_a_step_keeps_the_samples_that_it_will_write_and_describes_all_rows(logs_sampling, ppo):
+    whole, every = one_step(ppo)
+    assert one_step(ppo, f"algorithm.logs_sampling={logs_sampling}", "log.samples=4") == (whole, every[:4])
+
+
 def test_a_role_that_was_not_asked_for_is_named_with_the_fix(ppo):
     run = tiny.session(*ppo, "algorithm=samples-and-scores")
     assert not hasattr(run, "teacher")
