@@ -42,8 +42,8 @@ from alignlib.training.plan import RunPlan
 
 MOST_MICROSECONDS, MOST_BYTES = 0.1, 32
 ROWS = 16  # of each rank
-PROMPTS = 1024  # in the data, which a larger step goes through more than once
-ALGORITHMS = {"grpo": ["algorithm=grpo", "algorithm.group_size=8", "loss.beta=0.1"], "ppo": ["algorithm=ppo"]}
+GROUP = 8  # GRPO's responses to each prompt
+ALGORITHMS = {"grpo": [f"algorithm.group_size={GROUP}", "loss.beta=0.1"], "ppo": [], "sft": []}
 REWARDS = {
     "rule": ["reward=regex", "reward.pattern='^ w[12]'"],
     "model": ["reward=model", "reward_model.path={folder}/scorer"],
@@ -104,15 +104,19 @@ def random_logits(network, rows):
 def load(folder, reward, options):
     """A run on one rank, with its models loaded."""
     words = [
+        f"algorithm={options.algorithm}",
         *ALGORITHMS[options.algorithm],
         f"model.path={folder}/policy",
-        f"data.path={folder}/prompts.jsonl",
+        f"data.path={folder}/rows.jsonl",
         f"data.cache_dir={folder}/cache",
-        f"data.max_prompt_length={options.prompt_tokens}",
-        f"sampling.max_new_tokens={options.tokens - options.prompt_tokens}",
         "parallel=single",
-        *(word.format(folder=folder) for word in REWARDS[reward]),
     ]
+    if options.algorithm == "sft":
+        words.append(f"data.max_length={options.tokens}")
+    else:
+        words.append(f"data.max_prompt_length={options.prompt_tokens}")
+        words.append(f"sampling.max_new_tokens={options.tokens - options.prompt_tokens}")
+        words += [word.format(folder=folder) for word in REWARDS[reward]]
     plan = RunPlan(build_config(Request.parse(words).compose()))
     plan.settle()
     models = Models(plan)
@@ -140,8 +144,8 @@ def among_ranks(run, size):
 
 def take_step(run, step):
     run.begin("train", step)
-    prompts = run.ranks.size * ROWS // run.plan.trainer.responses_per_prompt
-    run.plan.trainer.step(run, run.plan.data.batch(step, prompts))
+    examples = run.ranks.size * ROWS // getattr(run.plan.trainer, "group_size", 1)
+    run.plan.trainer.step(run, run.plan.data.batch(step, examples))
 
 
 def resident(field):
@@ -178,8 +182,12 @@ def write_inputs(folder, options):
     random_models.save_model(folder / "policy", "long")
     random_models.save_model(folder / "scorer", "long", scores=True)
     draws = random.Random(0)
-    prompts = (random_models.text(options.prompt_tokens, draws) for _ in range(PROMPTS))
-    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    lengths = {"prompt": options.prompt_tokens}
+    if options.algorithm == "sft":
+        lengths["completion"] = options.tokens - options.prompt_tokens - 1  # EOS follows
+    with (folder / "rows.jsonl").open("w") as file:
+        for _ in range(max(options.ranks) * ROWS // (GROUP if options.algorithm == "grpo" else 1)):
+            print(json.dumps({name: random_models.text(count, draws) for name, count in lengths.items()}), file=file)
 
 
 def main():
@@ -196,11 +204,13 @@ def main():
     # glibc would otherwise keep some tens of MiB of freed blocks, a different amount in each run.
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)
     transformers.logging.disable_progress_bar()
+    if any(max(options.ranks) % size for size in options.ranks):  # or an epoch's last step would be short
+        parser.error("each of --ranks must divide the largest")
     is_within = True
     with tempfile.TemporaryDirectory() as scratch:
         write_inputs(Path(scratch), options)
         print("| Reward | Ranks | Tokens | Step | Peak rose by | Overhead per token |\n" + "|---" * 6 + "|")
-        for reward in options.rewards:
+        for reward in ["none"] if options.algorithm == "sft" else options.rewards:
             run = load(scratch, reward, options)
             lone_seconds, lone_bytes = measure(run, 1, options.steps)
             for size in [1, *options.ranks]:

@@ -68,7 +68,7 @@ def test_the_main_rank_warns_of_a_text_that_another_rank_cut(on_two_ranks):
 
 @pytest.mark.parametrize("reward", many_ranks.REWARDS)
 def test_in_the_benchmark_a_rank_among_64_builds_lists_only_for_its_share(reward, tmp_path):
-    options = Namespace(algorithm="grpo", tokens=24, prompt_tokens=4)
+    options = Namespace(algorithm="grpo", ranks=[64], tokens=24, prompt_tokens=4)
     many_ranks.write_inputs(tmp_path, options)
     run = many_ranks.load(tmp_path, reward, options)
     with many_ranks.among_ranks(run, 64):
