@@ -71,7 +71,7 @@ def test_the_temperature_scales_the_divergence_and_the_ratio_mixes_in_the_cross_
 
 @pytest.mark.parametrize(("divergence", "naive"), NAIVE)
 def test_a_chunked_divergence_equals_a_naive_one_in_value_and_gradient(divergence, naive, monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 2 * 3 * 12)  # three positions at a time
+    monkeypatch.setattr(head, "chunking", lambda *_: head.Chunking(rows=5, kept=1, loss_rows=2))
     torch.manual_seed(0)
     mine = [torch.randn(shape, requires_grad=True) for shape in ((8, 5), (12, 5), (12,))]
     theirs, targets = (torch.randn(8, 6), torch.randn(14, 6)), torch.randint(10, (8,))

@@ -45,3 +45,9 @@ def test_a_half_precision_head_gives_log_probs_in_fp32():
     log_probs = head.log_probs(torch.ones(1, 2, dtype=torch.bfloat16), tensor([0]))
     assert log_probs.dtype == torch.float32
     assert log_probs.item() == near(-math.log(3))
+
+
+@pytest.mark.parametrize(("vocabulary", "rows"), [(50_272, 5248), (128_256, 2048), (152_064, 1664), (262_144, 1024)])
+def test_a_chunk_on_a_gpu_has_a_thousand_rows_or_more_within_a_gibibyte(vocabulary, rows):
+    assert head.chunking(vocabulary, "cuda").rows == rows
+    assert 4 * rows * vocabulary <= 2**30

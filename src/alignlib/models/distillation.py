@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from alignlib.losses.base import Logits, LogitsLoss
-from alignlib.models.head import Head
+from alignlib.models.head import Head, spans
 
 
 class View(NamedTuple):
@@ -50,18 +50,24 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         gradients = head.projection.start_backward(hidden, ctx.needs_input_grad) if learning else None
         for chunk in head.chunks(len(hidden)):
-            logits = head.logits(hidden[chunk]).requires_grad_(learning)
-            with torch.set_grad_enabled(learning):
-                chunk_terms = loss(Logits(logits, teacher.head.logits(teacher.hidden[chunk]), targets[chunk], chunk))
-                if gradients:
-                    (grad,) = torch.autograd.grad(chunk_terms["loss"].sum(), logits)
+            own, theirs = head.logits(hidden[chunk]), teacher.head.logits(teacher.hidden[chunk])
+            for piece in spans(0, len(own), head.chunking.loss_rows):
+                at = slice(chunk.start + piece.start, chunk.start + piece.stop)
+                logits = own[piece].requires_grad_(learning)
+                with torch.set_grad_enabled(learning):
+                    piece_terms = loss(Logits(logits, theirs[piece], targets[at], at))
+                    if gradients:
+                        (grad,) = torch.autograd.grad(piece_terms["loss"].sum(), logits)
+                # Each term is allocated once. A small tensor kept from each chunk would fragment the heap.
+                for name, values in piece_terms.items():
+                    if name not in terms:
+                        terms[name] = values.new_empty(len(hidden))
+                    terms[name][at] = values.detach()
+                if gradients:  # the gradient takes the place of the logits
+                    torch.mul(grad, head.transform.slope(own[piece]), out=own[piece])
             if gradients:
-                gradients.add(chunk, grad.mul_(head.transform.slope(logits.detach())))
-            # Each term is allocated once. A small tensor kept from each chunk would fragment the heap.
-            for name, values in chunk_terms.items():
-                if name not in terms:
-                    terms[name] = values.new_empty(len(hidden))
-                terms[name][chunk] = values.detach()
+                gradients.add(chunk, own)
+            del own, theirs, logits, piece_terms  # or the next chunk would be computed beside this one
         ctx.projection = head.projection
         ctx.gradients = gradients.result() if gradients else None
         return terms["loss"].sum()

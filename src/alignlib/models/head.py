@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +10,34 @@ from torch import Tensor
 from alignlib.models.kernels.projection import Projection
 
 CHUNK_LOGITS = 8_000_000  # in fp32, just under the 32 MiB above which glibc maps fresh memory for every tensor
-GPU_CHUNK_FACTOR = 4
-KEPT_CHUNKS = 6  # the chunks that are kept for the backward pass, which computes any others again
+KEPT_CHUNKS = 6
+# Each chunk reads and rewrites the head's whole fp32 gradient. On paper that takes a GPU as long as the products of
+# some 300 rows do, so a chunk needs several times as many: 1 GiB of logits is 1,024 rows of the largest vocabularies.
+GPU_CHUNK_LOGITS = 2**28
+GPU_TILE = 128  # rows; a matrix product on a GPU pays for whole tiles
+GPU_PIECES = 8  # of a chunk, for a loss on logits, which holds about ten tensors of the size that it is given
 
 
-def chunk_logits(device: torch.device) -> int:
-    """The most logits in one chunk."""
-    return CHUNK_LOGITS if device.type == "cpu" else CHUNK_LOGITS * GPU_CHUNK_FACTOR
+class Chunking(NamedTuple):
+    """How the head divides a micro-batch's targets. A row of logits takes 4 bytes for each token of the vocabulary."""
+
+    rows: int  # the most targets in one chunk
+    kept: int  # the chunks whose log-probs are kept for the backward pass, which computes any others again
+    loss_rows: int  # the most targets that a loss on two models' logits is given at once
+
+
+def chunking(vocabulary: int, device_type: str) -> Chunking:
+    """The chunks for a head of `vocabulary` tokens on a `cpu` or a `cuda` device. It needs no weights."""
+    if device_type == "cpu":
+        rows = max(1, CHUNK_LOGITS // vocabulary)
+        return Chunking(rows, KEPT_CHUNKS, loss_rows=rows)
+    rows = max(1, GPU_CHUNK_LOGITS // vocabulary // GPU_TILE) * GPU_TILE
+    return Chunking(rows, kept=1, loss_rows=rows // GPU_PIECES)
+
+
+def spans(start: int, stop: int, size: int) -> Iterator[slice]:
+    """Splits a range into slices of at most `size`."""
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 @dataclass(frozen=True)
@@ -58,6 +79,10 @@ class Head:
         """The linear layer alone, before the transform."""
         return Projection(self.weight, self.bias, self.width)
 
+    @property
+    def chunking(self) -> Chunking:
+        return chunking(len(self.weight), self.weight.device.type)
+
     def narrowed(self, width: int | None) -> "Head":
         """The head over the first `width` tokens. None leaves it as it is."""
         return replace(self, width=width or self.width)
@@ -72,9 +97,8 @@ class Head:
             return self.transform.apply_(self.projection(hidden).float())
 
     def chunks(self, count: int) -> Iterator[slice]:
-        """Splits `count` tokens into chunks whose logits fit `chunk_logits`."""
-        size = max(1, chunk_logits(self.weight.device) // len(self.weight))
-        return (slice(start, start + size) for start in range(0, count, size))
+        """Splits `count` tokens into chunks of the size that suits the device."""
+        return spans(0, count, self.chunking.rows)
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """The log-probability of each target: [tokens, hidden] and [tokens] to [tokens], in fp32, with a gradient."""
@@ -94,7 +118,7 @@ class _TargetLogProbs(torch.autograd.Function):
             log_probs = head.logits(hidden[chunk])
             torch.log_softmax(log_probs, -1, out=log_probs)
             target_log_probs[chunk] = log_probs.gather(-1, targets[chunk, None])[:, 0]
-            if keeps_chunks and len(ctx.kept) < KEPT_CHUNKS:
+            if keeps_chunks and len(ctx.kept) < head.chunking.kept:
                 ctx.kept.append(log_probs)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.transform, ctx.width = head.transform, head.width

@@ -105,8 +105,8 @@ class Estimate:
         logits = 0.0
         if spec.generates:
             targets = tokens * sum(targets for _, targets in self._lengths) / sum(each for each, _ in self._lengths)
-            chunk = head.chunk_logits(torch.device(hardware.device_type))
-            logits = 4 * min(targets * len(source.tokenizer), head.KEPT_CHUNKS * chunk)
+            chunks = head.chunking(len(source.tokenizer), hardware.device_type)
+            logits = 4 * len(source.tokenizer) * min(targets, chunks.kept * chunks.rows)
         # The vocabulary's gradient exists twice for a moment, and ZeRO-3 gathers the layer that it is at.
         whole_layers = 4 * largest if trained and not trained.uses_lora else 0
         if placement.stage == 3:
