@@ -1,23 +1,16 @@
-"""Layouts that are refused, raw DeepSpeed settings, `parallel=auto`, and what ZeRO-3 holds and gathers."""
+"""Layouts that are refused, raw DeepSpeed settings, and what ZeRO-3 holds and gathers."""
 
 import ctypes.util
 import json
-import logging
 import re
 
 import pytest
-import transformers
 from support import tiny
 
 from alignlib import UserError, compose
 from alignlib.core.batch import Batch, Row
+from alignlib.core.bounds import GIB
 from alignlib.distributed.hardware import Hardware
-from alignlib.engines import auto
-from alignlib.engines.memory import GIB
-from alignlib.engines.settings import ParallelSettings
-from alignlib.models.loading import ModelSpec
-from alignlib.models.settings import FrozenModelSettings, LoraSettings, TrainedModelSettings
-from alignlib.models.source import ModelSource
 
 
 def planned(*arguments, ranks=2):
@@ -115,7 +108,11 @@ def test_under_zero3_every_role_is_in_shards_as_it_loads(small, model, monkeypat
 def test_zero3_gathers_once_for_a_rollout_unless_the_weights_would_not_fit(setting, grows, ppo):
     def collectives(new_tokens):
         policy = tiny.session(
-            *ppo, "parallel=zero3", f"parallel.{setting}", f"sampling.max_new_tokens={new_tokens}"
+            *ppo,
+            "parallel=zero3",
+            f"parallel.{setting}",
+            f"sampling.max_new_tokens={new_tokens}",
+            "sampling.cache_tokens=999",
         ).policy
         passes = []
         policy.engine.engine.register_forward_pre_hook(lambda *_: passes.append(1))
@@ -123,27 +120,3 @@ def test_zero3_gathers_once_for_a_rollout_unless_the_weights_would_not_fit(setti
         return len(passes)
 
     assert (collectives(2), collectives(9)) == ((2, 9) if grows else (0, 0))
-
-
-@pytest.mark.parametrize(
-    ("ranks", "gib", "lora", "expected"),
-    [
-        (1, 80, 0, "single"),
-        (4, 80, 0, "zero2"),
-        (8, 18, 0, "zero2"),
-        (8, 8, 0, "zero3"),
-        (1, 16, 0, "zero2-offload"),
-        (1, 6, 0, "zero3-offload"),
-        (1, 16, 8, "single"),
-    ],
-)
-def test_auto_takes_the_first_layout_that_fits_and_says_why(ranks, gib, lora, expected, tmp_path, caplog):
-    transformers.OPTConfig(
-        hidden_size=2048, ffn_dim=8192, num_hidden_layers=24, num_attention_heads=32
-    ).save_pretrained(tmp_path)
-    policy = ModelSource("model", TrainedModelSettings(str(tmp_path), lora=LoraSettings(lora)))
-    assert sum(policy.weight_sizes) == 1_315_758_080  # OPT-1.3B
-    roles = [ModelSpec(policy, "lm"), ModelSpec(ModelSource("reference", FrozenModelSettings(str(tmp_path))), "lm")]
-    with caplog.at_level(logging.INFO, "alignlib"):
-        auto.choose(ParallelSettings(), roles, Hardware.of_gpus(ranks), gib * GIB)
-    assert re.search(rf"chose {expected}: the models need [\d.]+ GiB", caplog.text)

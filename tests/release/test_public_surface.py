@@ -12,7 +12,8 @@ import alignlib
 
 RELEASED = json.loads(surface.RECORD.read_text())
 # Defaults that were corrected since. The release kept the highest value of any metric, even of a loss.
-CORRECTED = {"checkpoint.best_is": None}
+# It also left gradient checkpointing off where a run could not fit without it.
+CORRECTED = {"checkpoint.best_is": None, "model.gradient_checkpointing": None, "critic.gradient_checkpointing": None}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 

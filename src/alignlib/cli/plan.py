@@ -25,11 +25,12 @@ from alignlib.reporting.redirect import own_terminal
 from alignlib.reporting.terminal import Terminal
 
 if TYPE_CHECKING:
+    from alignlib.engines.memory_estimate import MemoryEstimate
     from alignlib.planning.estimate import Estimate
 
 LAYOUTS = ("single", "zero0", "zero1", "zero2", "zero3", "tp2")
 OFFLOADING = ("zero2-offload", "zero3-offload")  # on a CPU they would move nothing
-TIGHT = 0.85  # of a device; the estimate may be a fifth too low
+WIDEST = 1000  # columns
 
 
 def plan(arguments: list[str]) -> None:
@@ -39,25 +40,30 @@ def plan(arguments: list[str]) -> None:
         "--memory", type=float, metavar="GIB", help="of one GPU; by default this machine is planned for"
     )
     parser.add_argument("--devices", type=int, metavar="N", help="over all nodes; by default parallel.devices")
+    parser.add_argument("--host-memory", type=float, metavar="GIB", help="of a node, divided by its GPUs")
     parser.add_argument("--cpu", action="store_true", help="the devices are processes on a CPU, with --memory each")
     options = parser.parse_intermixed_args(arguments)
-    if any(value is not None and not 0 < value < math.inf for value in (options.memory, options.devices)):
-        raise UserError("--memory and --devices must be above 0.")
+    sizes = options.memory, options.host_memory, options.devices
+    if any(value is not None and not 0 < value < math.inf for value in sizes):
+        raise UserError("--memory, --host-memory and --devices must be above 0.")
     request = Request.parse(options.arguments, options.config_dir)
     checked(request)
     with own_terminal(logging.WARNING) as terminal:
+        from alignlib.planning.assumptions import plan_with_assumptions
         from alignlib.planning.estimate import Estimate
-        from alignlib.training.plan import RunPlan
 
         for name, config, _, results in dry_run(request, Problems()):
             hardware = _machine(config, options)
             any_devices = replace(config, parallel=replace(config.parallel, devices=None))
-            run_plan = RunPlan(any_devices, hardware=_used_by(config.parallel, hardware))
-            run_plan.settle()
-            describe_models(run_plan.roles, results)
-            if name:
-                terminal.say(f"\nStage {name}", style="bold")
-            _show(Estimate(run_plan), hardware, terminal)
+            with plan_with_assumptions(any_devices, _used_by(config.parallel, hardware)) as run_plan:
+                describe_models(run_plan.roles, results)
+                if name:
+                    terminal.say(f"\nStage {name}", style="bold")
+                for assumption in run_plan.assumptions:
+                    terminal.say(f"Assumed: {assumption}", style="yellow")
+                _show_length(Estimate(run_plan), run_plan.knows_data, terminal)
+                _show_layouts(Estimate(run_plan), hardware, terminal)
+                _show_choice(run_plan.layout.estimate, terminal)
 
 
 def _machine(config: Config, options: argparse.Namespace) -> Hardware:
@@ -67,13 +73,15 @@ def _machine(config: Config, options: argparse.Namespace) -> Hardware:
     gpus = 0 if options.cpu or options.memory else count_gpus()
     usual = 1 if config.parallel.zero_stage is None else gpus or config.parallel.tensor_parallel
     devices = options.devices or config.parallel.devices or usual
+    host, own = options.host_memory and options.host_memory * GIB, psutil.virtual_memory().total
     if gpus:
-        return Hardware.of_gpus(devices, torch.cuda.get_device_properties(0).total_memory)
-    if not options.memory:
-        return Hardware("cpu", devices, psutil.virtual_memory().total / devices)
-    if options.cpu:
-        return Hardware("cpu", devices, options.memory * GIB)
-    return Hardware.of_gpus(devices, options.memory * GIB)
+        memory = torch.cuda.get_device_properties(0).total_memory
+        return Hardware.of_gpus(devices, memory, host or own / min(gpus, devices))
+    if options.memory and not options.cpu:
+        return Hardware.of_gpus(devices, options.memory * GIB, host or math.inf)
+    if host:
+        raise UserError("--host-memory is for GPUs. Describe those with --memory, and leave --cpu out.")
+    return Hardware("cpu", devices, options.memory * GIB if options.memory else own / devices)
 
 
 def _used_by(settings: ParallelSettings, hardware: Hardware) -> Hardware:
@@ -81,37 +89,64 @@ def _used_by(settings: ParallelSettings, hardware: Hardware) -> Hardware:
     return replace(hardware, devices=1) if settings.zero_stage is None else hardware
 
 
-def _show(estimate: "Estimate", hardware: Hardware, terminal: Terminal) -> None:
-    run_plan, refusals = estimate.plan, []
-    capacity, chosen = run_plan.layout.capacity, run_plan.layout.settings
-    tokens, about = estimate.examples * estimate.example_tokens, "up to about" if estimate.new_tokens else "about"
+def _show_length(estimate: "Estimate", knows_data: bool, terminal: Terminal) -> None:
+    run_plan, about = estimate.plan, "up to about" if estimate.samples_responses else "about"
+    size = run_plan.step_size
+    if knows_data:
+        tokens = estimate.examples * estimate.example_tokens
+        terminal.say(f"{run_plan.total_steps:,} steps of {size:,} examples, {about} {tokens:,.0f} tokens in all")
+    else:
+        terminal.say(f"Steps of {size:,} examples, {about} {size * estimate.example_tokens:,.0f} tokens each")
+
+
+def _show_layouts(estimate: "Estimate", hardware: Hardware, terminal: Terminal) -> None:
+    """A table of every layout's memory, each with the passes that a run would choose for it."""
+    chosen, refusals = estimate.plan.layout.estimate, []
+    on_gpus = hardware.device_type == "cuda"
     terminal.say(
-        f"{run_plan.total_steps:,} steps of {run_plan.step_size:,} examples, {about} {tokens:,.0f} tokens in all"
+        f"GiB on each of {hardware.devices} x {'GPU' if on_gpus else 'CPU process'} with {chosen.capacity / GIB:.1f}. "
+        "* marks the layout that would run, and c gradient checkpointing."
     )
-    kind = "CPU process" if hardware.device_type == "cpu" else "GPU"
-    terminal.say(
-        f"GiB on each of {hardware.devices} x {kind} with {capacity / GIB:.1f}. * marks the layout that would run."
-    )
-    roles = [spec.source.key for spec in run_plan.specs]
-    figures = (Column(name, justify="right") for name in (*roles, "working", "peak"))
-    table = Table("parallel=", *figures, "fits", box=box.SIMPLE_HEAD, pad_edge=False)
-    for name, settings in _layouts(chosen, hardware).items():
+    headers = ["tokens", *(["host"] if on_gpus else []), *chosen.roles, "working", "peak"]
+    figures = (Column(name, justify="right") for name in headers)
+    table = Table("parallel=", *figures, "fits", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name, settings in _layouts(chosen.settings, hardware).items():
         try:
             memory = estimate.memory(settings, _used_by(settings, hardware))
         except UserError as error:
             refusals.append(f"{name}: {error}")
             continue
-        sizes = (f"{size / GIB:.2f}" for size in (*memory.roles.values(), memory.working, memory.peak))
-        table.add_row(f"{name} *" if settings == chosen else name, *sizes, _fits(memory.peak, capacity))
+        passes, specs = memory.passes, estimate.plan.specs
+        tokens = f"{passes.tokens_of(specs[0]):,}{' c' if any(map(passes.checkpoints, specs)) else ''}"
+        sizes = [*([memory.host] if on_gpus else []), *memory.roles.values(), memory.working, memory.peak]
+        label = f"{name} *" if settings == chosen.settings else name
+        table.add_row(label, tokens, *(f"{size / GIB:.2f}" for size in sizes), _verdict(memory))
+    # A narrow terminal would otherwise cut the figures short.
+    table.width = terminal.console.measure(table, options=terminal.console.options.update_width(WIDEST)).maximum
     terminal.console.print(table)
     for refusal in refusals:
         terminal.say(refusal)
 
 
-def _fits(peak: float, capacity: float) -> str:
-    if peak <= TIGHT * capacity:
+def _verdict(memory: "MemoryEstimate") -> str:
+    if memory.fits:
         return "yes"
-    return "barely" if peak <= capacity else "no"
+    return "barely" if memory.fullness <= 1 else "no"
+
+
+def _show_choice(memory: "MemoryEstimate", terminal: Terminal) -> None:
+    """What the table leaves out about the layout that would run, and any warnings."""
+    from alignlib.engines.advice import shortage, slow_sampling
+
+    if memory.passes.scoring_tokens != memory.passes.training_tokens:
+        terminal.say(f"Passes with no gradient take up to {memory.passes.scoring_tokens:,} tokens.")
+    for rollout in memory.rollouts:
+        terminal.say(
+            f"Each device samples {rollout.rows:,} rows of up to {rollout.sampling.length:,} tokens, "
+            f"{rollout.rows_at_once:,} at a time."
+        )
+    for warning in filter(None, (shortage(memory), *slow_sampling(memory))):
+        terminal.say(warning, style="yellow")
 
 
 def _layouts(own: ParallelSettings, hardware: Hardware) -> dict[str, ParallelSettings]:

@@ -107,7 +107,10 @@ class Config:
         """Whether the user has changed nothing in a section."""
         others = {key: value for key, value in self.tree.items() if key != section}
         kind = self.component_types.get(section) or type(getattr(self, section))
-        return self.tree[section] == schema_for(others).defaults.get(section, defaults_of(kind))
+        values = self.tree[section]
+        if values.get("gradient_checkpointing") is False:  # the first release saved this as the default
+            values = values | {"gradient_checkpointing": None}
+        return values == schema_for(others).defaults.get(section, defaults_of(kind))
 
     def without(self, sections: Collection[str]) -> "Config":
         """The config with some optional sections left out, so that `check` can go on past a broken one."""

@@ -10,7 +10,7 @@ from alignlib.evaluation import direction
 @dataclass
 class TrainSettings:
     batch_size: Count = 16  # rows per step, over all ranks
-    micro_batch_tokens: Count | None = None  # per forward pass on one device; by default 1024 on a CPU, 4096 on a GPU
+    micro_batch_tokens: Count | None = None  # per forward pass on one device; by default chosen to fit its memory
     epochs: Count = 1
     max_steps: Count | None = None  # when given, it decides instead of `epochs`
     max_updates: Count | None = None  # stop sooner, after the step in which so many updates have been applied

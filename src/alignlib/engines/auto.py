@@ -1,20 +1,17 @@
-"""`parallel=auto`: the fastest layout that fits."""
+"""Choosing what the user has left open: the layout under `parallel=auto`, micro-batches and gradient checkpointing."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from alignlib.core.bounds import GIB
 from alignlib.core.errors import UserError
 from alignlib.distributed.hardware import Hardware
-from alignlib.engines.memory import GIB, needed
+from alignlib.engines.anatomy import Anatomy
+from alignlib.engines.memory_estimate import MemoryEstimate
 from alignlib.engines.placement import place
 from alignlib.engines.settings import ParallelSettings
-from alignlib.models.loading import ModelSpec
-
-logger = logging.getLogger(__name__)
-
-FOR_MODELS = 0.6  # of a device; the rest is for activations and the key-value cache
+from alignlib.engines.workload import Passes, Workload
 
 # From the least communication to the most: the preset, its stage, and the keys that it sets to `cpu`.
 LADDER: list[tuple[str, Literal[0, 1, 2, 3] | None, tuple[str, ...]]] = [
@@ -26,40 +23,100 @@ LADDER: list[tuple[str, Literal[0, 1, 2, 3] | None, tuple[str, ...]]] = [
     ("zero2-offload", 2, ("offload_optimizer",)),
     ("zero3-offload", 3, ("offload_optimizer", "offload_params")),
 ]
+USUAL_TOKENS = {"cpu": 1024, "cuda": 4096}  # a micro-batch that keeps the device busy
+# From the least cost to the most: what the usual micro-batch is divided by, and whether blocks are checkpointed.
+SAVINGS = [(1, False), (2, False), (1, True), (2, True), (4, True), (8, True)]
+# Larger micro-batches that a GPU takes if they fit. Fewer passes mean fewer launches, and less for ZeRO to move.
+LARGER_TRAINING, LARGER_SCORING = (16384, 8192), (32768, 16384, 8192, 4096)
+NEARLY_AS_SMALL = 1.02  # where nothing fits, a saving below this is not worth its cost
 
 
 def choose(
-    asked: ParallelSettings, specs: Sequence[ModelSpec], hardware: Hardware, capacity: float
-) -> ParallelSettings:
-    """The first layout of the ladder that fits in `capacity` bytes a device, or else the smallest."""
-    budget = FOR_MODELS * capacity
-    tried: list[tuple[str, ParallelSettings, float]] = []
-    for name, settings, need in _workable(asked, specs, hardware):
-        tried.append((name, settings, need))
-        if need <= budget:
-            break
-    name, settings, need = min(tried, key=lambda candidate: candidate[2])
-    why = (
-        f"parallel=auto chose {name}: the models need {need / GIB:.1f} GiB on each device, "
-        f"and may take {budget / GIB:.1f} of its {capacity / GIB:.1f}"
+    asked: ParallelSettings, anatomies: Sequence[Anatomy], workload: Workload, hardware: Hardware
+) -> MemoryEstimate:
+    """The estimate of the fastest way to run that fits, or else of the smallest. It keeps every key the user set."""
+    tried = []
+    for estimate in _candidates(asked, anatomies, workload, hardware):
+        if estimate.fits and not any(_slowness(estimate)):
+            return _enlarged(estimate)
+        tried.append(estimate)
+    if fitting := [each for each in tried if each.fits]:
+        return _enlarged(min(fitting, key=_slowness))
+    least = min(each.fullness for each in tried)
+    return next(each for each in tried if each.fullness <= NEARLY_AS_SMALL * least)
+
+
+def explain(asked: ParallelSettings, chosen: MemoryEstimate) -> str:
+    """A line for the log, which says what was chosen."""
+    passes, specs = chosen.passes, [each.spec for each in chosen.anatomies]
+    parts = [f"micro-batches of {passes.tokens_of(specs[0]):,} tokens"]
+    if passes.scoring_tokens != passes.tokens_of(specs[0]):
+        parts.append(f"{passes.scoring_tokens:,} for scoring")
+    if any(map(passes.checkpoints, specs)):
+        parts.append("gradient checkpointing")
+    opening = f"parallel=auto chose {_name(chosen.settings)}, with" if asked.zero_stage == "auto" else "Passes:"
+    return (
+        f"{opening} {', '.join(parts)}. The run needs about {chosen.peak / GIB:.1f} GiB "
+        f"of each device's {chosen.capacity / GIB:.1f}"
     )
-    if need > budget:
-        logger.warning(f"{why}. No layout needs less, so expect to run out of memory. Try model.lora.rank=16.")
-    else:
-        logger.info(why + "".join(f"; {other} would need {size / GIB:.1f}" for other, _, size in tried[:-1]))
-    return settings
+
+
+def _name(settings: ParallelSettings) -> str:
+    """The highest step of the ladder that the settings have reached."""
+    return [
+        name
+        for name, stage, offloads in LADDER
+        if stage == settings.zero_stage and all(getattr(settings, key) != "none" for key in offloads)
+    ][-1]
+
+
+def _slowness(estimate: MemoryEstimate) -> tuple[bool, bool]:
+    """What would make sampling slow, the worse first. Either costs more than any step down the ladder."""
+    rollouts = estimate.rollouts
+    return any(each.gathers_each_token for each in rollouts), any(each.has_few_rows for each in rollouts)
+
+
+def _candidates(
+    asked: ParallelSettings, anatomies: Sequence[Anatomy], workload: Workload, hardware: Hardware
+) -> Iterator[MemoryEstimate]:
+    """Every way to run, fastest first. Sharding comes before smaller passes, and those before offloading."""
+    layouts = list(_workable(asked, anatomies, hardware)) if asked.zero_stage == "auto" else [(asked, False)]
+    usual = USUAL_TOKENS[hardware.device_type]
+    sizes = [(workload.micro_batch_tokens or usual // divisor, checkpointing) for divisor, checkpointing in SAVINGS]
+    for offloading in (False, True):
+        for tokens, checkpointing in dict.fromkeys(sizes):
+            for settings, offloads in layouts:
+                if offloads == offloading:
+                    passes = Passes(tokens, tokens, checkpointing)
+                    yield MemoryEstimate(anatomies, workload, hardware, settings, passes)
+
+
+def _enlarged(estimate: MemoryEstimate) -> MemoryEstimate:
+    """The estimate with the largest micro-batches that still fit. A CPU gains nothing from larger ones."""
+    if estimate.hardware.device_type == "cpu" or estimate.workload.micro_batch_tokens:
+        return estimate
+    estimate = _first_as_good(estimate, [(tokens, tokens) for tokens in LARGER_TRAINING])
+    training = estimate.passes.training_tokens
+    return _first_as_good(estimate, [(training, tokens) for tokens in LARGER_SCORING if tokens > training])
+
+
+def _first_as_good(estimate: MemoryEstimate, sizes: Sequence[tuple[int, int]]) -> MemoryEstimate:
+    """The estimate with the first of these micro-batches, for training and scoring, that fit and sample as fast."""
+    others = (replace(estimate, passes=Passes(*each, estimate.passes.checkpointing)) for each in sizes)
+    return next((each for each in others if each.fits and _slowness(each) <= _slowness(estimate)), estimate)
 
 
 def _workable(
-    asked: ParallelSettings, specs: Sequence[ModelSpec], hardware: Hardware
-) -> Iterator[tuple[str, ParallelSettings, float]]:
-    """Each layout that can run these models, with the bytes that it needs on a device.
+    asked: ParallelSettings, anatomies: Sequence[Anatomy], hardware: Hardware
+) -> Iterator[tuple[ParallelSettings, bool]]:
+    """Each layout of the ladder that can run these models, and whether it is one that offloads.
 
     Every key that the user set is kept. If no stage allows them all, the last objection is raised.
     """
+    specs = [each.spec for each in anatomies]
     objection: UserError | None = None
     found = False
-    for name, stage, offloads in LADDER:
+    for _, stage, offloads in LADDER:
         if (stage is None and hardware.devices > 1) or (offloads and hardware.device_type == "cpu"):
             continue
         if stage == 0 and not any(spec.whole_weights_for for spec in specs):
@@ -76,7 +133,6 @@ def _workable(
         if stage == 1 and any(placement.precision != "fp32" for placement in placements):
             continue  # it would add micro-batches up in half precision, where stage 2 uses fp32
         found = True
-        needs = (needed(spec, placement, hardware.devices) for spec, placement in zip(specs, placements, strict=True))
-        yield name, settings, sum(needs)
+        yield settings, bool(offloads)
     if objection and not found:
         raise objection

@@ -12,6 +12,7 @@ from torch import Tensor
 from alignlib.core.batch import Batch
 from alignlib.core.errors import RunError
 from alignlib.distributed.ranks import Ranks
+from alignlib.engines.offloading import OffloadedWeights
 from alignlib.engines.placement import Placement
 from alignlib.losses.base import Loss
 from alignlib.models.distillation import View
@@ -49,6 +50,7 @@ class Engine(ABC):
     network: Network
     optimizer: torch.optim.Optimizer  # of a trained role
     shapes: dict[str, torch.Size]  # of the trained weights, whole
+    offloaded: OffloadedWeights | None = None  # of a frozen role that waits on the host
 
     def __init__(self, spec: ModelSpec, placement: Placement, ranks: Ranks) -> None:
         self.spec, self.placement = spec, placement

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,10 +11,11 @@ from alignlib.distributed.ranks import Ranks
 from alignlib.engines import memory
 from alignlib.engines.engine import Engine
 from alignlib.engines.layout import Layout
+from alignlib.engines.offloading import OffloadedWeights
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
 from alignlib.engines.torch_engine import TorchEngine
-from alignlib.models.blocks import compile_blocks
+from alignlib.models.blocks import blocks_of, checkpoint_blocks, compile_blocks
 from alignlib.models.kernels.flex import Flex, Survey
 from alignlib.models.kernels.matmul import use_fast_matmul
 from alignlib.models.loading import ModelSpec
@@ -31,12 +33,14 @@ class EngineFactory:
     def start(self, spec: ModelSpec, optimizer: OptimizerSettings | None) -> Engine:
         """An engine with the model's weights loaded. With no `optimizer`, it only runs the model."""
         engine = self._build(spec, self.layout.place(spec), optimizer)
+        if spec.trained and spec.trained.gradient_checkpointing is None and self.layout.passes.checkpoints(spec):
+            _checkpoint_if_possible(engine)
         if spec.generates:
             with torch.no_grad():
                 engine.run(engine.network.measure_logit_transform)
         self._speed_up(engine)
-        if engine.placement.is_offloaded:
-            engine.network.to("cpu")
+        if engine.placement.is_offloaded and self.ranks.device.type != "cpu":
+            engine.offloaded = OffloadedWeights(engine.network, self.ranks.device)
         return engine
 
     def close(self) -> None:
@@ -50,7 +54,7 @@ class EngineFactory:
         from alignlib.engines.deepspeed.engine import DeepSpeedEngine
 
         config = deepspeed_config(spec, placement, self.layout.raw_deepspeed, self._swap_folder(placement))
-        return DeepSpeedEngine(spec, placement, optimizer, self.ranks, config, self._may_gather)
+        return DeepSpeedEngine(spec, placement, optimizer, self.ranks, config, partial(self._may_gather, spec))
 
     def _speed_up(self, engine: Engine) -> None:
         spec, settings = engine.spec, self.layout.settings
@@ -73,17 +77,27 @@ class EngineFactory:
         logger.info(f"Swapping to {folder.name}")
         return Path(folder.name)
 
-    def _may_gather(self, size: float) -> bool:
-        """Whether `size` bytes of sharded weights may be gathered for a rollout. Every rank gets the same answer."""
-        asked = self.layout.settings.gather_for_sampling
-        if asked != "auto":
-            return asked
-        if self.ranks.any(memory.in_use(self.ranks.device) + size > memory.FOR_GATHERING * self.layout.capacity):
-            logger.warning(
-                "The gathered weights would not fit, so sampling gathers them for each token: slower, same results."
-            )
-            return False
-        return True
+    def _may_gather(self, spec: ModelSpec, size: float) -> bool:
+        """Whether a role's `size` bytes of weights may be gathered for a rollout. Every rank gets the same answer."""
+        estimate = self.layout.estimate
+        gathers = estimate.gathers(spec.source.key)
+        if self.layout.settings.gather_for_sampling != "auto":
+            return gathers
+        # The estimate cannot know what a user's own code keeps on the device.
+        if gathers and not self.ranks.any(memory.in_use(self.ranks.device) + size > estimate.capacity):
+            return True
+        logger.warning(
+            "The gathered weights would not fit, so sampling gathers them for each token: slower, same results."
+        )
+        return False
+
+
+def _checkpoint_if_possible(engine: Engine) -> None:
+    model, key = engine.network.model, f"{engine.spec.source.key}.gradient_checkpointing"
+    if blocks_of(model):
+        checkpoint_blocks(model, key)
+    else:
+        logger.warning(f"The run may not fit without {key}, which {model.config.model_type} models do not allow.")
 
 
 def use_flex_attention(engine: Engine) -> None:

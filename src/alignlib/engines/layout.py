@@ -4,24 +4,33 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from alignlib.core.bounds import GIB
 from alignlib.core.errors import UserError
 from alignlib.distributed.hardware import Hardware
 from alignlib.engines import auto
+from alignlib.engines.anatomy import Anatomy
 from alignlib.engines.placement import Placement, check_machine, place
 from alignlib.engines.settings import ParallelSettings
+from alignlib.engines.workload import Workload
 from alignlib.models.loading import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 
 class Layout:
-    """Where each model of a run will live. Making it resolves `parallel=auto`, and refuses what cannot work."""
+    """Where each model of a run will live, and how its passes run.
+
+    Making it resolves `parallel=auto`, the micro-batch and gradient checkpointing, and refuses what cannot work.
+    """
 
     def __init__(
-        self, asked: ParallelSettings, specs: Sequence[ModelSpec], hardware: Hardware, clip_norm: float
+        self,
+        asked: ParallelSettings,
+        specs: Sequence[ModelSpec],
+        hardware: Hardware,
+        clip_norm: float,
+        workload: Workload | None = None,
     ) -> None:
-        """The first of `specs` is the policy."""
+        """The first of `specs` is the policy. With no `workload`, only the models at rest have to fit."""
         devices = hardware.devices
         if asked.zero_stage is None and devices > 1:
             raise UserError(f"parallel=single is one process, but {devices} were launched. Use parallel=zero2.")
@@ -30,15 +39,18 @@ class Layout:
                 f"parallel.tensor_parallel={asked.tensor_parallel} must divide the {devices} ranks launched."
             )
         self.hardware, self.specs = hardware, list(specs)
-        self.capacity = min(hardware.memory, asked.max_memory_gb * GIB) if asked.max_memory_gb else hardware.memory
-        self.settings = auto.choose(asked, specs, hardware, self.capacity) if asked.zero_stage == "auto" else asked
-        policy, *_ = [self.place(spec) for spec in specs]
+        workload = workload or Workload()
+        anatomies = [Anatomy(spec) for spec in (*specs, *workload.brief_specs)]
+        self.estimate = auto.choose(asked, anatomies, workload, hardware)
+        self.settings, self.passes = self.estimate.settings, self.estimate.passes
+        policy = self.place(specs[0])
         self.raw_deepspeed: dict[str, Any] = {}
         if asked.deepspeed:
             from alignlib.engines.deepspeed.config import raw_settings
 
             self.raw_deepspeed = raw_settings(self.settings, policy, clip_norm, hardware)
         logger.info(f"Layout: {policy}, on {devices} x {hardware.device_type}")
+        logger.info(auto.explain(asked, self.estimate))
 
     def place(self, spec: ModelSpec) -> Placement:
         return place(spec, self.settings, self.hardware)

@@ -1,4 +1,4 @@
-"""A device's memory: how much is in use, a cap on it, and what a placement needs."""
+"""A device's memory: how much is in use, and a cap on it. `memory_estimate.py` says how much a job will need."""
 
 import ctypes
 import platform
@@ -12,12 +12,6 @@ import torch
 
 from alignlib.core.bounds import GIB
 from alignlib.core.errors import UserError
-from alignlib.distributed.mesh import Mesh
-from alignlib.engines.placement import Placement
-from alignlib.models.loading import ModelSpec
-
-FOR_GATHERING = 0.9  # of a device; the rest is left for the key-value cache
-QUANTISED_BYTES = {"4bit": 0.6, "8bit": 1.0}  # for each weight, with the scales
 
 
 def reuse_freed_memory() -> None:
@@ -64,26 +58,3 @@ def capped(device: torch.device, cap_gb: float | None) -> Iterator[None]:
             yield
         finally:
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
-
-
-def needed(spec: ModelSpec, placement: Placement, devices: int) -> float:
-    """The bytes of a role's weights, gradients and optimizer state on one device. An adapter is too small to count."""
-    count = sum(spec.source.weight_sizes) / placement.tensor_parallel
-    stage, shards = placement.stage or 0, Mesh(0, devices, placement.tensor_parallel).data_size
-    width = placement.dtype.itemsize
-    per_weight = 0.0
-    if placement.offload_params == "none":
-        per_weight = QUANTISED_BYTES.get(spec.source.settings.quantization, width) / (shards if stage == 3 else 1)
-    if not spec.trained or spec.trained.uses_lora:
-        return count * per_weight
-    frozen = spec.trained.frozen_layers
-    trained = 1 - frozen / spec.source.depth if frozen else 1
-    if spec.keeps_start:
-        per_weight *= 1 + trained
-    if spec.learns:
-        gradient = 4 / shards if stage >= 2 else 4
-        moments_and_master = (8 if width == 4 and stage == 0 else 12) / (shards if stage else 1)
-        if placement.offload_optimizer != "none":
-            gradient, moments_and_master = (0 if stage >= 2 else 4), 0
-        per_weight += trained * (gradient + moments_and_master)
-    return count * per_weight

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -41,7 +41,6 @@ class Role:
     teacher: "Role | None" = None  # whose logits its losses may read
     # From prompts, settings and the teacher's share to a rollout. `Models` connects it to a `Generator`.
     sampler: Callable[[Batch, SamplingSettings, float], Batch] = field(init=False, repr=False)
-    _on_device: bool = field(default=False, init=False, repr=False)
 
     def sample(self, prompts: Batch, settings: SamplingSettings | None = None, teacher_mix: float = 0.0) -> Batch:
         """Samples a response to each prompt, with the run's `sampling` settings unless others are given.
@@ -116,16 +115,8 @@ class Role:
     @contextmanager
     def on_device(self) -> Iterator[None]:
         """Brings an offloaded model to its device for the length of the block."""
-        if not self.engine.placement.is_offloaded or self._on_device:
+        with self.engine.offloaded.on_device() if self.engine.offloaded else nullcontext():
             yield
-            return
-        self._on_device = True
-        try:
-            self.engine.network.to(self.ranks.device)
-            yield
-        finally:
-            self.engine.network.to("cpu")
-            self._on_device = False
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

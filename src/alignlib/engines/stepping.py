@@ -37,6 +37,15 @@ def slots(settings: OptimizerSettings, dimensions: int) -> list[str]:
     return [name for name, value in optimizer.state[weight].items() if isinstance(value, Tensor) and value.dim()]
 
 
+def states_per_weight(settings: OptimizerSettings) -> float:
+    """How many numbers the optimizer keeps for each one in a matrix, found by a trial step. It is 2 for AdamW."""
+    weight = torch.nn.Parameter(torch.ones(128, 128))
+    optimizer = settings.build([{"params": [weight], "weight_decay": 0.0, EMA: settings.ema_decay}])
+    apply(optimizer, 1.0)
+    states = [value for value in optimizer.state[weight].values() if isinstance(value, Tensor) and value.dim()]
+    return sum(map(torch.numel, states)) / weight.numel()
+
+
 def members(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """The tensors that the optimizer would update now. Under ZeRO they are flat shards, and change between calls."""
     return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -25,16 +25,16 @@ from alignlib.models.kernels.matmul import packing
 from alignlib.models.loading import stop_tokens
 from alignlib.models.settings import DecodingSettings, SamplingSettings
 
-CACHED_MICRO_BATCHES = 8  # the default size of the key-value cache
-
 Unit = list[int]  # the indices of requests with one prompt, which share its prefill
+# From the keys of the models that decode and the shortest row's length to the default size of the key-value cache.
+CacheSize = Callable[[Sequence[str], int], int]
 
 
 class LocalGenerator:
     """Samples from a role's own network, so it follows training with no transfer of weights."""
 
-    def __init__(self, role: Role, gpu_kernels: bool = False) -> None:
-        self.role, self.version = role, 0
+    def __init__(self, role: Role, cache_size: CacheSize, gpu_kernels: bool = False) -> None:
+        self.role, self.cache_size, self.version = role, cache_size, 0
         network = role.engine.network
         if gpu_kernels and role.engine.mesh.tensor_parallel == 1 and not network.static_decoding:
             network.static_decoding = StaticDecoding(network)
@@ -47,7 +47,7 @@ class LocalGenerator:
         with role.ranks.clock.phase("sampling"), ExitStack() as stack:
             for each in roles:
                 stack.enter_context(each.in_use())
-            mine = _Rollout(roles, requests, settings, teacher_mix).own_responses()
+            mine = _Rollout(roles, requests, settings, teacher_mix, self.cache_size).own_responses()
         return role.ranks.merge(mine)
 
     def load_weights(self, weights: Weights, version: int) -> None:
@@ -63,17 +63,20 @@ class _Rollout:
     requests: Sequence[Request]
     settings: SamplingSettings
     teacher_mix: float
+    cache_size: CacheSize
 
     def __post_init__(self) -> None:
         self.role, self.source = self.roles[0], self.roles[0].spec.source
         self.networks = [role.engine.network for role in self.roles]
         self.stops = stop_tokens(self.source, self.networks[0])
         self.stops += extra_stop_tokens(self.settings, self.source.tokenizer)
-        self.cache_tokens = self.settings.cache_tokens or CACHED_MICRO_BATCHES * self.role.micro_batch_tokens
         self.decoding = self.settings if isinstance(self.settings, DecodingSettings) else None
         self.prompts = [request.prompt for request in self.requests]
         self.lengths = [len(prompt) for prompt in self.prompts]
         self.limits = [self._most_new_tokens(length) for length in self.lengths]
+        shortest = min((self._cache_needed(1, index) for index in range(len(self.lengths))), default=1)
+        keys = [role.spec.source.key for role in self.roles]
+        self.cache_tokens = self.settings.cache_tokens or self.cache_size(keys, shortest)
 
     def own_responses(self) -> dict[int, Response]:
         """The responses to this rank's share of the requests, by index."""

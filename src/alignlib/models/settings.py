@@ -58,7 +58,7 @@ class TrainedModelSettings(ModelSettings):
     """The keys of a role that is trained: the policy or a critic."""
 
     offload_optimizer: Offload | None = None
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None  # by default only if the run would not fit without it
     frozen_layers: Natural = 0  # the first blocks, with the embeddings and any encoder
     dropout: BelowOne = 0.0  # in the passes of updates alone
     lora: LoraSettings = field(default_factory=LoraSettings)
@@ -80,7 +80,7 @@ class SamplingSettings:
     temperature: Positive = 1.0
     top_k: Natural = 0  # 0 is off
     top_p: PositiveFraction = 1.0
-    cache_tokens: Count | None = None  # the key-value cache of one device; by default 8 micro-batches
+    cache_tokens: Count | None = None  # the key-value cache of one device; by default what a GPU has free
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], _OneOrMany] = field(default_factory=list)  # strings
     stop_tokens: Annotated[list[int | str], _OneOrMany] = field(
         default_factory=list

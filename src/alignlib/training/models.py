@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+from alignlib.engines.advice import shortage, slow_sampling
 from alignlib.engines.factory import EngineFactory
 from alignlib.engines.learner import Learner
 from alignlib.engines.optimizers import OptimizerSettings
@@ -55,6 +56,7 @@ class Models:
         """Loads every role, except a `reference` or a `teacher` that is in `leave_out`."""
         roles = self.plan.roles
         absent = {*roles.not_resident, *leave_out}
+        self._warn_of_memory()
         # Stored outputs are computed first, so that the model behind them is freed before the policy loads.
         if roles.stores_reference:
             self.store_reference()
@@ -68,12 +70,23 @@ class Models:
         if roles.reference and "reference" not in absent:
             self.roles["reference"] = self._load_role("reference", roles.reference)
         elif roles.policy_is_reference:
-            self.roles["reference"] = self._with_generator("reference", replace(policy, at_start=True))
+            # The output of frozen layers is reused only between passes over the same micro-batches.
+            tokens = policy.micro_batch_tokens if roles.policy.keeps_start else self.plan.layout.passes.scoring_tokens
+            reference = replace(policy, at_start=True, micro_batch_tokens=tokens)
+            self.roles["reference"] = self._with_generator("reference", reference)
         if roles.critic and self.plan.components.critic_optimizer:
             self._load_trained("critic", roles.critic, self.plan.components.critic_optimizer, idle_steps=0)
         reward = self.plan.reward_context
         for spec in reward.classifier_specs:
             reward.classifiers[spec.source.key] = self._load_role("reward model", spec)
+
+    def _warn_of_memory(self) -> None:
+        estimate = self.plan.layout.estimate
+        if warning := shortage(estimate):
+            logger.warning(warning)
+        elif estimate.hardware.device_type == "cuda":
+            for warning in slow_sampling(estimate):
+                logger.warning(warning)
 
     def store_reference(self) -> None:
         """Reads the reference's log-probabilities from their file, which is computed if it does not exist."""
@@ -128,10 +141,12 @@ class Models:
         engine = self._engines.start(spec, optimizer)
         if spec is plan.roles.teacher:
             engine.network.width = len(source.tokenizer)
-        role = Role(spec, engine, plan.ranks, plan.micro_batch_tokens, plan.config.sampling or SamplingSettings())
+        tokens = plan.layout.passes.tokens_of(spec)
+        role = Role(spec, engine, plan.ranks, tokens, plan.config.sampling or SamplingSettings())
         return self._with_generator(name, role) if spec.generates else role
 
     def _with_generator(self, name: str, role: Role) -> Role:
-        self.generators[name] = LocalGenerator(role, self.plan.layout.uses_gpu_kernels(role.spec))
+        layout = self.plan.layout
+        self.generators[name] = LocalGenerator(role, layout.estimate.cache_tokens, layout.uses_gpu_kernels(role.spec))
         role.sampler = partial(sample, self.generators[name])
         return role

@@ -20,6 +20,7 @@ from alignlib.data.tokenizer_changes import TokenizerChanges
 from alignlib.distributed.hardware import Hardware
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines.layout import Layout
+from alignlib.engines.workload import Workload
 from alignlib.evaluation.evaluation import Metric
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation.stopping import extra_stop_tokens
@@ -32,10 +33,9 @@ from alignlib.training.metric_choice import choose_metrics
 from alignlib.training.reward_context import RewardRun
 from alignlib.training.roles import RolePlan, Sources, open_sources, plan_roles
 from alignlib.training.step_metrics import Progress
+from alignlib.training.workload import ExampleLengths, workload_of
 
 logger = logging.getLogger(__name__)
-
-MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}  # by default
 
 Check = Callable[[], object]  # raises a UserError, or passes
 
@@ -118,11 +118,20 @@ class RunPlan:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.config.parallel, self.specs, self.hardware, self.components.optimizer.clip_norm)
+        clip_norm = self.components.optimizer.clip_norm
+        return Layout(self.config.parallel, self.specs, self.hardware, clip_norm, self.workload)
 
-    @property
-    def micro_batch_tokens(self) -> int:
-        return self.config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[self.hardware.device_type]
+    @cached_property
+    def workload(self) -> Workload:
+        """The sizes of the job's batches, for the estimate of its memory."""
+        lengths_of_data = self.example_lengths
+        if self.corpus:
+            lengths_of_data = lengths_of_data.with_rows_of(self._block_length)
+        return workload_of(self.config, self.components, self.roles, self.job, lengths_of_data, self.step_size)
+
+    @cached_property
+    def example_lengths(self) -> ExampleLengths:
+        return ExampleLengths.of(self.data, self.config.data.max_length)
 
     # From rows to tokens
 
@@ -192,8 +201,12 @@ class RunPlan:
         pretrain = self.config.pretrain
         if self.job.is_inference or not (pretrain and pretrain.path):
             return None
-        length = lengths.block_length(pretrain, self.config, self.roles.context(self.trainer))
-        return Corpus(pretrain, self.builder, length, self.config.seed)
+        return Corpus(pretrain, self.builder, self._block_length, self.config.seed)
+
+    @property
+    def _block_length(self) -> float:
+        assert self.config.pretrain
+        return lengths.block_length(self.config.pretrain, self.config, self.roles.context(self.trainer))
 
     @property
     def _holds_all_out(self) -> bool:
