@@ -148,10 +148,10 @@ def test_long_rows_turn_checkpointing_on_and_short_ones_do_not(chosen):
 
 def test_what_the_user_set_is_kept_and_named_if_it_does_not_fit(chosen):
     asked = ParallelSettings(zero_stage=2)
-    estimate = chosen(LLAMA_8B, 8, 80, rows_of(512, micro_batch_tokens=30000), asked, gradient_checkpointing=False)
-    assert (estimate.settings, estimate.passes) == (asked, Passes(30000, 30000, checkpointing=False))
+    estimate = chosen(LLAMA_8B, 8, 80, rows_of(512, micro_batch_tokens=20000), asked, gradient_checkpointing=False)
+    assert (estimate.settings, estimate.passes) == (asked, Passes(20000, 20000, checkpointing=False))
     assert "a lower train.micro_batch_tokens, model.gradient_checkpointing=true" in advice.shortage(estimate)
-    assert chosen(LLAMA_8B, 8, 80, rows_of(512, micro_batch_tokens=30000), asked).fits
+    assert chosen(LLAMA_8B, 8, 80, rows_of(512, micro_batch_tokens=20000), asked).fits
 
 
 def test_offloading_is_counted_on_the_host(chosen):

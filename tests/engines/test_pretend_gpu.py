@@ -67,10 +67,12 @@ def fixed_rows(small, model):
 
 
 @pytest.fixture(scope="module")
-def one_gpu(arguments, both_kernels, small, model, tmp_path_factory):
+def one_gpu(arguments, both_kernels, small, offline, model, tmp_path_factory):
     jobs = {name: arguments(name) for name in ON_ONE_GPU}
     jobs["both-kernels"] = both_kernels
     jobs["zero3"] = [*arguments("ppo-value-head"), "parallel=zero3"]
+    dpo = [*offline, "algorithm=dpo", f"model.path={with_wide_heads(model)()}"]
+    jobs |= {"resident": dpo, "offloaded": [*dpo, "parallel.offload_frozen=true"]}
     ppo = [*small, f"model.path={with_wide_heads(model)()}", *tiny.reward("vowels")]
     ppo += ["train.max_steps=1", "sampling.max_new_tokens=3"]
     for name, (words, _) in PLANTED.items():
@@ -133,6 +135,15 @@ def test_zero3_prefetches_every_weight_once_it_has_seen_a_kind_of_pass(name, two
 def test_zero3_traces_only_in_the_first_two_steps(two_gpus):
     two_steps, three_steps = (two_gpus[f"prefetching-{name}"].counts for name in ("two-steps", "critic"))
     assert three_steps["weights fetched while tracing"] == two_steps["weights fetched while tracing"] > 0
+
+
+def test_an_offloaded_reference_comes_from_pinned_memory_and_is_copied_back_only_at_the_start(one_gpu, model):
+    offloaded, resident = one_gpu["offloaded"], one_gpu["resident"]
+    assert_same_run(offloaded.check(), resident.check(), tolerance=0)
+    weights = list(tiny.plain_model(with_wide_heads(model)()).parameters())
+    steps, bf16_bytes = len(tiny.steps(offloaded.folder)), 2 * sum(weight.numel() for weight in weights)
+    assert offloaded.counts["bytes copied from pinned memory"] == steps * bf16_bytes
+    assert offloaded.waits.total() - resident.waits.total() == len(weights)  # each copy to the host is a wait
 
 
 def test_flex_attention_and_graphs_in_fp32_train_as_the_cpu_does(one_gpu, both_kernels, tmp_path):

@@ -260,6 +260,8 @@ def _to(tensor, *args, copy=False, **kwargs):
     side, result = _side_of_device(device), _real_to(tensor, dtype or tensor.dtype, copy=copy)
     if side is None or _side(result) == side:
         return result
+    if getattr(_storage(result), "was_pinned", False):
+        observed.counts["bytes copied from pinned memory"] += result.nbytes
     if _state.capturing or not non_blocking:
         _wait(f"a blocking copy to the {side}")
     return Move.apply(result, side)
@@ -273,14 +275,17 @@ def _factory(make, inherits=False, copies=False):
         device = kwargs.get("device")
         asked = _side_of_device(device)
         side = asked or (_side(args[0]) if inherits else HOST)
-        kwargs.pop("pin_memory", None)
+        pinned = kwargs.pop("pin_memory", None)
         if asked == GPU:
             kwargs["device"] = "cpu"
         if copies and args and isinstance(args[-1], Tensor):  # the result may share its storage, and so its mark
             return make(*args, **kwargs).to(args[0].device if device is None else device)
         if copies and side == GPU:
             _wait("a blocking copy to the gpu")
-        return _mark(make(*args, **kwargs), side)
+        made = _mark(make(*args, **kwargs), side)
+        if pinned:
+            _storage(made).was_pinned = True
+        return made
 
     return wrapper
 

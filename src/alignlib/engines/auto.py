@@ -79,11 +79,11 @@ def _slowness(estimate: MemoryEstimate) -> tuple[bool, bool]:
 def _candidates(
     asked: ParallelSettings, anatomies: Sequence[Anatomy], workload: Workload, hardware: Hardware
 ) -> Iterator[MemoryEstimate]:
-    """Every way to run, fastest first. Sharding comes before smaller passes, and those before offloading."""
-    layouts = list(_workable(asked, anatomies, hardware)) if asked.zero_stage == "auto" else [(asked, False)]
+    """Every way to run, fastest first. Sharding comes before smaller passes, and those before each further offload."""
+    layouts = list(_workable(asked, anatomies, hardware)) if asked.zero_stage == "auto" else [(asked, 0)]
     usual = USUAL_TOKENS[hardware.device_type]
     sizes = [(workload.micro_batch_tokens or usual // divisor, checkpointing) for divisor, checkpointing in SAVINGS]
-    for offloading in (False, True):
+    for offloading in sorted({offloads for _, offloads in layouts}):
         for tokens, checkpointing in dict.fromkeys(sizes):
             for settings, offloads in layouts:
                 if offloads == offloading:
@@ -108,8 +108,8 @@ def _first_as_good(estimate: MemoryEstimate, sizes: Sequence[tuple[int, int]]) -
 
 def _workable(
     asked: ParallelSettings, anatomies: Sequence[Anatomy], hardware: Hardware
-) -> Iterator[tuple[ParallelSettings, bool]]:
-    """Each layout of the ladder that can run these models, and whether it is one that offloads.
+) -> Iterator[tuple[ParallelSettings, int]]:
+    """Each layout of the ladder that can run these models, and how many things it offloads.
 
     Every key that the user set is kept. If no stage allows them all, the last objection is raised.
     """
@@ -133,6 +133,6 @@ def _workable(
         if stage == 1 and any(placement.precision != "fp32" for placement in placements):
             continue  # it would add micro-batches up in half precision, where stage 2 uses fp32
         found = True
-        yield settings, bool(offloads)
+        yield settings, len(offloads)
     if objection and not found:
         raise objection

@@ -134,7 +134,8 @@ def _samplings(
     groups: list[tuple[str, ...]] = [("teacher",) if name == "teacher" else ("model",) for name in roles.responders]
     rows = step_size
     if not groups:
-        groups = [("model", "teacher") if roles.teacher and getattr(trainer, "teacher_mix", 0) else ("model",)]
+        teacher_mix = getattr(trainer, "teacher_mix", 0)
+        groups = [("model", "teacher") if teacher_mix and roles.teacher else ("model",)]
         rows *= responses_per_prompt(trainer)
     length = lengths.longest_prompt + config.sampling.max_new_tokens
     prompt_tokens = step_size * lengths.mean_prompt
