@@ -1,4 +1,4 @@
-"""`alignlib plan`'s estimate beside the peak that a run then reaches."""
+"""`alignlib plan`'s estimate beside the peak that a run then reaches in its steps."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ FITTED = {
     "SFT on two ZeRO-2 ranks": ("sft", f"parallel=zero2 {TWO}"),
     "DPO on two ZeRO-3 ranks": ("dpo", f"parallel=zero3 {TWO}"),
 }
-# These were first run after the constants had been fixed.
+# No constant was fitted to these.
 FRESH = {
     "SFT, LoRA rank 1": ("sft", "model.lora.rank=1"),
     "SFT, LoRA rank 512": ("sft", "model.lora.rank=512"),
@@ -91,7 +91,7 @@ def main() -> None:
             words = arguments(work, name)
             planned = float(re.search(r"\S \* .* ([\d.]+) +(yes|barely|no)", alignlib("plan", "--cpu", *words))[1])
             alignlib(*words, f"output_dir={folder}")
-            peak = max(json.loads((folder / "run.json").read_text())["peak_memory_gb"])
+            peak = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["peak_memory_gb"]
             shutil.rmtree(folder)
             print(f"| {name} | {planned:.2f} GiB | {peak:.2f} GiB | {planned / peak - 1:+.0%} |", flush=True)
 

@@ -42,11 +42,13 @@ def spec_of(folder, task="lm", **settings):
         ("opt", {"lora": LoraSettings(16, target_modules=["q_proj", "fc1"])}),
         ("llama", {"lora": LoraSettings(5, target_modules=r".*\.0\.mlp\..*proj", modules_to_save=["lm_head"])}),
         ("llama", {"adapter": True}),
+        ("flan-t5", {}),
         ("t5", {"lora": LoraSettings(2, target_modules="v")}),
     ],
 )
 def test_the_weights_are_counted_as_transformers_and_peft_make_them(architecture, settings, model, adapter):
-    spec = spec_of(model(architecture), **({"adapter": str(adapter)} if "adapter" in settings else settings))
+    folder = model("t5", tied=False) if architecture == "flan-t5" else model(architecture)
+    spec = spec_of(folder, **({"adapter": str(adapter)} if "adapter" in settings else settings))
     network, anatomy = load_network(spec, torch.float32, CPU), Anatomy(spec)
     assert anatomy.weights == sum(weight.numel() for weight in network.parameters())
     trained = sum(weight.numel() for weight in network.trained_weights().values())

@@ -63,7 +63,7 @@ def plan(arguments: list[str]) -> None:
                     terminal.say(f"Assumed: {assumption}", style="yellow")
                 _show_length(Estimate(run_plan), run_plan.knows_data, terminal)
                 _show_layouts(Estimate(run_plan), hardware, terminal)
-                _show_choice(run_plan.layout.estimate, terminal)
+                _show_choice(config.parallel, run_plan.layout.estimate, terminal)
 
 
 def _machine(config: Config, options: argparse.Namespace) -> Hardware:
@@ -134,12 +134,12 @@ def _verdict(memory: "MemoryEstimate") -> str:
     return "barely" if memory.fullness <= 1 else "no"
 
 
-def _show_choice(memory: "MemoryEstimate", terminal: Terminal) -> None:
+def _show_choice(asked: ParallelSettings, memory: "MemoryEstimate", terminal: Terminal) -> None:
     """What the table leaves out about the layout that would run, and any warnings."""
     from alignlib.engines.advice import shortage, slow_sampling
+    from alignlib.engines.auto import explain
 
-    if memory.passes.scoring_tokens != memory.passes.training_tokens:
-        terminal.say(f"Passes with no gradient take up to {memory.passes.scoring_tokens:,} tokens.")
+    terminal.say(explain(asked, memory))
     for rollout in memory.rollouts:
         terminal.say(
             f"Each device samples {rollout.rows:,} rows of up to {rollout.sampling.length:,} tokens, "

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from alignlib.core.bounds import GIB
 from alignlib.core.errors import UserError
+from alignlib.engines import auto
 from alignlib.engines.memory_estimate import USABLE, MemoryEstimate, Rollout
 
 MOST_DOUBLINGS = 6  # of the devices, in looking for a number that would do
@@ -44,9 +45,9 @@ def slow_sampling(estimate: MemoryEstimate) -> Iterator[str]:
 
 
 def _less_memory(estimate: MemoryEstimate) -> Iterator[str]:
-    """The changes that would shrink whichever is larger: the models at rest, or the work on them."""
+    """The changes that would help, the cheapest first."""
     workload, passes, specs = estimate.workload, estimate.passes, [each.spec for each in estimate.anatomies]
-    if estimate.working > sum(estimate.roles.values()):
+    if estimate.working > estimate.capacity / 4:
         if any(each.sampling.cache_tokens and each.rows_at_once > 1 for each in estimate.rollouts):
             yield "a lower sampling.cache_tokens"
         if workload.micro_batch_tokens and workload.micro_batch_tokens > workload.longest_example:
@@ -107,12 +108,15 @@ def _split(estimate: MemoryEstimate, rollout: Rollout) -> Iterator[str]:
     """The least tensor parallelism under which the weights are gathered once, and if possible leave a large cache."""
     slowness = {}
     for ways in (each for each in SPLITS if estimate.hardware.devices % each == 0):
+        asked = replace(estimate.settings, zero_stage="auto", offload_optimizer="none", offload_params="none")
         with suppress(UserError):  # these models cannot be split so
-            other = replace(estimate, settings=replace(estimate.settings, tensor_parallel=ways))
-            if not (same := other.rollouts[estimate.rollouts.index(rollout)]).gathers_each_token:
+            asked = replace(asked, tensor_parallel=ways)
+            other = auto.choose(asked, estimate.anatomies, estimate.workload, estimate.hardware)
+            same = other.rollouts[estimate.rollouts.index(rollout)]
+            if other.fits and not same.gathers_each_token:
                 slowness[ways] = same.is_slow
     if slowness:
-        yield f"parallel.tensor_parallel={min(slowness, key=slowness.__getitem__)}"
+        yield f"parallel=auto with parallel.tensor_parallel={min(slowness, key=slowness.__getitem__)}"
 
 
 def _more_room(estimate: MemoryEstimate) -> Iterator[str]:

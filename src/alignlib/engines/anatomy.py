@@ -48,8 +48,11 @@ class Anatomy:
     @cached_property
     def sizes(self) -> dict[str, int]:
         """The elements of each weight by name, without any adapter. A model that only scores has no output head."""
-        shapes = self.spec.source.weight_shapes
-        return {name: shape.numel() for name, shape in shapes.items() if self.spec.generates or not _is_head(name)}
+        sizes = {name: shape.numel() for name, shape in self.spec.source.weight_shapes.items()}
+        # flan-T5 has a head of its own, which transformers unties only once it has seen the weights.
+        if not getattr(self.config, "scale_decoder_outputs", True):
+            sizes["lm_head.weight"] = self.vocabulary * self.config.hidden_size
+        return {name: size for name, size in sizes.items() if self.spec.generates or not _is_head(name)}
 
     @cached_property
     def weights(self) -> int:

@@ -51,13 +51,13 @@ def explain(asked: ParallelSettings, chosen: MemoryEstimate) -> str:
     passes, specs = chosen.passes, [each.spec for each in chosen.anatomies]
     parts = [f"micro-batches of {passes.tokens_of(specs[0]):,} tokens"]
     if passes.scoring_tokens != passes.tokens_of(specs[0]):
-        parts.append(f"{passes.scoring_tokens:,} for scoring")
+        parts[0] += f" ({passes.scoring_tokens:,} for scoring)"
     if any(map(passes.checkpoints, specs)):
         parts.append("gradient checkpointing")
-    opening = f"parallel=auto chose {_name(chosen.settings)}, with" if asked.zero_stage == "auto" else "Passes:"
+    opening = f"parallel=auto chose {_name(chosen.settings)}, with" if asked.zero_stage == "auto" else "The run takes"
     return (
-        f"{opening} {', '.join(parts)}. The run needs about {chosen.peak / GIB:.1f} GiB "
-        f"of each device's {chosen.capacity / GIB:.1f}"
+        f"{opening} {' and '.join(parts)}. It needs about {chosen.peak / GIB:.1f} GiB "
+        f"of each device's {chosen.capacity / GIB:.1f}."
     )
 
 

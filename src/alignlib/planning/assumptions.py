@@ -1,6 +1,7 @@
 """Planning a run whose models or data cannot be downloaded, with something assumed in the place of each."""
 
 import itertools
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from alignlib.config.config import Config
 from alignlib.core.errors import UserError
 from alignlib.data.loading import train_readers
-from alignlib.data.settings import DEMO, Columns, DataSettings
+from alignlib.data.settings import DEMO, DataSettings
 from alignlib.distributed.hardware import Hardware
 from alignlib.models.source import ModelSource
 from alignlib.planning.shapes import shape_of
@@ -91,10 +92,13 @@ def plan_with_assumptions(config: Config, hardware: Hardware) -> Iterator[Assumi
                 assumptions.append(f"Its tokenizer gives as many tokens as {origin}.")
             config = replace(config, data=replace(config.data, cache_dir=str(Path(scratch, "cache"))))
         plan = AssumingPlan(config, hardware, sources, assumptions, knows_data=not unread)
-        if unread:
-            _ = plan.template, plan.layout  # the other checks would be about the demo rows
-        else:
-            plan.settle()
+        try:
+            if unread:
+                _ = plan.template, plan.layout  # the other checks would be about the demo rows
+            else:
+                plan.settle()
+        except UserError as error:  # it should name a model as the user did
+            raise UserError(re.sub(rf"{re.escape(scratch)}/\w+/", "", str(error))) from error
         yield plan
 
 
@@ -113,7 +117,7 @@ def _unread_data(settings: DataSettings) -> str | None:
 def _with_demo_rows(settings: DataSettings) -> DataSettings:
     """The demo rows, with the settings that say how long rows may be."""
     limits = {"max_length": settings.max_length, "max_prompt_length": settings.max_prompt_length}
-    return DataSettings(DEMO, columns=Columns(), too_long="cut", cache_dir=settings.cache_dir, **limits)  # type: ignore[arg-type]
+    return DataSettings(DEMO, too_long="cut", cache_dir=settings.cache_dir, **limits)  # type: ignore[arg-type]
 
 
 def _is_unread_preset(source: ModelSource) -> bool:
