@@ -40,6 +40,11 @@ class Anatomy:
         return self.spec.source.config.get_text_config()
 
     @cached_property
+    def hidden_size(self) -> int:
+        """The width of the states between blocks. A few configs have no such key."""
+        return getattr(self.config, "hidden_size", None) or min((each.inputs for each in self.matrices), default=1)
+
+    @cached_property
     def buckets(self) -> Buckets:
         return buckets_for(self.spec)
 
@@ -51,7 +56,7 @@ class Anatomy:
         sizes = {name: shape.numel() for name, shape in self.spec.source.weight_shapes.items()}
         # flan-T5 has a head of its own, which transformers unties only once it has seen the weights.
         if not getattr(self.config, "scale_decoder_outputs", True):
-            sizes["lm_head.weight"] = self.vocabulary * self.config.hidden_size
+            sizes["lm_head.weight"] = self.vocabulary * self.hidden_size
         return {name: size for name, size in sizes.items() if self.spec.generates or not _is_head(name)}
 
     @cached_property
@@ -86,7 +91,7 @@ class Anatomy:
             return sum(map(math.prod, self._saved_adapter.values()))
         copied = sum(size for name, size in self.sizes.items() if self._adapter_holds(name) and not _is_head(name))
         if self.spec.generates and any(map(self._adapter_holds, HEADS)):  # a tied head has no weight of its own
-            copied += self.vocabulary * self.config.hidden_size
+            copied += self.vocabulary * self.hidden_size
         return copied + sum(self._rank(each) * (each.inputs + each.outputs) for each in self.matrices)
 
     @cached_property
@@ -109,7 +114,7 @@ class Anatomy:
         for name, shape in self.spec.source.weight_shapes.items():
             if len(shape) > 1 and (block := IN_A_BLOCK.match(name)):
                 outputs, inputs = reversed(shape[-2:]) if self.config.model_type in TRANSPOSED else shape[-2:]
-                uses = getattr(self.config, "num_experts_per_tok", 1) if len(shape) > 2 else 1
+                uses = (getattr(self.config, "num_experts_per_tok", None) or 1) if len(shape) > 2 else 1
                 found.append(Matrix(name.removesuffix(".weight"), block.group(), inputs, outputs, uses))
         return found
 
@@ -119,7 +124,7 @@ class Anatomy:
         totals: dict[str, int] = defaultdict(int)
         for each in self.matrices:
             totals[each.block] += each.uses * (each.inputs + each.outputs)
-        return max(totals.values(), default=self.config.hidden_size)
+        return max(totals.values(), default=self.hidden_size)
 
     @cached_property
     def saved_activations(self) -> float:
@@ -140,10 +145,13 @@ class Anatomy:
     def heads(self) -> int:
         return getattr(self.config, "num_attention_heads", 1)
 
-    @property
+    @cached_property
     def cached(self) -> int:
         """The keys and values of all blocks."""
-        size = getattr(self.config, "head_dim", None) or self.config.hidden_size // self.heads
+        # The matrices know best, as some models' blocks differ in their heads, or have no attention.
+        if keys := sum(each.outputs for each in self.matrices if each.module.endswith(".k_proj")):
+            return 2 * keys
+        size = getattr(self.config, "head_dim", None) or self.hidden_size // self.heads
         return 2 * self.spec.source.depth * (getattr(self.config, "num_key_value_heads", None) or self.heads) * size
 
     def _saved_in(self, layer: list[Matrix]) -> int:
@@ -158,7 +166,7 @@ class Anatomy:
             saved += max(widths)
         # A matrix keeps its input only to learn from it. A layer has two inputs, which its matrices share.
         if not trained.uses_lora:
-            return saved + min(sum(widths), min(widths) + max(widths)) + is_gated * 2 * self.config.hidden_size
+            return saved + min(sum(widths), min(widths) + max(widths)) + is_gated * 2 * self.hidden_size
         adapted = sum(each.inputs for each in layer if self._rank(each))
         inputs = 2 * adapted if trained.lora.dropout else min(adapted, min(widths) + max(widths))  # each has its mask
         return saved + inputs + sum(map(self._rank, layer))

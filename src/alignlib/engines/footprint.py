@@ -89,7 +89,7 @@ class Footprint:
         if not self.anatomy.spec.keeps_start:
             return 0
         tokens = min(self.workload.step_tokens / self.replicas, MOST_REMEMBERED * self._tokens(budget))
-        return tokens * self._width * self.anatomy.config.hidden_size
+        return tokens * self._width * self.anatomy.hidden_size
 
     # In a pass
 
@@ -100,7 +100,7 @@ class Footprint:
         per_token = self._width * anatomy.saved_activations / self.placement.tensor_parallel
         per_token += blocks * self._attention_per_token
         if checkpointing:  # each block's input, and one block that runs again
-            per_token = blocks * self._width * anatomy.config.hidden_size + per_token / blocks
+            per_token = blocks * self._width * anatomy.hidden_size + per_token / blocks
         per_token += self._block_per_token  # the gradients that pass through a block
         activations = self._slack * (tokens * per_token + self._logits(tokens, learning=True))
         if not self.placement.stage and self._width != FP32:
