@@ -45,6 +45,13 @@ class Anatomy:
         return getattr(self.config, "hidden_size", None) or min((each.inputs for each in self.matrices), default=1)
 
     @cached_property
+    def depth(self) -> int:
+        """The number of blocks, in the decoder if there are two stacks."""
+        if hasattr(self.config, "num_hidden_layers"):
+            return self.spec.source.depth
+        return len({each.block for each in self.matrices}) or 1
+
+    @cached_property
     def buckets(self) -> Buckets:
         return buckets_for(self.spec)
 
@@ -139,7 +146,7 @@ class Anatomy:
     @property
     def learning_blocks(self) -> int:
         """The number of blocks that a backward pass goes through."""
-        return self.spec.source.depth - (self.spec.trained.frozen_layers if self.spec.trained else 0)
+        return self.depth - (self.spec.trained.frozen_layers if self.spec.trained else 0)
 
     @property
     def heads(self) -> int:
@@ -152,7 +159,7 @@ class Anatomy:
         if keys := sum(each.outputs for each in self.matrices if each.module.endswith(".k_proj")):
             return 2 * keys
         size = getattr(self.config, "head_dim", None) or self.hidden_size // self.heads
-        return 2 * self.spec.source.depth * (getattr(self.config, "num_key_value_heads", None) or self.heads) * size
+        return 2 * self.depth * (getattr(self.config, "num_key_value_heads", None) or self.heads) * size
 
     def _saved_in(self, layer: list[Matrix]) -> int:
         """What one attention or feed-forward layer keeps."""

@@ -15,7 +15,7 @@ from alignlib.models.kernels.matmul import MOST_PACKED
 FP32 = 4  # bytes
 QUANTISED_BYTES = {"4bit": 0.6, "8bit": 1.0}  # for each weight, with the scales
 # A factor on activations, for gradients in flight and the allocator's gaps. A CPU's is fitted, and a GPU's a guess.
-SLACK = {"cpu": 1.5, "cuda": 1.2}
+SLACK = {"cpu": 1.3, "cuda": 1.2}
 SUB_GROUP = 10**9  # the weights that ZeRO-3 updates at a time
 LOSS_TENSORS = 10  # as large as the logits, in a loss on two models' logits
 DRAWING_TENSORS = 8  # as large as the logits, in drawing a token
@@ -172,7 +172,7 @@ class Footprint:
         adds_in_place = stage is None and self.hardware.device_type == "cpu" and self._width == FP32
         per_weight = FP32 * self.workload.reads_teacher_logits if adds_in_place else FP32 + self._width
         vocabulary = per_weight * anatomy.largest if anatomy.trains_vocabulary else 0
-        return vocabulary + (2 * FP32 * min(anatomy.buckets.reduce, self._trained) if stage else 0)
+        return vocabulary + (FP32 * min(anatomy.buckets.reduce, self._trained) if stage else 0)
 
     @property
     def _borrowed_weights(self) -> float:
@@ -194,7 +194,7 @@ class Footprint:
     def cache_per_token(self, row_length: int) -> float:
         """The bytes of a token in the key-value cache, with its part of what drawing its row's next token takes."""
         cached = self._width * self.anatomy.cached / self.placement.tensor_parallel
-        moved = cached / self.anatomy.spec.source.depth  # rows move up through a copy, a block at a time
+        moved = cached / self.anatomy.depth  # rows move up through a copy, a block at a time
         return cached + moved + DRAWING_TENSORS * FP32 * self.anatomy.vocabulary / row_length
 
     @property
