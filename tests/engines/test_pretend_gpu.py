@@ -10,6 +10,8 @@ from support import experiments, plugins, tiny  # noqa: F401
 from support.experiments import DROPOUT, EXPERIMENTS, SAMPLED, UNSHARDED, assert_same_run
 from support.pretend_gpu_jobs import run_jobs, with_wide_heads
 
+from alignlib.core.registry import is_built_in, registered
+
 ON_ONE_GPU = [*EXPERIMENTS, *UNSHARDED, *DROPOUT]
 LAYOUTS = {  # on two ranks: the arguments, and the experiments
     "zero0": ("parallel=zero0", ["ppo-value-head"]),
@@ -25,6 +27,15 @@ PREFETCHING = {  # under ZeRO-3, on a model whose head outweighs its blocks, as 
     "critic": "algorithm=ppo critic.path={model} buffer.epochs=1",
     "own-reference": "algorithm=ppo model.frozen_layers=1 buffer.epochs=2",
     "lora-checkpointed": "algorithm=ppo model.lora.rank=2 model.gradient_checkpointing=true buffer.epochs=1",
+}
+EVERY_LOSS = {  # what each family's algorithm needs
+    "dpo": "eval.metrics=[preference-accuracy]",
+    "kto": "",
+    "reward-model": "",
+    "kd": "teacher.path={model}",
+    "ppo": "buffer.epochs=1",
+    "grpo": "algorithm.group_size=2",
+    "rloo": "",
 }
 FP32 = "parallel.precision=fp32"
 SAVING = "checkpoint.every=2"
@@ -67,8 +78,27 @@ def fixed_rows(small, model):
 
 
 @pytest.fixture(scope="module")
-def one_gpu(arguments, both_kernels, small, model, tmp_path_factory):
-    jobs = {name: arguments(name) for name in ON_ONE_GPU}
+def loss_jobs(small, offline, pairs_file, model):
+    """A step with each loss, in several micro-batches."""
+    llama = with_wide_heads(model)("llama", num_hidden_layers=1)
+    common = [f"plugins=[{tiny.SUPPORT / 'every_loss.py'}]", f"model.path={llama}", "train.max_steps=1"]
+    common += ["train.batch_size=4", "train.micro_batch_tokens=24", "checkpoint.at_end=false"]
+    sampled = [*small, *tiny.reward("vowels"), "sampling.max_new_tokens=3"]
+    given = [*offline, f"data.eval_path={pairs_file}", "data.eval_limit=2"]
+    return {
+        f"losses-{name}": [
+            *(sampled if name in ("ppo", "grpo", "rloo") else given),
+            *common,
+            f"algorithm={name}-every-loss",
+            *words.format(model=llama).split(),
+        ]
+        for name, words in EVERY_LOSS.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def one_gpu(arguments, both_kernels, loss_jobs, small, model, tmp_path_factory):
+    jobs = {name: arguments(name) for name in ON_ONE_GPU} | loss_jobs
     jobs["both-kernels"] = both_kernels
     jobs["zero3"] = [*arguments("ppo-value-head"), "parallel=zero3"]
     ppo = [*small, f"model.path={with_wide_heads(model)()}", *tiny.reward("vowels")]
@@ -76,16 +106,18 @@ def one_gpu(arguments, both_kernels, small, model, tmp_path_factory):
     for name, (words, _) in PLANTED.items():
         plugin = f"plugins=[{tiny.SUPPORT / 'pretend_gpu_faults.py'}]"
         jobs[name] = [*ppo, plugin, *words.format(narrow=model()).split()]
+    jobs["waiting-loss"] = [*jobs["download"], "algorithm.mistake=blocking_copy"]
     return run_jobs(1, jobs, tmp_path_factory.mktemp("one-gpu"))
 
 
 @pytest.fixture(scope="module")
-def two_gpus(arguments, fixed_rows, small, model, tmp_path_factory):
+def two_gpus(arguments, fixed_rows, loss_jobs, small, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two-gpus")
     jobs = {f"{layout}-{name}": [*arguments(name), *LAYOUTS[layout][0].split(), SAVING] for layout, name in ON_TWO_GPUS}
     jobs["fp32"] = [*arguments("ppo-value-head"), "parallel=zero3", FP32, SAVING, THREE_STEPS]
     jobs["fp32-resumed"] = [*jobs["fp32"], f"crashed={folder / 'fp32'}:2"]
     jobs["fixed-rows"] = [*fixed_rows, "parallel=zero2"]
+    jobs |= {name: [*words, "parallel=zero3"] for name, words in loss_jobs.items()}
     large_head = with_wide_heads(model)("llama", vocab_size=2000, num_hidden_layers=4)
     ppo = [*small, f"model.path={large_head}", *tiny.reward("vowels"), "parallel=zero3", "sampling.max_new_tokens=2"]
     for name, words in PREFETCHING.items():
@@ -103,16 +135,23 @@ def resumes(arguments, tmp_path_factory):
     return run_jobs(2, jobs, folder)
 
 
-def assert_trained_in_bf16(outcome):
+def assert_trained_in_bf16(outcome, allowed_waits=()):
     folder = outcome.check()
     assert any((line["grad_norm"] or 0) > 0 for line in tiny.steps(folder))  # it is None in a step with no update
     assert all(weight.isfinite().all() for weight in tiny.weights(folder).values())
     assert outcome.counts["matmuls in torch.bfloat16"]
+    assert [wait for wait in waits_outside_deepspeed(outcome) if not any(each in wait for each in allowed_waits)] == []
+
+
+def waits_outside_deepspeed(outcome):
+    """DeepSpeed's own waits are not ours to remove. docs/performance.md lists them."""
+    return {wait: count for wait, count in outcome.waits_in_passes.items() if ", at deepspeed/" not in wait}
 
 
 @pytest.mark.parametrize("name", [*ON_ONE_GPU, "zero3"])
 def test_an_experiment_trains_in_bf16_on_one_gpu(name, one_gpu):
-    assert_trained_in_bf16(one_gpu[name])
+    # Its reward model is a BERT, which is not packed, so transformers reads its padding mask on the host.
+    assert_trained_in_bf16(one_gpu[name], ["transformers/masking_utils.py"] if name == "ppo-padded" else [])
 
 
 @pytest.mark.parametrize(("layout", "name"), ON_TWO_GPUS)
@@ -120,6 +159,26 @@ def test_a_layout_trains_in_bf16_on_two_gpus(layout, name, two_gpus):
     outcome = two_gpus[f"{layout}-{name}"]
     assert_trained_in_bf16(outcome)
     assert outcome.counts["collectives"]
+
+
+@pytest.mark.parametrize("launch", ["one_gpu", "two_gpus"])
+def test_no_loss_makes_the_host_wait_in_a_pass(launch, request):
+    outcomes, tried = request.getfixturevalue(launch), set()
+    for name in EVERY_LOSS:
+        outcome = outcomes[f"losses-{name}"]
+        (step,) = tiny.steps(outcome.check())
+        assert waits_outside_deepspeed(outcome) == {}
+        tried |= {key.removeprefix("tried/") for key in step if key.startswith("tried/")}
+    assert tried == {name for name, kind in registered("loss").items() if is_built_in(kind)}
+
+
+def test_a_wait_in_a_pass_is_counted(one_gpu):
+    (wait,) = waits_outside_deepspeed(one_gpu["waiting-loss"])
+    assert wait.startswith("a blocking copy to the gpu") and "pretend_gpu_faults.py" in wait
+
+
+def test_the_head_multiplies_into_fp32_on_a_gpu(one_gpu):
+    assert one_gpu["kd"].counts["products into fp32"] > 10  # the self-check takes two
 
 
 @pytest.mark.parametrize("name", PREFETCHING)
@@ -139,6 +198,7 @@ def test_flex_attention_and_graphs_in_fp32_train_as_the_cpu_does(one_gpu, both_k
     outcome = one_gpu["both-kernels"]
     assert_same_run(outcome.check(), tiny.train(*both_kernels, f"output_dir={tmp_path}"))
     assert outcome.counts["FlexAttention calls in a model"]
+    assert outcome.waits_in_passes == {}
     assert outcome.counts["graph replays"] > 20  # the self-check takes only a few
 
 

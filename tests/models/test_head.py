@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from alignlib.core.batch import Batch
 from alignlib.models import head
 from alignlib.models.head import Head, LogitTransform
+from alignlib.models.kernels import fp32_products
 
 
 def test_no_tensor_of_tokens_by_vocabulary_is_made(model, ppo, monkeypatch):
@@ -38,6 +39,25 @@ def test_no_tensor_of_tokens_by_vocabulary_is_made(model, ppo, monkeypatch):
 def test_log_probs_are_taken_at_the_temperature(temperature, expected):
     head = Head(tensor([[2.0], [0.0]]), None, LogitTransform().tempered(temperature))
     assert head.log_probs(torch.ones(1, 1), tensor([0])).item() == near(expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_logits_are_never_rounded_to_half_precision(dtype, monkeypatch):
+    """Logits near 100, as GPT-2's are, which bf16 would round to halves."""
+    monkeypatch.setattr(fp32_products, "WIDENED", 7 * 16)  # seven tokens at a time
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(shape) for shape in ((9, 16), (30, 16), (30,)))
+    hidden[:, 0], weight[:, 0] = 10, 10
+    leaves = [each.to(dtype).requires_grad_() for each in (hidden, weight, bias)]
+    exact = [each.detach().double().requires_grad_() for each in leaves]
+    half_head, targets = Head(*leaves[1:], LogitTransform(), width=25), torch.randint(25, (9,))
+    logits = torch.nn.functional.linear(*exact)[:, :25]
+    actual, expected = half_head.log_probs(leaves[0], targets), logits.log_softmax(-1)[range(9), targets]
+    torch.testing.assert_close(half_head.logits(leaves[0]), logits.float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(actual, expected.float(), atol=1e-4, rtol=0)
+    gradients = torch.autograd.grad(actual.sum(), leaves), torch.autograd.grad(expected.sum(), exact)
+    for mine, theirs in zip(*gradients, strict=True):
+        assert (mine - theirs).norm() < 0.01 * theirs.norm()
 
 
 def test_a_half_precision_head_gives_log_probs_in_fp32():

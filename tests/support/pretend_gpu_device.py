@@ -22,6 +22,8 @@ from torch import Tensor
 from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from support.pretend_gpu import IN_A_PASS
+
 aten = torch.ops.aten
 CUDA = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))  # each rank has a GPU of its own
 HOST, GPU = "host", "gpu"
@@ -65,7 +67,8 @@ def _files_and_lines():
 
 def _caller():
     """The innermost line outside torch and this file."""
-    file, line = next(each for each in _files_and_lines() if "/torch/" not in each[0] and each[0] != __file__)
+    skipped = ("/torch/", "/typing_extensions.py", __file__)  # torch wraps its deprecated functions with the second
+    file, line = next(each for each in _files_and_lines() if not any(part in each[0] for part in skipped))
     return f"{file.split('site-packages/')[-1].split('src/')[-1]}:{line}"
 
 
@@ -81,6 +84,17 @@ def _wait(cause):
     if _state.waiting_forbidden:
         _refuse("wait", f"{cause} makes the host wait")
     observed.waits[f"{cause}, at {_caller()}"] += 1
+    if _in_a_pass():
+        observed.counts[f"{IN_A_PASS}{cause}, at {_caller()}"] += 1
+
+
+def _in_a_pass():
+    """Whether an engine is running micro-batches, forward or backward, or a classifier its rows."""
+    frame = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_qualname in ("Engine.forward", "Engine.forward_backward", "Network.classify"):
+            return True
+    return False
 
 
 @contextlib.contextmanager
@@ -379,6 +393,26 @@ def _flex_attention(query, key, value, score_mod=None, block_mask=None, scale=No
     return scores.masked_fill(~visible, -torch.inf).softmax(-1).to(value.dtype) @ value
 
 
+# Products into fp32, for which torch has no CPU kernel
+
+_kernels = torch.library.Library("aten", "IMPL")
+
+
+def _mm_into_fp32(left, right, out_dtype):
+    if not (_side(left) == _side(right) == GPU):
+        raise NotImplementedError("Could not run 'aten::mm.dtype' with arguments from the 'CPU' backend.")
+    if left.dtype != right.dtype or out_dtype != torch.float32:
+        raise RuntimeError("input dtypes must be the same, and out_dtype must be fp32 for fp16/bf16 inputs")
+    observed.counts["products into fp32"] += 1
+    return left.float() @ right.float()
+
+
+def _addmm_into_fp32(added, left, right, out_dtype, *, beta=1, alpha=1, out):
+    if out.dtype != out_dtype:
+        raise RuntimeError("out_dtype must be the same as the dtype of the provided out tensor")
+    return out.copy_(beta * added + alpha * _mm_into_fp32(left, right, out_dtype))
+
+
 # Installing
 
 
@@ -388,6 +422,8 @@ def install():
     _patch_tensors()
     _patch_cuda()
     _patch_distributed()
+    _kernels.impl("mm.dtype", _mm_into_fp32, "CPU")
+    _kernels.impl("addmm.dtype_out", _addmm_into_fp32, "CPU")
     torch.compile = lambda function=None, **_: function or (lambda inner: inner)  # Inductor would need a real GPU
     flex.flex_attention = _flex_attention
     CudaRules().__enter__()
@@ -418,9 +454,10 @@ def _patch_tensors():
 
 def _patch_cuda():
     card = types.SimpleNamespace(name="Pretend H100", total_memory=80 * 2**30, major=9, minor=0)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     answers = {
         "is_available": True,
-        "device_count": int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        "device_count": max(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), len(visible)),
         "current_device": CUDA.index,
         "is_bf16_supported": True,
         "get_device_properties": card,
@@ -439,6 +476,7 @@ def _patch_cuda():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.is_current_stream_capturing = lambda: _state.capturing is not None
     torch.cuda.synchronize = lambda *_: _wait("synchronize")
+    torch.cuda.set_sync_debug_mode = lambda mode: setattr(_state, "waiting_forbidden", mode == "error")
     torch.cuda.Stream = torch.cuda.Event = Stream
     torch.cuda.CUDAGraph, torch.cuda.graph = CUDAGraph, _capture
     torch.cuda.nccl.version = lambda: (2, 29, 0)

@@ -26,6 +26,10 @@ def download(log_probs):
         huggingface_hub.hf_hub_download("nobody/kernel", "kernel.py")
 
 
+def blocking_copy(log_probs):
+    log_probs.new_tensor([1.0])
+
+
 def forbidden_wait(log_probs):
     with no_waiting():
         log_probs.sum().item()

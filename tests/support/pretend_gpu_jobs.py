@@ -32,6 +32,12 @@ class Outcome:
     def kinds_of_fault(self):
         return {fault.partition(":")[0] for fault in self.faults}
 
+    @property
+    def waits_in_passes(self):
+        """The waits of the host while an engine ran micro-batches, by cause and line."""
+        prefix = pretend_gpu.IN_A_PASS
+        return {name.removeprefix(prefix): count for name, count in self.counts.items() if name.startswith(prefix)}
+
     def check(self):
         """Returns the run folder of a job that finished with no fault."""
         assert not (self.faults or self.error), "\n".join([*self.faults, self.error])

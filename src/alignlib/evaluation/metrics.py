@@ -173,10 +173,7 @@ class PreferenceAccuracy(Metric):
         generates = evaluation.policy.spec.generates
 
         def correct(outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
-            if generates:
-                scores = batch.row_sums(outputs.log_probs) / outputs.log_probs.new_tensor(batch.lengths)
-            else:
-                scores = outputs.scores
+            scores = batch.row_means(outputs.log_probs) if generates else outputs.scores
             return {"loss": batch.row_mean(scores[::2] > scores[1::2])}  # chosen and rejected rows alternate
 
         pairs = evaluation.batch("pairs" if generates else "whole pairs")

@@ -11,13 +11,15 @@ from alignlib.core.bounds import Fraction
 from alignlib.core.errors import Problem
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
+from alignlib.core.transfers import to_device
 from alignlib.losses.base import check_interface
 from alignlib.losses.kl import exact_kl
 
 
 def mixture(log_a: torch.Tensor, log_b: torch.Tensor, share: float | torch.Tensor) -> torch.Tensor:
     """log(share * a + (1 - share) * b), from log-probabilities of any one shape, which the result has too."""
-    share = torch.as_tensor(share, dtype=log_a.dtype, device=log_a.device)
+    # A number is filled in on the device, since a copy to a GPU would make the host wait.
+    share = to_device(share, log_a.device).to(log_a.dtype) if torch.is_tensor(share) else log_a.new_full((), share)
     return torch.logaddexp(log_a + share.log(), log_b + (-share).log1p())
 
 

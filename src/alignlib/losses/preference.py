@@ -9,6 +9,7 @@ from alignlib.core.batch import Batch
 from alignlib.core.bounds import BelowHalf, NonNegative, Positive
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
+from alignlib.core.transfers import to_device
 from alignlib.losses.base import Outputs, check_pairs
 
 # A log-ratio below this many nats counts as 0 in `accuracy`. While the policy equals its reference, log-ratios are
@@ -55,7 +56,8 @@ class PreferenceLoss:
         check_pairs(self, batch)
         log_probs = batch.row_sums(outputs.log_probs)
         log_ratios = log_probs - batch["reference_log_probs"] if self.uses_reference else log_probs
-        columns = (log_probs, log_ratios, log_probs.new_tensor(batch.lengths))
+        lengths = to_device(torch.tensor(batch.lengths, dtype=log_probs.dtype), log_probs.device)
+        columns = (log_probs, log_ratios, lengths)
         chosen, rejected = (Side(*(column[first::2] for column in columns)) for first in (0, 1))
         nll = -chosen.log_prob.sum() / sum((batch.whole or batch).lengths[::2])
         margin = self.reward(chosen) - self.reward(rejected)

@@ -23,6 +23,7 @@ class Architecture:
     splits: bool = False
     # `frozen_layers` understands it: a block reads nothing but the output of the block before it, and of any encoder.
     freezes_layers: bool = False
+    takes_finished_masks: bool = False  # an encoder-decoder whose stacks accept additive masks of four dimensions
 
     @property
     def shares_prompts(self) -> bool:
@@ -58,8 +59,8 @@ ARCHITECTURES = (
     Architecture("phi", packs=True, freezes_layers=True),
     Architecture("phi3", packs=True, freezes_layers=True),
     Architecture("smollm3", packs=True, freezes_layers=True),
-    Architecture("t5", freezes_layers=True),
-    Architecture("mt5", freezes_layers=True),
+    Architecture("t5", freezes_layers=True, takes_finished_masks=True),
+    Architecture("mt5", freezes_layers=True, takes_finished_masks=True),
 )
 
 _BY_TYPE = {architecture.model_type: architecture for architecture in ARCHITECTURES}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from alignlib.core.batch import Row
@@ -23,7 +24,8 @@ class EncoderDecoderNetwork(Network):
         """
         distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
         inputs = self.padded(list(distinct))
-        states = self.model.get_encoder()(**inputs).last_hidden_state
+        mask = self._finished(inputs["attention_mask"])
+        states = self.model.get_encoder()(input_ids=inputs["input_ids"], attention_mask=mask).last_hidden_state
         indices = self.tensor([distinct[tuple(prompt)] for prompt in prompts])
         return {"encoder_hidden_states": states[indices], "encoder_attention_mask": inputs["attention_mask"][indices]}
 
@@ -34,9 +36,24 @@ class EncoderDecoderNetwork(Network):
         encoded = self.encode([row.prompt for row in rows])
         # The start token is attended to even where its id is the padding's, since the mask comes from lengths.
         inputs = self.padded([[self.start_id, *row.response[:-1]] for row in rows])
+        inputs["attention_mask"] = self._finished(inputs["attention_mask"], causal=True)
+        encoded["encoder_attention_mask"] = self._finished(encoded["encoder_attention_mask"])
         states = self.model.get_decoder()(**inputs, **encoded, use_cache=False).last_hidden_state
         wanted = [(index, position) for index, row in enumerate(rows) for position in range(len(row.response))]
         return states[tuple(self.tensor(wanted).T)]
+
+    def _finished(self, padding_mask: Tensor, causal: bool = False) -> Tensor:
+        """A [rows, keys] mask as one to add to the scores, [rows, 1, queries or 1, keys], if the model takes that.
+
+        transformers uses that form as it is. The other it would first read on the host, which waits for a GPU.
+        """
+        if not self.architecture.takes_finished_masks:
+            return padding_mask
+        visible = padding_mask[:, None, None]
+        if causal:
+            visible = visible.expand(-1, -1, padding_mask.shape[1], -1).tril()
+        dtype = self.model.get_input_embeddings().weight.dtype
+        return torch.zeros_like(visible, dtype=dtype).masked_fill_(visible == 0, torch.finfo(dtype).min)
 
     @property
     def _head_input_scale(self) -> float:

@@ -62,7 +62,7 @@ class LogitTransform:
 
     def slope(self, transformed: Tensor) -> Tensor | float:
         """The transform's derivative at each logit, given its result there."""
-        return self.scale * (1 - (transformed / self.cap) ** 2) if self.cap else self.scale
+        return (transformed / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, hidden] to [tokens, width], in fp32 and with no gradient."""
         with torch.no_grad():
-            return self.transform.apply_(self.projection(hidden).float())
+            return self.transform.apply_(self.projection(hidden))
 
     def chunks(self, count: int) -> Iterator[slice]:
         """Splits `count` tokens into chunks of the size that suits the device."""
@@ -120,6 +120,7 @@ class _TargetLogProbs(torch.autograd.Function):
             target_log_probs[chunk] = log_probs.gather(-1, targets[chunk, None])[:, 0]
             if keeps_chunks and len(ctx.kept) < head.chunking.kept:
                 ctx.kept.append(log_probs)
+            del log_probs  # or the next chunk would be computed beside this one
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.transform, ctx.width = head.transform, head.width
         return target_log_probs
@@ -130,13 +131,15 @@ class _TargetLogProbs(torch.autograd.Function):
         head = Head(weight, bias, ctx.transform, ctx.width)
         gradients = head.projection.start_backward(hidden, ctx.needs_input_grad)
         for chunk in head.chunks(len(hidden)):
-            slope: Tensor | float
+            factor = -upstream[chunk, None]
             if ctx.kept:
-                probs, slope = ctx.kept.pop(0).exp_(), head.transform.scale
+                probs, factor = ctx.kept.pop(0).exp_(), factor * head.transform.scale
             else:
-                logits = head.logits(hidden[chunk])
-                probs, slope = logits.softmax(-1), head.transform.slope(logits)
+                probs = head.logits(hidden[chunk])
+                factor = factor * head.transform.slope(probs)
+                torch.softmax(probs, -1, out=probs)
             # d log p(target) / d logits = -(probs - one_hot(target)), computed in the memory of `probs`.
             probs[torch.arange(len(probs), device=probs.device), targets[chunk]] -= 1
-            gradients.add(chunk, probs.mul_(-upstream[chunk, None] * slope))
+            gradients.add(chunk, probs.mul_(factor))
+            del probs, factor
         return *gradients.result(), None, None

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
+from alignlib.core.transfers import to_device
 from alignlib.losses.base import LogitsLoss
 from alignlib.models.architectures import Architecture
 from alignlib.models.distillation import View, compare
 from alignlib.models.frozen_layers import StartingTop
 from alignlib.models.head import Head, LogitTransform
 from alignlib.models.kernels.attention import AttentionPattern, Packed
+from alignlib.models.kernels.fp32_products import writes_fp32
 
 Result = TypeVar("Result")
 Tokens = Sequence[Sequence[int]]  # a list of token ids for each row
@@ -55,6 +57,8 @@ class Network(nn.Module):
         self.packed_pattern: type[Packed] = Packed  # on a GPU, the engine may set a subclass with a faster kernel
         self.static_decoding: Any = None  # on a GPU, the engine may set a `StaticDecoding`
         self._is_at_start = False
+        if (layer := model.get_output_embeddings()) is not None:
+            writes_fp32(layer.weight.dtype, device)  # its self-check waits for the GPU, which no pass may do
         self.eval()  # with dropout, two passes over one text would disagree
 
     @property
@@ -72,7 +76,7 @@ class Network(nn.Module):
 
     def tensor(self, values: Any) -> Tensor:
         """Python numbers as a tensor on the network's device."""
-        return torch.tensor(values).to(self.device, non_blocking=True)  # a blocking copy would wait for the GPU
+        return to_device(torch.tensor(values), self.device)
 
     def trained_weights(self) -> dict[str, Tensor]:
         """The weights that require a gradient, by name."""

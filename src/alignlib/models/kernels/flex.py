@@ -1,16 +1,16 @@
 """Attention over packed rows as one GPU kernel: FlexAttention, with a block mask whose empty blocks it skips."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from alignlib.core.transfers import to_device
 from alignlib.models.kernels.attention import Kernel, Packed
 from alignlib.models.kernels.self_check import agrees
 
@@ -25,33 +25,69 @@ def _compiled() -> Callable[..., Any]:
 
 
 def block_mask(rows: Packed, window: int | None, device: torch.device) -> BlockMask:
-    """The mask of packed rows, [tokens, tokens]. A token sees a span of its own row, and a span of its lender's."""
-    # For each token: the first key that it sees in its own row, and the start and end of those in its lender's.
-    spans: list[tuple[int, int, int]] = []
-    borrowed = rows.borrowed or [0] * len(rows.lengths)
-    for start, length, count in zip(itertools.accumulate([0, *rows.lengths]), rows.lengths, borrowed, strict=False):
-        if not count:
-            lender = start
-        for position in range(count, count + length):
-            first = max(0, position + 1 - window) if window else 0
-            spans.append((start + max(0, first - count), lender + first, lender + count))
-    own, lent, lent_end = (torch.tensor(each).to(device, non_blocking=True) for each in zip(*spans, strict=True))
+    """The mask of packed rows, [tokens, tokens]. A token sees a span of its own row, and a span of its lender's.
+
+    The kernel skips a block that is not listed, and computes no mask in one that is listed as full. We list the blocks
+    ourselves, since `create_block_mask` would build a matrix of all pairs of tokens.
+    """
+    own_span, lent_span = _spans(rows, window)
+    touching, covering = _seeing_blocks(own_span) + _seeing_blocks(lent_span)
+    full = covering == BLOCK
+    own, lent, lent_end = (to_device(each.int(), device) for each in (own_span.start, lent_span.start, lent_span.end))
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return ((own[query] <= key) & (key <= query)) | ((lent[query] <= key) & (key < lent_end[query]))
 
-    # We list the blocks ourselves, since `create_block_mask` would build a matrix of all pairs of tokens.
-    touched = torch.zeros([math.ceil(len(spans) / BLOCK)] * 2, dtype=torch.int32)
-    # Each range is a block of queries, with the first and last block of keys that one of them sees.
-    ranges = {(at // BLOCK, span[0] // BLOCK, at // BLOCK) for at, span in enumerate(spans)}
-    ranges |= {(at // BLOCK, a // BLOCK, (b - 1) // BLOCK) for at, (_, a, b) in enumerate(spans) if a < b}
-    for block, first, last in ranges:
-        touched[block, first : last + 1] = 1
-    counts, order = (
-        each.int()[None, None].to(device, non_blocking=True)
-        for each in (touched.sum(-1), touched.argsort(dim=-1, descending=True, stable=True))
+    return BlockMask.from_kv_blocks(
+        *_listed(to_device((touching > 0) & ~full, device)),
+        *_listed(to_device(full, device)),
+        BLOCK_SIZE=BLOCK,
+        mask_mod=visible,
+        seq_lengths=(len(own), len(own)),
     )
-    return BlockMask.from_kv_blocks(counts, order, BLOCK_SIZE=BLOCK, mask_mod=visible, seq_lengths=(len(spans),) * 2)
+
+
+class Span(NamedTuple):
+    """For each token of the packed sequence, a run of keys that it sees. It is empty unless `start < end`."""
+
+    start: Tensor  # [tokens]
+    end: Tensor  # [tokens], exclusive
+
+
+def _spans(rows: Packed, window: int | None) -> tuple[Span, Span]:
+    """The keys that each token sees in its own row, and those in its lender's. They do not overlap."""
+    lengths = torch.tensor(rows.lengths)
+    row_borrowed = torch.tensor(rows.borrowed or [0] * len(lengths))
+    row_start = lengths.cumsum(0) - lengths
+    row_lender = row_start.where(row_borrowed == 0, 0).cummax(0).values
+    start, borrowed, lender = torch.stack([row_start, row_borrowed, row_lender]).repeat_interleave(lengths, dim=1)
+    index = torch.arange(len(start))
+    position = index - start + borrowed  # within its row, counting the borrowed tokens
+    first = (position + 1 - (window or len(index))).clamp(min=0)  # the first position that it sees
+    return Span(start + (first - borrowed).clamp(min=0), index + 1), Span(lender + first, lender + borrowed)
+
+
+def _seeing_blocks(span: Span) -> Tensor:
+    """[2, query blocks, key blocks]: how many of a block's queries see some of a block's keys, and how many see all."""
+    blocks = math.ceil(len(span.start) / BLOCK)
+    offset = torch.arange(len(span.start)) // BLOCK * (blocks + 1)
+
+    def count(first: Tensor, end: Tensor, counted: Tensor) -> Tensor:
+        """Each query adds 1 at its first key block and takes it off after its last, so a running sum counts them."""
+        changes = torch.zeros(blocks * (blocks + 1), dtype=torch.int32)
+        changes.index_add_(0, offset + first.clamp(max=blocks), counted.int())
+        changes.index_add_(0, offset + end, -counted.int())
+        return changes.view(blocks, blocks + 1).cumsum(1, dtype=torch.int32)[:, :blocks]
+
+    first_whole, end_whole = (span.start + BLOCK - 1) // BLOCK, span.end // BLOCK
+    some = count(span.start // BLOCK, (span.end + BLOCK - 1) // BLOCK, span.start < span.end)
+    return torch.stack([some, count(first_whole, end_whole, first_whole < end_whole)])
+
+
+def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """[query blocks, key blocks] flags in `BlockMask`'s form: the number in each row, and their indices first."""
+    flags = chosen.int()[None, None]
+    return flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
 
 
 @dataclass(frozen=True)
@@ -96,17 +132,17 @@ class Survey:
 def _works(
     kernel: Kernel, heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device, learns: bool
 ) -> bool:
-    """Compares `Flex` with `Packed` on random rows, one of which borrows a prompt."""
+    """Compares `Flex` with `Packed` on random rows, one of which borrows a prompt. Some blocks are full."""
 
     def results(pattern: type[Packed]) -> list[Tensor]:
         found, generator = [], torch.Generator().manual_seed(0)
-        for lengths in ([150, 40, 3], [70, 131, 200]):  # torch compiles again for the second length it meets
+        for lengths in ([150, 40, 3], [140, 270, 300]):  # torch compiles again for the second length it meets
             query, key, value, upstream = (
                 torch.randn(1, sum(lengths), count, size, generator=generator).to(device, dtype).requires_grad_(learns)
                 for count in (heads, key_heads, key_heads, heads)
             )
             inputs = [each.transpose(1, 2) for each in (query, key, value)]
-            result = pattern(lengths, [0, 50, 0]).attend(None, kernel, *inputs)  # type: ignore[arg-type]
+            result = pattern(lengths, [0, 135, 0]).attend(None, kernel, *inputs)  # type: ignore[arg-type]
             found += [result, *(torch.autograd.grad(result, inputs, upstream) if learns else ())]
         return found
 

@@ -1,7 +1,7 @@
 """The output head's linear layer, forward and backward, a chunk of tokens at a time.
 
-`Projection` is all that the head knows of the CPU kernels. It uses oneDNN for the products and adds to the weight's
-gradient in place where those apply, and plain torch elsewhere.
+`Projection` is all that the head knows of the kernels. Its output is in fp32 whatever the weights' precision. On a CPU
+it uses oneDNN for the products, and adds to the weight's gradient in place.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from alignlib.models.kernels.accumulation import blank_gradient, hand_over, own_gradient
+from alignlib.models.kernels.fp32_products import add_product_, fp32_product
 from alignlib.models.kernels.matmul import product
 
 SLICE = 4096  # tokens of the vocabulary, few enough that their gradient fits a CPU's cache
@@ -34,9 +35,9 @@ class Projection:
     width: int | None  # only the first so many tokens of the vocabulary are used; None uses all
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """[tokens, hidden] to [tokens, width]. It has no gradient, so call it under `no_grad`."""
+        """[tokens, hidden] to [tokens, width], in fp32. It has no gradient, so call it under `no_grad`."""
         bias = None if self.bias is None else self.bias[: self.width]
-        return product(hidden, self.weight[: self.width], bias)
+        return fp32_product(hidden, self.weight[: self.width], bias)
 
     def start_backward(self, hidden: Tensor, needed: Sequence[bool]) -> "GradientSum":
         """Starts the gradients for `hidden`, [tokens, hidden]. `needed` has a flag for it, the weight and the bias."""
@@ -68,18 +69,18 @@ class GradientSum:
 
     def add(self, chunk: slice, grad: Tensor) -> None:
         """`grad`, [tokens in the chunk, width], is the gradient of the output for those tokens."""
-        grad = grad.to(self.inputs.dtype)
+        hidden, weight, bias = self.totals
         width = grad.shape[1]
+        if bias is not None:
+            bias[:width] += grad.sum(0)
+        grad = grad.to(self.inputs.dtype)
         size = SLICE if grad.is_cpu and grad.dtype == torch.float32 else width
         slices = [slice(start, min(start + size, width)) for start in range(0, width, size)]
-        hidden, weight, bias = self.totals
         hidden[chunk] = sum(product(grad[:, each], self.projection.weight[each].T) for each in slices)  # type: ignore[assignment]
         if weight is not None:
             inputs = self.inputs[chunk].T
             for each in slices:
-                weight[each].add_(product(grad[:, each].T, inputs))
-        if bias is not None:
-            bias[:width] += grad.sum(0)
+                add_product_(weight[each], grad[:, each].T, inputs)
 
     def result(self) -> Gradients:
         """The gradients, once every chunk has been added."""

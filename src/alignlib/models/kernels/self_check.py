@@ -10,6 +10,8 @@ from alignlib.core.errors import first_line
 
 logger = logging.getLogger(__name__)
 
+FALLBACK = "failed its check"  # by which `doctor` and the GPU tests find such a warning in run.json
+
 Results = Callable[[], Sequence[Tensor]]
 
 
@@ -23,6 +25,6 @@ def agrees(name: str, fast: Results, plain: Results) -> bool:
             if not error <= tolerance:  # a NaN fails too
                 raise ArithmeticError(f"it differs from the plain path by {error:.1%}")
     except Exception as error:
-        logger.warning(f"{name} failed its check, so a slower path runs: {first_line(error)}")
+        logger.warning(f"{name} {FALLBACK}, so a slower path runs: {first_line(error)}")
         return False
     return True
