@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow lint docs check-wheel benchmark
+.PHONY: install demo test test-slow test-gpu rehearse-gpu lint docs check-wheel benchmark
 
 install: $(INSTALLED)
 
@@ -22,6 +22,16 @@ test: install
 # The rest of the grids of layouts and resumes, a soak, and tests that need a C++ compiler and libaio.
 test-slow: install
 	$(BIN)/python -m pytest -m slow
+
+# Proves a machine with a GPU: the GPU tests, then the benchmark. It writes gpu-report.md, even if they fail.
+test-gpu: install
+	$(BIN)/python benchmarks/prove_gpu.py $(ARGS)
+
+# Runs the code of test-gpu on two pretend GPUs, with a tiny benchmark. It proves nothing about a real one.
+rehearse-gpu: install
+	mkdir -p dist
+	CUDA_VISIBLE_DEVICES=0,1 $(BIN)/python tests/support/pretend_gpu.py benchmarks/prove_gpu.py \
+		--report dist/pretend-gpu-report.md --tiny --batch 16 --steps 1 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ SHAPES = {
         "word_embed_proj_dim": 512,
         "do_layer_norm_before": False,
     },
-    "tiny": {"hidden_size": 16, "ffn_dim": 32, "num_hidden_layers": 2, "num_attention_heads": 2},
+    "tiny": {"hidden_size": 32, "ffn_dim": 32, "num_hidden_layers": 2, "num_attention_heads": 2},
 }
 
 

@@ -11,7 +11,7 @@ if hasattr(os, "SCHED_BATCH"):
     # On busy cores, gloo's reading thread preempts the thread whose lock it needs, and then spins. Under this policy,
     # which child processes inherit, a thread that wakes does not preempt.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-os.environ["CUDA_VISIBLE_DEVICES_FOR_TESTS"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1")
+os.environ.setdefault("CUDA_VISIBLE_DEVICES_FOR_TESTS", os.environ.get("CUDA_VISIBLE_DEVICES", "0,1"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 CACHE = tempfile.TemporaryDirectory(prefix="alignlib-test-cache-")
 os.environ["ALIGNLIB_CACHE"] = CACHE.name

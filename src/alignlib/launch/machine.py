@@ -1,9 +1,11 @@
 """What this machine can run, and a trial step that proves it. `alignlib doctor` shows both."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -14,15 +16,23 @@ from alignlib.core.lazy import torch
 from alignlib.store.results import Result
 
 TRIAL = [
-    "algorithm=ppo",
     "reward=length",
     # Many stop tokens give the responses different lengths. With equal rewards the gradient would be mere rounding.
     "sampling.stop_tokens=[a,b,c,d,e,f,g,h,i,j,k,l]",
     "train.max_steps=1",
     "data.eval_limit=2",
-    "parallel.precision=fp32",
-    "model.path=model",
     "data.cache_dir=cache",
+]
+FP32_TRIAL = ["algorithm=ppo", "parallel.precision=fp32", "model.path=model"]
+# Its groups share prompts that are longer than two of FlexAttention's blocks, and than the model's sliding window.
+BF16_TRIAL = [
+    "algorithm=grpo",
+    "algorithm.group_size=4",
+    "parallel.precision=bf16",
+    "model.path=gemma",
+    "data.path=long.jsonl",
+    "train.batch_size=4",
+    "sampling.max_new_tokens=32",
 ]
 TRIAL_SECONDS = 600  # after which a trial counts as hung
 
@@ -60,9 +70,9 @@ def find_features() -> list[Feature]:
     return [
         Feature("ZeRO, offload and tensor parallelism", deepspeed, "DeepSpeed"),
         Feature("Several GPUs", several_gpus, "two, and NCCL"),
-        Feature("bf16", not gpu or torch.cuda.is_bf16_supported(including_emulation=False), "a newer GPU"),
+        Feature("bf16", has_bf16(), "a newer GPU"),
         Feature("fp16 on DeepSpeed", gpu, "a GPU"),
-        Feature("GPU kernels", gpu and compiler and _is_installed("triton"), "a GPU, Triton and a compiler"),
+        Feature("GPU kernels", has_gpu_kernels(), "a GPU, Triton and a compiler"),
         Feature("parallel.compile", compiler, "a C++ compiler"),
         Feature("Offload to NVMe", compiler and has_libaio(), "libaio and a C++ compiler"),
         Feature("4 and 8 bits", _is_installed("bitsandbytes"), "`pip install bitsandbytes`"),
@@ -71,28 +81,46 @@ def find_features() -> list[Feature]:
     ]
 
 
+def has_bf16() -> bool:
+    return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def has_gpu_kernels() -> bool:
+    """Whether torch can compile FlexAttention and the decoding step here."""
+    return torch.cuda.is_available() and bool(shutil.which("c++")) and _is_installed("triton")
+
+
 def _is_installed(module: str) -> bool:
     return find_spec(module) is not None
 
 
-def save_trial_model(scratch: Path) -> None:
-    """Saves a tiny random GPT-2 for `trial_gradient_norm`, so that nothing is downloaded."""
+def save_trial_inputs(scratch: Path) -> None:
+    """Saves the trials' tiny random models and their prompts, so that nothing is downloaded."""
     import transformers
     from tokenizers.pre_tokenizers import ByteLevel
 
-    folder = scratch / "model"
     tokens = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
-    transformers.GPT2Tokenizer({token: index for index, token in enumerate(tokens)}, []).save_pretrained(folder)
-    config = transformers.GPT2Config(
-        vocab_size=len(tokens), n_embd=32, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
-    )
-    torch.manual_seed(0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    tokenizer = transformers.GPT2Tokenizer({token: index for index, token in enumerate(tokens)}, [])
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    shape |= {"vocab_size": len(tokens), "bos_token_id": 0, "eos_token_id": 0}
+    # Gemma-2 asks the most of the kernels: grouped heads, a sliding window, and capped scores and logits.
+    gemma = {"num_key_value_heads": 1, "head_dim": 32, "intermediate_size": 64, "sliding_window": 200}
+    for name, kind, options in (("model", "gpt2", {}), ("gemma", "gemma2", gemma | {"initializer_range": 0.2})):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, **shape, **options)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(scratch / name)
+        tokenizer.save_pretrained(scratch / name)
+    prompts = (" ".join(map(str, range(first, first + 70))) for first in range(100, 900, 100))
+    (scratch / "long.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
 
 
-def trial_gradient_norm(scratch: Path, layout: str, devices: int, hide_gpus: bool) -> float:
-    """Takes one PPO step with the trial model, through the real command, and returns its gradient's norm."""
-    words = [*TRIAL, f"parallel={layout}", f"parallel.devices={devices}", f"output_dir={layout}"]
+def take_trial_step(scratch: Path, trial: list[str], devices: int, hide_gpus: bool = False) -> Result:
+    """Takes one step through the real command: alone, or under ZeRO-3 on several `devices`."""
+    layout = "single" if devices == 1 else "zero3"
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    words = [*trial, *TRIAL, f"parallel={layout}", f"parallel.devices={devices}", f"output_dir=./{folder.name}"]
+    if torch.cuda.is_available() and not hide_gpus and not has_gpu_kernels():  # `find_features` says what is missing
+        words.append("parallel.gpu_kernels=false")
     command = [sys.executable, "-m", "alignlib", *words]
     environment = os.environ | {"ALIGNLIB_PLUGINS": ""}
     if hide_gpus:
@@ -100,7 +128,14 @@ def trial_gradient_norm(scratch: Path, layout: str, devices: int, hide_gpus: boo
     try:
         subprocess.run(command, cwd=scratch, env=environment, capture_output=True, check=True, timeout=TRIAL_SECONDS)
     except subprocess.SubprocessError as error:
-        logs = "".join(log.read_text()[-2000:] for log in (scratch / layout / "logs").glob("*.log"))
+        logs = "".join(log.read_text()[-2000:] for log in (folder / "logs").glob("*.log"))
         stderr = (getattr(error, "stderr", None) or b"It printed no error.").decode(errors="replace")
         raise RunError(f"The step on parallel={layout} failed.\n{logs}\n{stderr}") from error
-    return Result.read(scratch / layout).final["grad_norm"]
+    return Result.read(folder)
+
+
+def fallbacks(result: Result) -> list[str]:
+    """A run's warnings of kernels that failed their self-checks."""
+    from alignlib.models.kernels.self_check import FALLBACK
+
+    return [warning for warning in result.facts.get("warnings", []) if FALLBACK in warning]
