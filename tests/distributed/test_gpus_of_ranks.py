@@ -10,14 +10,15 @@ from support import tiny
 def torchrun(*visible):
     place = {"WORLD_SIZE": str(len(visible)), "LOCAL_WORLD_SIZE": str(len(visible))}
     return [
-        place | {"RANK": str(rank), "LOCAL_RANK": str(rank), "PRETEND_GPUS": gpus} for rank, gpus in enumerate(visible)
+        place | {"RANK": str(rank), "LOCAL_RANK": str(rank), "CUDA_VISIBLE_DEVICES": gpus}
+        for rank, gpus in enumerate(visible)
     ]
 
 
 def slurm(*visible):
     step = {"SLURM_STEP_NUM_TASKS": str(len(visible)), "SLURM_JOB_ID": "7"}
     return [
-        step | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank), "PRETEND_GPUS": gpus}
+        step | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank), "CUDA_VISIBLE_DEVICES": gpus}
         for rank, gpus in enumerate(visible)
     ]
 

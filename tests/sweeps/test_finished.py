@@ -133,3 +133,10 @@ def test_a_mistake_that_there_was_no_time_to_find_fails_its_job_alone(sweep, mon
     assert "The settings of 1 were checked" in output.out
     assert "(3 of 3 done, 1 failed)" in output.out
     assert "Job 1 (seed=-1) failed: seed=-1" in output.err
+
+
+def test_another_export_dtype_exports_the_same_jobs_again(sweep):
+    sweep("seed=range(1)")
+    assert sweep("seed=range(1)", "export.dtype=fp32") == (0, [])
+    assert [sweep("seed=range(1)", "export.dtype=bf16") for _ in range(2)] == [(0, ["0"]), (0, [])]
+    assert json.loads(Path("out/0/model/config.json").read_text())["dtype"] == "bfloat16"

@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from support import tiny
 from torch.testing import assert_close
 
 from alignlib.cli.main import main
+from alignlib.core.errors import UserError
 
 
 def stated(folder):
@@ -54,3 +56,23 @@ def test_init_exports_in_the_precision_of_training(tmp_path, capsys):
     assert main(["init", str(tmp_path)]) == 0
     assert main([str(tmp_path / "experiment.yaml"), "--cfg", "job"]) == 0
     assert "export:\n  dtype: auto\n" in capsys.readouterr().out
+
+
+def test_another_dtype_exports_a_finished_run_again(sft):
+    run = tiny.train(*sft)
+    whole, metrics = tiny.weights(run), (run / "metrics.jsonl").read_text()
+    tiny.train(*sft, "export.dtype=auto")  # which is fp32 here
+    assert not (run / "earlier").exists()
+    for _ in range(2):
+        tiny.train(*sft, "export.dtype=fp16")
+        assert_close(tiny.weights(run), {name: weight.half() for name, weight in whole.items()}, atol=0, rtol=0)
+    (earlier,) = (run / "earlier").glob("results*")
+    assert_close(tiny.weights(earlier), whole, atol=0, rtol=0)
+    assert (run / "metrics.jsonl").read_text() == metrics
+
+
+def test_another_dtype_is_refused_if_there_is_no_checkpoint(sft):
+    run = tiny.train(*sft, "checkpoint.at_end=false")
+    with pytest.raises(UserError, match=r"no checkpoint to export again. Set export.dtype=fp32"):
+        tiny.train(*sft, "export.dtype=bf16")
+    assert {weight.dtype for weight in tiny.weights(run).values()} == {torch.float32}

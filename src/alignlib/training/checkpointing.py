@@ -64,6 +64,7 @@ def _describe(learner: Learner) -> dict[str, Any]:
         "slots": learner.slots,
         # Enough to build the network again, which is all that an export needs.
         "task": spec.task,
+        "precision": learner.engine.placement.precision,
         "model": dataclasses.asdict(spec.source.settings),
         "dialect": dataclasses.asdict(spec.source.tokenizer_changes),
         "fingerprint": spec.source.fingerprint,

@@ -11,6 +11,7 @@ from alignlib.store.facts import UNKNOWN, Facts
 from alignlib.store.folder import RunFolder
 from alignlib.training.best import check_is_measured
 from alignlib.training.experience_store import ExperienceFolder
+from alignlib.training.export import asks_for_another_dtype
 from alignlib.training.fingerprints import TOKENISED, Fingerprints, fingerprints_of, is_for_rollouts
 from alignlib.training.plan import RunPlan
 
@@ -60,6 +61,8 @@ def _compare_with_earlier(plan: RunPlan, folder: RunFolder) -> tuple[Start, Fact
     if is_corrected:  # an epoch may now have other steps
         is_as_long = is_as_long or (earlier.get("epochs"), earlier.get("max_steps")) == (train.epochs, train.max_steps)
     is_over = facts["status"] == "finished" and is_as_long and earlier.get("max_updates") == train.max_updates
+    if is_over and plan.job.name != "rollout" and asks_for_another_dtype(plan, folder, facts):
+        is_over = False
     if is_over and (plan.job.name == "rollout" or not _must_export_again(folder, facts)):
         return Start(fingerprints, is_finished=True), None
     if evaluations := folder.evaluations():
