@@ -26,15 +26,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-import numpy
 import random_models
 import torch
 import transformers
 
 from alignlib.config.build import build_config
 from alignlib.config.compose.request import Request
+from alignlib.core.streams import stream
 from alignlib.generation.generator import Response
-from alignlib.generation.sampler import Sampler
+from alignlib.generation.local import LocalGenerator
 from alignlib.models.network import Network, NetworkOutputs
 from alignlib.training.context import TrainerRun
 from alignlib.training.models import Models
@@ -80,16 +80,16 @@ class OtherRanks:
             values[start : start + len(self._own)] = self._own[: len(values) - start]
 
 
-def random_responses(sampler, call, groups, owners, uniforms, limits):
-    draws = numpy.random.default_rng(int(uniforms[0, 0] * 2**24))
-    return [
-        Response(
+def random_responses(generator, requests, settings, teacher_mix):
+    draws, limit = stream(*requests[0].key), settings.max_new_tokens
+    return {
+        number: Response(
             draws.integers(4, random_models.VOCABULARY, limit).tolist(),
             {name: (0.1 + draws.random(limit, "float32")).tolist() for name in ("sampler_log_probs", "entropy")},
             stopped=False,
         )
-        for limit in limits
-    ]
+        for number in range(len(requests))
+    }
 
 
 def random_per_token(outputs):
@@ -135,7 +135,7 @@ def among_ranks(run, size):
         mock.patch.multiple(
             torch.distributed, all_gather_object=others.all_gather_object, all_reduce=others.all_reduce
         ),
-        mock.patch.object(Sampler, "__call__", random_responses),
+        mock.patch.object(LocalGenerator, "_sampled", random_responses),
         mock.patch.multiple(NetworkOutputs, log_probs=property(random_per_token), values=property(random_per_token)),
         mock.patch.object(Network, "classify", random_logits),
     ):

@@ -28,7 +28,7 @@ from pathlib import Path
 from checkouts import RELEASE, WORKING_TREE, check_out, environment_for, full_name
 from safetensors.numpy import load_file
 
-COSTS = re.compile("second|peak_memory")
+COSTS = re.compile("second|peak_memory|decoding/")
 LINE_FILES = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "deepspeed", "numpy", "pytorch-optimizer")
 MOST_FAILURES = 4  # each costs another launch

@@ -9,7 +9,7 @@ import transformers
 from support import tiny
 from support.experiments import assert_same_run
 
-from alignlib.core.batch import Batch, Row
+from alignlib.core.batch import Row
 from alignlib.core.bounds import GIB
 from alignlib.distributed.hardware import Hardware
 from alignlib.engines import advice, auto
@@ -17,8 +17,8 @@ from alignlib.engines.anatomy import Anatomy
 from alignlib.engines.offloading import pinned_bytes
 from alignlib.engines.settings import ParallelSettings
 from alignlib.engines.workload import Passes, Sampling, Workload
-from alignlib.generation.decoding import PackedDecoder
-from alignlib.generation.sampler import Sampler
+from alignlib.generation.paged_decoding import PagedDecoder
+from alignlib.generation.scheduler import Draft
 from alignlib.models.loading import ModelSpec, load_network
 from alignlib.models.settings import FrozenModelSettings, LoraSettings, TrainedModelSettings
 from alignlib.models.source import ModelSource
@@ -78,9 +78,9 @@ def test_the_activations_are_counted_as_autograd_saves_them(architecture, lora, 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
 def test_the_cache_is_counted_as_the_sampler_allocates_it(architecture, model):
     spec = spec_of(model(architecture))
-    decoder = PackedDecoder(load_network(spec, torch.float32, CPU), rows=3, capacity=7)
-    decoder.prefill([[3, 4]])
-    assert 3 * 7 * Anatomy(spec).cached == sum(each.numel() for pair in decoder.layers.values() for each in pair)
+    decoder = PagedDecoder(load_network(spec, torch.float32, CPU), pages=2, page_size=7)  # and a scratch page
+    decoder.prefill([(Draft(0, [3, 4], 1, None, pages=[1]), 0)])
+    assert 3 * 7 * Anatomy(spec).cached == sum(each.numel() for pair in decoder.cache.layers.values() for each in pair)
 
 
 def test_pinned_weights_waste_little_although_allocations_are_powers_of_two():
@@ -165,7 +165,7 @@ def test_offloading_is_counted_on_the_host(chosen):
 
 def test_a_gpus_cache_takes_what_the_models_leave_free(chosen):
     small, large = (chosen(LLAMA_8B, 8, gib, sampled(8000, 4096), ParallelSettings(zero_stage=2)) for gib in (80, 140))
-    more = large.cache_tokens(["model"], 4096) - small.cache_tokens(["model"], 4096)
+    more = large.cache_tokens(["model"]) - small.cache_tokens(["model"])
     assert more == pytest.approx(0.85 * 60 * GIB / 2**17, rel=0.05)  # a token of Llama-3.1-8B takes 128 KiB
     assert small.fits and small.peak == pytest.approx(0.85 * 80 * GIB, rel=0.01)
 
@@ -192,15 +192,6 @@ def test_the_advice_on_slow_sampling_cures_it(chosen):
     (warning,) = advice.slow_sampling(chosen(LLAMA_8B, 8, 80, sampled(512, 32768)))
     gpus = int(re.search(r"Try (\d+) devices", warning)[1])
     assert not list(advice.slow_sampling(chosen(LLAMA_8B, gpus, 80, sampled(512, 32768))))
-
-
-@pytest.mark.parametrize(("setting", "expected"), [("null", [8]), ("42", [3, 3, 2])])
-def test_the_sampler_takes_the_estimates_cache_unless_one_is_set(setting, expected, ppo, monkeypatch):
-    batches, decode = [], Sampler.__call__
-    monkeypatch.setattr(Sampler, "__call__", lambda *given: batches.append(len(given[3])) or decode(*given))
-    policy = tiny.session(*ppo, f"sampling.cache_tokens={setting}").policy
-    policy.sample(Batch([Row([1, 5])] * 8))  # rows of 2 + 12 tokens
-    assert batches == expected
 
 
 def test_the_workload_has_the_longest_example_even_if_it_is_rare(model, tmp_path):

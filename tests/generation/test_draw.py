@@ -1,10 +1,13 @@
 """Drawing one token from a distribution."""
 
+import pytest
 import torch
+import transformers
 from support.worked import near
 from torch import tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from alignlib.generation.sampler import draw
+from alignlib.generation.choosing import BLANK, ban_ngrams, draw, penalise_repeats
 
 
 def frequencies(probs, top_k=0, top_p=1.0):
@@ -26,3 +29,16 @@ def test_top_p_keeps_the_smallest_set_that_reaches_it():
 def test_an_impossible_token_is_never_drawn():
     probs = tensor([[0.0, 0.5, 0.5, 0.0]]).expand(2, -1)
     assert draw(probs, tensor([0.0, 1 - 2**-24]), 0, 1.0).tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 6])
+def test_the_ban_and_the_penalty_on_ragged_rows_are_those_of_transformers(size):
+    torch.manual_seed(size)
+    rows = [torch.randint(3, (length,)) for length in (1, 2, 3, 5, 6, 40, 200)]
+    history = pad_sequence(rows, batch_first=True, padding_value=BLANK, padding_side="left")
+    logits = torch.randn(len(rows), 5)
+    for ours, theirs in (
+        (ban_ngrams(logits, history, size), transformers.NoRepeatNGramLogitsProcessor(size)),
+        (penalise_repeats(logits, history, 1 + size / 2), transformers.RepetitionPenaltyLogitsProcessor(1 + size / 2)),
+    ):
+        assert torch.equal(ours, torch.cat([theirs(row[None], logits[at, None]) for at, row in enumerate(rows)]))

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 ROUNDING = {"rel": 1e-4, "abs": 1e-5}
 # A tenth of one update. Attention's key bias has a gradient of pure rounding, which Adam scales up to about 1e-5.
 WEIGHT_ROUNDING = 1e-4
-COSTS = re.compile("second|peak_memory")
+COSTS = re.compile("second|peak_memory|decoding/")
 
 
 def read_json(path):

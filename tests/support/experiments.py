@@ -86,7 +86,7 @@ SPLITTABLE = [
 ]  # Llama, OPT, tied Qwen2
 # With max_in_cpu at 0, even tiny weights really go to the disk.
 NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
-UNCOMPARED = re.compile("second|peak_memory|staleness|exposure_bias_curve")  # whose last point is compared
+UNCOMPARED = re.compile("second|peak_memory|decoding/|staleness|exposure_bias_curve")  # whose last point is compared
 
 
 def arguments_of(sampled, given, model, adapter, folder):

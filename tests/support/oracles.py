@@ -2,10 +2,12 @@
 
 import random
 
+import numpy
 import pytest
 import torch
 
 from alignlib.core.batch import Row
+from alignlib.core.streams import stream
 from support import tiny
 
 
@@ -48,3 +50,16 @@ def random_rows(shapes=((1, 1), (9, 6), (3, 12), (14, 2))):
 
 def mean_log_prob(outputs, batch):
     return {"loss": batch.token_mean(outputs.log_probs)}
+
+
+@torch.no_grad()
+def sampled_alone(plain, request, limit):
+    """A request's tokens and their log-probs, with a whole forward pass of a transformers model for each."""
+    tokens, log_probs = [], []
+    for uniform in stream(*request.key).random(limit, dtype=numpy.float32).tolist():
+        scores = plain(torch.tensor([request.prompt + tokens])).logits[0, -1].log_softmax(-1)
+        tokens.append(int((scores.exp().cumsum(0) < 1 - uniform).sum()))
+        log_probs.append(scores[tokens[-1]].item())
+        if tokens[-1] == tiny.EOS:
+            break
+    return tokens, log_probs

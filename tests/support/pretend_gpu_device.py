@@ -336,6 +336,13 @@ class CUDAGraph:
     def __init__(self):
         self.operators = []
 
+    def capture_begin(self, **_):
+        observed.counts["graph captures"] += 1
+        _state.capturing = self
+
+    def capture_end(self):
+        _state.capturing = None
+
     def replay(self):
         observed.counts["graph replays"] += 1
         with _disable_current_modes(), torch.no_grad():
@@ -343,15 +350,6 @@ class CUDAGraph:
                 for old, new in zip(_tensors([recorded]), _tensors([func(*args, **kwargs)]), strict=True):
                     if old is not new:
                         old.copy_(new)
-
-
-@contextlib.contextmanager
-def _capture(graph, **_):
-    _state.capturing = graph
-    try:
-        yield
-    finally:
-        _state.capturing = None
 
 
 class Stream:
@@ -376,7 +374,7 @@ class Stream:
 
 
 def _flex_attention(query, key, value, score_mod=None, block_mask=None, scale=None, enable_gqa=False):
-    """Attention over [1, heads, tokens, size]. Like the Triton kernel, it reads only the listed blocks."""
+    """Attention over [rows, heads, tokens, size]. Like the Triton kernel, it reads only the listed blocks."""
     if query.shape[-1] < 16:
         raise NotImplementedError("NYI: embedding dimension of the query, key, and value must be at least 16")
     if query.shape[1] != key.shape[1] and not enable_gqa:
@@ -385,17 +383,19 @@ def _flex_attention(query, key, value, score_mod=None, block_mask=None, scale=No
         raise ValueError(f"block_mask was made for the lengths {block_mask.seq_lengths}")
     if any("/transformers/" in file for file, _ in _files_and_lines()):  # and so not in a self-check
         observed.counts["FlexAttention calls in a model"] += 1
+    rows = torch.arange(len(query), device=query.device)[:, None, None, None]
     queries = torch.arange(query.shape[2], device=query.device)[:, None]
     keys = torch.arange(key.shape[2], device=query.device)
     query_block, key_block = block_mask.BLOCK_SIZE
 
     def listed(counts, indices):
-        """[queries, keys]: whether the key's block is among the first `counts` in the query block's `indices`."""
-        used = torch.arange(indices.shape[-1], device=query.device) < counts[0, 0, :, None]
-        holds_key = indices[0, 0, :, :, None] == keys // key_block
-        return (used[:, :, None] & holds_key).any(1)[queries[:, 0] // query_block]
+        """[rows, 1, queries, keys]: whether the key's block is in the first `counts` of the query's `indices`."""
+        used = torch.arange(indices.shape[-1], device=query.device) < counts[..., None]
+        blocks = torch.arange(-(-key.shape[2] // key_block), device=query.device)
+        is_listed = (used[..., None] & (indices[..., None] == blocks)).any(-2)
+        return is_listed[:, :, queries // query_block, keys // key_block]
 
-    visible = listed(block_mask.kv_num_blocks, block_mask.kv_indices) & block_mask.mask_mod(0, 0, queries, keys)
+    visible = listed(block_mask.kv_num_blocks, block_mask.kv_indices) & block_mask.mask_mod(rows, 0, queries, keys)
     if block_mask.full_kv_num_blocks is not None:  # the kernel skips the mask in these
         visible |= listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
     key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
@@ -491,7 +491,7 @@ def _patch_cuda():
     torch.cuda.synchronize = lambda *_: _wait("synchronize")
     torch.cuda.set_sync_debug_mode = lambda mode: setattr(_state, "waiting_forbidden", mode == "error")
     torch.cuda.Stream = torch.cuda.Event = Stream
-    torch.cuda.CUDAGraph, torch.cuda.graph = CUDAGraph, _capture
+    torch.cuda.CUDAGraph, torch.cuda.graph_pool_handle = CUDAGraph, lambda: (0, 1)
     torch.cuda.nccl.version = lambda: (2, 29, 0)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None
     torch._C._cuda_getCurrentRawStream = lambda *_: 0  # bitsandbytes reads it on import

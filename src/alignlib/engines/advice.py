@@ -40,7 +40,8 @@ def slow_sampling(estimate: MemoryEstimate) -> Iterator[str]:
             rounds = math.ceil(rollout.rows / rollout.rows_at_once)
             yield (
                 f"Sampling will be slow: the cache holds {rollout.rows_at_once:,} of a device's {rollout.rows:,} rows "
-                f"of {rollout.sampling.length:,} tokens, so it takes {rounds:,} rounds. {_to_cache(estimate, rollout)}"
+                f"of {rollout.sampling.length:,} tokens, so it takes up to {rounds:,} rounds. "
+                + _to_cache(estimate, rollout)
             )
 
 
@@ -85,7 +86,7 @@ def _to_gather(estimate: MemoryEstimate, rollout: Rollout) -> str:
 
 def _to_cache(estimate: MemoryEstimate, rollout: Rollout) -> str:
     sampling = rollout.sampling
-    default = estimate.cache_tokens(sampling.roles, sampling.length)
+    default = estimate.cache_tokens(sampling.roles)
     if sampling.cache_tokens and default >= 2 * sampling.cache_tokens:
         return f"Remove sampling.cache_tokens, and it will hold {default:,} tokens."
     if estimate.hardware.device_type == "cpu":

@@ -191,11 +191,14 @@ class Footprint:
             weights += min(self.whole, MOST_PACKED)  # oneDNN's copies
         return weights + self._slack * min(self._tokens(budget), prompt_tokens) * self._block_per_token
 
-    def cache_per_token(self, row_length: int) -> float:
-        """The bytes of a token in the key-value cache, with its part of what drawing its row's next token takes."""
-        cached = self._width * self.anatomy.cached / self.placement.tensor_parallel
-        moved = cached / self.anatomy.depth  # rows move up through a copy, a block at a time
-        return cached + moved + DRAWING_TENSORS * FP32 * self.anatomy.vocabulary / row_length
+    def drawing(self, rows: int) -> float:
+        """What it takes to draw a token for each of so many rows."""
+        return DRAWING_TENSORS * FP32 * self.anatomy.vocabulary * rows
+
+    @property
+    def cache_per_token(self) -> float:
+        """The bytes of a token in the key-value cache."""
+        return self._width * self.anatomy.cached / self.placement.tensor_parallel
 
     @property
     def _width(self) -> int:

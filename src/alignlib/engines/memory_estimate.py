@@ -15,7 +15,7 @@ from alignlib.engines.anatomy import Anatomy
 from alignlib.engines.footprint import Footprint
 from alignlib.engines.placement import place
 from alignlib.engines.settings import ParallelSettings
-from alignlib.engines.workload import Passes, Sampling, Workload
+from alignlib.engines.workload import MOST_ROWS, Passes, Sampling, Workload
 
 USABLE = 0.85  # of a device or the host; the rest is for the estimate's error
 RUNTIME = {"cpu": 0.55 * GIB, "cuda": 1.0 * GIB}  # Python and its libraries, or CUDA's context and workspaces
@@ -33,7 +33,7 @@ class Rollout:
 
     sampling: Sampling
     rows: int  # its share
-    rows_at_once: int  # that the cache holds
+    rows_at_once: int  # that the cache holds, once they have all reached their limit
     gathers_each_token: bool
     has_few_rows: bool  # so few at once that a larger cache would make it at least twice as fast
     added: float  # bytes
@@ -141,25 +141,26 @@ class MemoryEstimate:
         needed = math.ceil(rows / MOST_ROUNDS) * sampling.length
         if sampling.cache_tokens:
             needed = min(rows * sampling.length, max(sampling.cache_tokens, sampling.length))
-        return self._room(sampling.roles, sampling.length, gathered=sampling.roles) >= needed
+        return self._room(sampling.roles, gathered=sampling.roles) >= needed
 
-    def cache_tokens(self, keys: Sequence[str], row_length: int) -> int:
-        """The default size of the cache, for models that decode in step. No row is shorter than `row_length`."""
-        room = self._room(keys, row_length, gathered=[key for key in keys if self.gathers(key)])
+    def cache_tokens(self, keys: Sequence[str]) -> int:
+        """The default size of the cache, for models that decode in step."""
+        room = self._room(keys, gathered=[key for key in keys if self.gathers(key)])
         most = CACHED_MICRO_BATCHES * self.passes.training_tokens if self.hardware.device_type == "cpu" else 2**62
         return int(max(1, min(room, most)))
 
     def _rollout(self, sampling: Sampling) -> Rollout:
         keys, length, rows = sampling.roles, sampling.length, self._own_rows(sampling)
-        at_once = max(1, min(rows, (sampling.cache_tokens or self.cache_tokens(keys, length)) // length))
+        cached = max(length, min(rows * length, sampling.cache_tokens or self.cache_tokens(keys)))
+        at_once, most = cached // length, min(rows, MOST_ROWS[self.hardware.device_type])
         gathered = [key for key in keys if self.gathers(key)]
         return Rollout(
             sampling,
             rows,
-            at_once,
+            min(at_once, most),
             gathers_each_token=any(self.footprints[key].placement.stage == 3 and key not in gathered for key in keys),
             has_few_rows=at_once < FEW_ROWS[self.hardware.device_type] and 2 * at_once <= rows,
-            added=self._beside_cache(keys, gathered) + at_once * length * self._cache_per_token(keys, length),
+            added=self._beside_cache(keys, gathered, most) + cached * self._cache_per_token(keys),
         )
 
     def _sampling_of(self, key: str) -> Sampling:
@@ -170,16 +171,18 @@ class MemoryEstimate:
     def _own_rows(self, sampling: Sampling) -> int:
         return math.ceil(sampling.rows / self.footprints[sampling.roles[0]].replicas)
 
-    def _room(self, keys: Sequence[str], row_length: int, gathered: Sequence[str]) -> float:
+    def _room(self, keys: Sequence[str], gathered: Sequence[str]) -> float:
         """The tokens of cache that the device has room for."""
-        free = USABLE * self.capacity - self._at_rest(keys[0]) - self._beside_cache(keys, gathered)
-        return free / self._cache_per_token(keys, row_length)
+        rows = MOST_ROWS[self.hardware.device_type]  # an evaluation may have more than a step
+        free = USABLE * self.capacity - self._at_rest(keys[0]) - self._beside_cache(keys, gathered, rows)
+        return free / self._cache_per_token(keys)
 
-    def _beside_cache(self, keys: Sequence[str], gathered: Sequence[str]) -> float:
+    def _beside_cache(self, keys: Sequence[str], gathered: Sequence[str], rows: int) -> float:
         leader, sampling = self.footprints[keys[0]], self._sampling_of(keys[0])
         prompts = max(sampling.prompt_tokens / leader.replicas, sampling.length)
         budget = self.passes.tokens_of(leader.anatomy.spec)
-        return sum(self.footprints[key].decoding(budget, prompts, key in gathered) for key in keys)
+        each = [(self.footprints[key], key in gathered) for key in keys]
+        return sum(one.decoding(budget, prompts, is_gathered) + one.drawing(rows) for one, is_gathered in each)
 
-    def _cache_per_token(self, keys: Sequence[str], row_length: int) -> float:
-        return sum(self.footprints[key].cache_per_token(row_length) for key in keys)
+    def _cache_per_token(self, keys: Sequence[str]) -> float:
+        return sum(self.footprints[key].cache_per_token for key in keys)

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from alignlib.models.loading import ModelSpec
 
+PAGE_SIZE = {"cpu": 16, "cuda": 128}  # tokens in a page of the sampler's cache; a GPU's is a block of FlexAttention
+MOST_ROWS = {"cpu": 256, "cuda": 512}  # in a decoding step, each with several tensors as wide as the vocabulary
+
 
 @dataclass(frozen=True)
 class Sampling:

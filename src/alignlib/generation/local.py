@@ -3,149 +3,134 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
 
-import numpy
 import torch
 from torch import Tensor
 
 from alignlib.core.errors import UserError
-from alignlib.core.streams import stream
-from alignlib.distributed.ranks import Ranks
-from alignlib.engines.engine import Engine, Weights
-from alignlib.engines.micro_batches import fill, pieces, share_out
+from alignlib.engines.engine import Weights
+from alignlib.engines.micro_batches import pieces, share_out
 from alignlib.engines.role import Role
+from alignlib.engines.workload import MOST_ROWS, PAGE_SIZE
 from alignlib.generation.beams import beam_search
+from alignlib.generation.choosing import Chooser
+from alignlib.generation.counts import DecodingCounts
 from alignlib.generation.generator import Request, Response, Responses
-from alignlib.generation.sampler import Call, Sampler
+from alignlib.generation.pages import Pages
+from alignlib.generation.sampler import Call, Sampler, pages_of_row
+from alignlib.generation.scheduler import BatchScheduler, Scheduler
 from alignlib.generation.static_decoding import StaticDecoding
-from alignlib.generation.stopping import StopStrings, extra_stop_tokens
+from alignlib.generation.stopping import Stopping, extra_stop_tokens
 from alignlib.models.kernels.matmul import packing
 from alignlib.models.loading import stop_tokens
 from alignlib.models.settings import DecodingSettings, SamplingSettings
 
-Unit = list[int]  # the indices of requests with one prompt, which share its prefill
-# From the keys of the models that decode and the shortest row's length to the default size of the key-value cache.
-CacheSize = Callable[[Sequence[str], int], int]
+# From the keys of the models that decode to the default size of the key-value cache, in tokens.
+CacheSize = Callable[[Sequence[str]], int]
 
 
 class LocalGenerator:
     """Samples from a role's own network, so it follows training with no transfer of weights."""
 
-    def __init__(self, role: Role, cache_size: CacheSize, gpu_kernels: bool = False) -> None:
-        self.role, self.cache_size, self.version = role, cache_size, 0
+    def __init__(self, role: Role, cache_size: CacheSize, counts: DecodingCounts, gpu_kernels: bool = False) -> None:
+        self.role, self.cache_size, self.counts, self.version = role, cache_size, counts, 0
         network = role.engine.network
         if gpu_kernels and role.engine.mesh.tensor_parallel == 1 and not network.static_decoding:
-            network.static_decoding = StaticDecoding(network)
+            network.static_decoding = StaticDecoding()
 
     def generate(self, requests: Sequence[Request], settings: SamplingSettings, teacher_mix: float = 0.0) -> Responses:
-        role = self.role
-        roles = [role, role.teacher] if teacher_mix and role.teacher else [role]
-        with role.ranks.clock.phase("sampling"), ExitStack() as stack:
-            for each in roles:
-                stack.enter_context(each.in_use())
-            mine = _Rollout(roles, requests, settings, teacher_mix, self.cache_size).own_responses()
-        return Responses.gather(role.ranks, mine if role.engine.mesh.is_tp_leader else {})
+        indices = self._own_share(requests, self._stopping(settings))
+        own = [requests[index] for index in indices]
+        with self.role.ranks.clock.phase("sampling"):
+            if isinstance(settings, DecodingSettings) and settings.beams > 1:
+                found = self._searched(own, settings)
+            else:
+                found = self._sampled(own, settings, teacher_mix)
+        mine = {indices[number]: response for number, response in found.items()}
+        return Responses.gather(self.role.ranks, mine if self.role.engine.mesh.is_tp_leader else {})
 
     def load_weights(self, weights: Weights, version: int) -> None:
         self.role.engine.load_weights(weights)
         self.version = version
 
+    @contextmanager
+    def sampler(
+        self, settings: SamplingSettings, teacher_mix: float = 0.0, only: Sequence[Request] | None = None
+    ) -> Iterator[Sampler]:
+        """A sampler for this rank's own requests, which may come at any time in the block. Every rank must enter it.
 
-@dataclass
-class _Rollout:
-    """One call of `generate`: which requests this rank takes, and the batches in which it decodes them."""
+        If `only` these will come, the cache is no larger than they need, and large enough for the longest.
+        """
+        role, stopping = self.role, self._stopping(settings)
+        roles = [role, role.teacher] if teacher_mix and role.teacher else [role]
+        networks, device = [each.engine.network for each in roles], role.ranks.device.type
+        tokens = settings.cache_tokens or self.cache_size([each.spec.source.key for each in roles])
+        allowed = tokens // PAGE_SIZE[device]
+        count = allowed if only is None else _pages_for(only, stopping, allowed, device)
+        pages = Pages(count, PAGE_SIZE[device])
+        if all(network.architecture.has_packed_cache for network in networks):
+            scheduler = Scheduler(pages, MOST_ROWS[device])
+        else:
+            scheduler = BatchScheduler(pages, MOST_ROWS[device], tokens, role.micro_batch_tokens, stopping.is_causal)
+        chooser = Chooser(settings, teacher_mix if len(roles) > 1 else None)
+        width = len(stopping.tokenizer) if isinstance(settings, DecodingSettings) else None
+        with _ready(roles) as call:
+            sampler = Sampler(networks, call, scheduler, chooser, stopping, role.micro_batch_tokens, width)
+            yield sampler
+        self.counts.add(sampler.steps, sampler.tokens, sampler.most_pages / max(allowed, count), scheduler.set_aside)
 
-    roles: Sequence[Role]  # the model, and perhaps a teacher
-    requests: Sequence[Request]
-    settings: SamplingSettings
-    teacher_mix: float
-    cache_size: CacheSize
+    def _stopping(self, settings: SamplingSettings) -> Stopping:
+        source = self.role.spec.source
+        tokens = stop_tokens(source, self.role.engine.network) + extra_stop_tokens(settings, source.tokenizer)
+        return Stopping(settings, tokens, source.tokenizer, source.is_causal)
 
-    def __post_init__(self) -> None:
-        self.role, self.source = self.roles[0], self.roles[0].spec.source
-        self.networks = [role.engine.network for role in self.roles]
-        self.stops = stop_tokens(self.source, self.networks[0])
-        self.stops += extra_stop_tokens(self.settings, self.source.tokenizer)
-        self.decoding = self.settings if isinstance(self.settings, DecodingSettings) else None
-        self.prompts = [request.prompt for request in self.requests]
-        self.lengths = [len(prompt) for prompt in self.prompts]
-        self.limits = [self._most_new_tokens(length) for length in self.lengths]
-        shortest = min((self._cache_needed(1, index) for index in range(len(self.lengths))), default=1)
-        keys = [role.spec.source.key for role in self.roles]
-        self.cache_tokens = self.settings.cache_tokens or self.cache_size(keys, shortest)
+    def _own_share(self, requests: Sequence[Request], stopping: Stopping) -> list[int]:
+        """The indices of this rank's requests, longest prompt first. A group is split only for an idle rank."""
+        mesh, prompts = self.role.engine.mesh, [request.prompt for request in requests]
+        runs = [list(run) for _, run in itertools.groupby(range(len(prompts)), prompts.__getitem__)]
+        units = pieces(runs, lambda _: True, mesh.data_size)
+        lengths = [len(prompts[unit[0]]) for unit in units]
+        costs = [len(unit) * (length + stopping.limit(length)) for unit, length in zip(units, lengths, strict=True)]
+        own = sorted(share_out(costs, mesh.data_size)[mesh.data_rank], key=lambda at: -lengths[at])
+        return [index for at in own for index in units[at]]
 
-    def own_responses(self) -> dict[int, Response]:
-        """The responses to this rank's share of the requests, by index."""
-        units = self._own_units()
-        with _decoding([role.engine for role in self.roles], self.role.ranks) as call:
-            if not (self.decoding and self.decoding.beams > 1):
-                return dict(self._sampled(units, call))
+    def _sampled(self, own: Sequence[Request], settings: SamplingSettings, teacher_mix: float) -> dict[int, Response]:
+        found: dict[int, Response] = {}
+        with self.sampler(settings, teacher_mix, only=own) as sampler:
+            for request in own:
+                sampler.submit(request)
+            while not sampler.is_idle:
+                found |= sampler.advance()
+        return found
+
+    def _searched(self, own: Sequence[Request], settings: DecodingSettings) -> dict[int, Response]:
+        network, stopping = self.role.engine.network, self._stopping(settings)
+        with _ready([self.role]) as call:
             if call:
                 raise UserError("Beam search needs whole weights. Use parallel=zero0, or gather them for sampling.")
-            search = partial(beam_search, self.networks[0], self.decoding, self.stops, len(self.source.tokenizer))
-            return {index: search(self.prompts[index], self.limits[index]) for unit in units for index in unit}
+            return {at: beam_search(network, settings, stopping, request.prompt) for at, request in enumerate(own)}
 
-    def _most_new_tokens(self, prompt_length: int) -> int:
-        if not self.decoding:
-            return self.settings.max_new_tokens
-        used = prompt_length if self.source.is_causal else 0
-        return min(self.settings.max_new_tokens, self.decoding.max_length - used)
 
-    def _cache_needed(self, rows: int, longest: int) -> int:
-        """The cache's tokens for so many rows, each with as much room as the request `longest`."""
-        return rows * (self.lengths[longest] + self.limits[longest])
-
-    def _own_units(self) -> list[Unit]:
-        """This rank's share of the requests, longest prompt first."""
-        mesh = self.role.engine.mesh
-        runs = [list(run) for _, run in itertools.groupby(range(len(self.prompts)), self.prompts.__getitem__)]
-        units = pieces(runs, lambda unit: self._cache_needed(len(unit), unit[0]) <= self.cache_tokens, mesh.data_size)
-        shares = share_out([self._cache_needed(len(unit), unit[0]) for unit in units], mesh.data_size)
-        return sorted((units[at] for at in shares[mesh.data_rank]), key=lambda unit: -self.lengths[unit[0]])
-
-    def _sampled(self, units: list[Unit], call: Call | None) -> Iterator[tuple[int, Response]]:
-        tokenizer = self.source.tokenizer
-        width = len(tokenizer) if self.decoding else None
-        strings = StopStrings(self.settings.stop, tokenizer) if self.settings.stop else None
-        sampler = Sampler(self.networks, self.settings, self.stops, self.teacher_mix, width, strings)
-        for batch in self._decoding_batches(units):
-            prefills = fill([unit[0] for unit in batch], self.lengths, self.role.micro_batch_tokens, padded=False)
-            groups = [[self.prompts[index] for index in prefill] for prefill in prefills]
-            indices = [index for unit in batch for index in unit]
-            owners = [number for number, unit in enumerate(batch) for _ in unit]
-            limits = [self.limits[index] for index in indices]
-            uniforms = [stream(*self.requests[index].key).random(max(limits), dtype=numpy.float32) for index in indices]
-            responses = sampler(call, groups, owners, self.networks[0].tensor(numpy.stack(uniforms)), limits)
-            yield from zip(indices, responses, strict=True)
-
-    def _decoding_batches(self, units: list[Unit]) -> Iterator[list[Unit]]:
-        """The units, in order, in sets that fit in the cache and are decoded side by side."""
-        batch: list[Unit] = []
-        for unit in units:
-            if batch and not self._fits(batch, unit):
-                yield batch
-                batch = []
-            batch.append(unit)
-        if batch:
-            yield batch
-
-    def _fits(self, batch: list[Unit], unit: Unit) -> bool:
-        longest = batch[0][0]
-        if self._cache_needed(sum(map(len, batch)) + len(unit), longest) > self.cache_tokens:
-            return False
-        if all(network.architecture.has_packed_cache for network in self.networks):
-            return True
-        # Other decoders take one prefill, in which a causal model's prompts must be equally long.
-        alike = self.lengths[unit[0]] == self.lengths[longest] or not self.source.is_causal
-        return alike and (len(batch) + 1) * self.lengths[longest] <= self.role.micro_batch_tokens
+def _pages_for(requests: Sequence[Request], stopping: Stopping, allowed: int, device: str) -> int:
+    """The pages that these requests can use, up to those `allowed`. The longest must fit, with a page to copy from."""
+    size, needed, longest, previous = PAGE_SIZE[device], 1, 0, None
+    for request in requests:
+        length = len(request.prompt)
+        own = pages_of_row(length, stopping.limit(length), size)
+        needed += own - ((length - 1) // size if request.prompt == previous else 0)
+        longest, previous = max(longest, own), request.prompt
+    if device == "cuda":  # few sizes, since each compiles its own attention
+        needed = 1 << (needed - 1).bit_length()
+    return max(min(needed, allowed), longest + 1)
 
 
 @contextmanager
-def _decoding(engines: Sequence[Engine], ranks: Ranks) -> Iterator[Call | None]:
-    """Prepares the engines for sampling. Yields how to run their networks, or None if they can simply be called."""
+def _ready(roles: Sequence[Role]) -> Iterator[Call | None]:
+    """Prepares the roles for sampling. Yields how to run their networks, or None if they can simply be called."""
+    engines, ranks = [role.engine for role in roles], roles[0].ranks
     with ExitStack() as stack:
+        for role in roles:
+            stack.enter_context(role.in_use())
         whole = [stack.enter_context(engine.decoding()) for engine in engines]
         if all(whole):
             with packing():

@@ -1,175 +1,174 @@
-"""The local decoding loop. A token depends on its row's own random numbers, never on the rows beside it."""
+"""The local decoding loop. Requests come and go while others run, and none changes another's tokens."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Protocol
 
+import numpy
 import torch
 from torch import Tensor
-from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
-from alignlib.generation.decoding import Decoder, decoder_for
-from alignlib.generation.generator import Response
+from alignlib.core.streams import stream
+from alignlib.engines.micro_batches import fill
+from alignlib.generation.batch_decoding import BatchDecoder
+from alignlib.generation.choosing import BLANK, Chooser
+from alignlib.generation.generator import Request, Response
+from alignlib.generation.paged_decoding import PagedDecoder
+from alignlib.generation.scheduler import Arrivals, Draft, Scheduler
 from alignlib.generation.static_decoding import StaticDecoder
-from alignlib.generation.stopping import StopStrings
-from alignlib.models.network import Network, Tokens
-from alignlib.models.settings import DecodingSettings, SamplingSettings
+from alignlib.generation.stopping import Stopping
+from alignlib.models.network import Network
 
-STATIC_INTERVAL = 16  # tokens
+# To read the tokens makes the host wait for a GPU. So there it does so only after a stretch of steps, and a row that
+# has ended runs on until then.
+GPU_STRETCH = 16
 
 # Runs one function for each network, inside the forward call in which ZeRO-3 lends that network its weights.
 Call = Callable[[Sequence[Callable[[], Tensor]]], list[Tensor]]
 
 
-def draw(probs: Tensor, uniforms: Tensor, top_k: int, top_p: float) -> Tensor:
-    """One token for each row of [rows, vocabulary], by inverting its cumulative distribution."""
-    if 0 < top_k < probs.shape[-1]:
-        probs = probs * (probs >= probs.topk(top_k).values[:, -1:])
-    if top_p < 1:
-        ranked = probs.sort(descending=True).values
-        mass = ranked.cumsum(-1)
-        last_kept = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
-        probs = probs * (probs >= ranked.gather(-1, last_kept))
-    # Summed in token order: an order by probability would change with rounding.
-    mass = probs.cumsum(-1)
-    # The threshold lies in (0, total], so the token found has some probability.
-    return torch.searchsorted(mass, (1 - uniforms[:, None]) * mass[:, -1:])[:, 0].clamp(max=probs.shape[-1] - 1)
+class Decoder(Protocol):
+    """A network with its key-value cache."""
+
+    def begin(self, rows: Sequence[Draft], steps: int) -> None:
+        """Prepares a stretch of so many steps of these rows."""
+
+    def step(self, index: int, tokens: Tensor) -> Tensor:
+        """One step of the stretch: from each row's last token, [rows], to the state there, [rows, hidden]."""
 
 
-@dataclass(frozen=True)
 class Sampler:
-    """The decoding loop, for one batch of rows that fits in the key-value cache."""
+    """Decodes the requests that are submitted to it, for as long as the weights do not change.
 
-    networks: Sequence[Network]  # the model, and perhaps a teacher that decodes in step with it
-    settings: SamplingSettings
-    stop_tokens: Sequence[int]
-    teacher_mix: float = 0.0
-    width: int | None = None  # no token beyond it is drawn
-    stop_strings: StopStrings | None = None
+    `LocalGenerator.sampler` makes one. A prompt that starts with the tokens of an earlier row goes on from as many of
+    them as are still cached.
+    """
+
+    def __init__(
+        self,
+        networks: Sequence[Network],
+        call: Call | None,
+        scheduler: Scheduler,
+        chooser: Chooser,
+        stopping: Stopping,
+        prefill_tokens: int,
+        width: int | None,
+    ) -> None:
+        """`networks` has the model and any teacher, which are run through `call` if there is one.
+
+        A prefill takes at most `prefill_tokens`, or one longer row. No token beyond `width` is drawn.
+        """
+        self.networks, self.call, self.scheduler = networks, call, scheduler
+        self.chooser, self.stopping, self.prefill_tokens, self.width = chooser, stopping, prefill_tokens, width
+        self.decoders = [self._decoder(network) for network in networks]
+        self.stretch = GPU_STRETCH if networks[0].device.type == "cuda" or networks[0].static_decoding else 1
+        self.steps = self.tokens = self.most_pages = 0
+        self._numbers = itertools.count()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.scheduler.running or self.scheduler.waiting)
+
+    def submit(self, request: Request) -> int:
+        """Queues a request. Returns its number, which counts from 0."""
+        limit, pages = self.stopping.limit(len(request.prompt)), self.scheduler.pages
+        if pages_of_row(len(request.prompt), limit, pages.size) >= pages.count:  # one more may be copied from
+            raise ValueError(f"A row of {len(request.prompt)} + {limit} tokens does not fit in this sampler's cache.")
+        row = Draft(next(self._numbers), request.prompt, limit, stream(*request.key))
+        self.scheduler.waiting.append(row)
+        return row.number
 
     @torch.no_grad()
-    def __call__(
-        self,
-        call: Call | None,
-        groups: Sequence[Tokens],
-        owners: Sequence[int],
-        uniforms: Tensor,
-        limits: Sequence[int],
-    ) -> list[Response]:
-        """Decodes all the rows side by side, after a prefill per group of prompts.
+    def advance(self) -> dict[int, Response]:
+        """Admits what fits, and decodes one stretch. Returns the responses that have ended, by their numbers."""
+        self._fill_cache(self.scheduler.schedule(self.stretch))
+        if not (rows := list(self.scheduler.running)):
+            return {}
+        self.most_pages = max(self.most_pages, self.scheduler.pages.in_use)
+        tokens, records = self._decode(rows, min(self.stretch, max(row.remaining for row in rows)))
+        ended = {}
+        for row, drawn, noted in zip(rows, tokens.tolist(), records.tolist(), strict=True):
+            if response := self._append(row, drawn[: row.remaining], noted):
+                self.scheduler.release(row)
+                ended[row.number] = response
+        return ended
 
-        `owners` has each row's prompt, by its number, and `uniforms` is [rows, max(limits)]. With no `call`, the
-        networks are called directly.
-        """
-        distinct = [prompt for group in groups for prompt in group]
-        prompts = [distinct[owner] for owner in owners]
-        capacity = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
-        static = not call and all(each.static_decoding and each.static_decoding.forward for each in self.networks)
-        decoders: list[Decoder] = [
-            StaticDecoder(network.static_decoding.forward, network, len(prompts), capacity)
-            if static
-            else decoder_for(network, len(prompts), capacity, lockstep=bool(call))
-            for network in self.networks
-        ]
-        interval = STATIC_INTERVAL if static and not self.stop_strings else 1
+    def _decoder(self, network: Network) -> Decoder:
+        if not network.architecture.has_packed_cache:
+            return BatchDecoder(network, lockstep=bool(self.call))
+        kind = StaticDecoder if network.static_decoding and not self.call else PagedDecoder
+        return kind(network, self.scheduler.pages.count, self.scheduler.pages.size)
 
-        def advance(method: str, given: Any) -> list[Tensor]:
-            pairs = zip(self.networks, decoders, strict=True)
-            works = [partial(self._logits, network, getattr(decoder, method), given) for network, decoder in pairs]
-            return call(works) if call else [work() for work in works]
+    def _fill_cache(self, arrivals: Arrivals) -> None:
+        if not (paged := [decoder for decoder in self.decoders if isinstance(decoder, PagedDecoder)]):
+            return
+        lengths = [row.position - start for row, start in arrivals.prefills]
+        for chosen in fill(range(len(lengths)), lengths, self.prefill_tokens, padded=False):
+            rows = [arrivals.prefills[index] for index in chosen]
+            if self.call:
+                self.call([partial(self._prefill_in_step, at, rows) for at in range(len(self.networks))])
+            else:
+                for decoder in paged:
+                    decoder.prefill(rows)
+        for decoder in paged if arrivals.copies else ():
+            decoder.copy_pages(arrivals.copies)
 
-        logits = [torch.cat(each) for each in zip(*(advance("prefill", group) for group in groups), strict=True)]
-        if len(prompts) > len(distinct):
-            logits = [each[list(owners)] for each in logits]
-            for decoder in decoders:
-                decoder.keep(owners)
-        stopped_by_string: set[int] = set()
-        tokens = torch.zeros_like(uniforms, dtype=torch.long)
-        names = ["sampler_log_probs", "entropy"]
-        if len(self.networks) > 1:
-            names.append("teacher_log_probs")
-        records = uniforms.new_zeros(len(names), *uniforms.shape)
-        stop, ends = self.networks[0].tensor(self.stop_tokens), self.networks[0].tensor(limits)
-        live = torch.arange(len(uniforms), device=uniforms.device)
-        for position in range(max(limits)):
-            own, *teacher = (each.log_softmax(-1) for each in logits)
-            probs = own.exp()
-            offered = torch.lerp(probs, teacher[0].exp(), self.teacher_mix) if teacher else probs
-            if isinstance(self.settings, DecodingSettings):
-                offered = self._restricted(logits[0], prompts, tokens[:, :position], live)
-            drawn = tokens[live, position] = draw(
-                offered, uniforms[live, position], self.settings.top_k, self.settings.top_p
-            )
-            chosen = [each.gather(-1, drawn[:, None])[:, 0] for each in (own, *teacher)]
-            records[:, live, position] = torch.stack([chosen[0], -probs.mul_(own).nansum(-1), *chosen[1:]])
-            finished = torch.isin(drawn, stop)
-            if self.stop_strings:
-                finished |= self._hit_stop_string(prompts, tokens[live, : position + 1], live, ends, stopped_by_string)
-            ends[live] = torch.where(finished, ends[live].clamp(max=position + 1), ends[live])
-            if position + 1 == max(limits):
-                break
-            # Asking which rows have finished makes the host wait for the device.
-            done = (ends[live] <= position + 1).tolist() if (position + 1) % interval == 0 else [False]
-            if all(done):
-                break
-            if sum(done) > (len(done) // 4 if static else 0):  # a static step must be recorded again
-                slots = _fill_gaps(done)
-                for decoder in decoders:
-                    decoder.keep(slots)
-                live, drawn = live[slots], drawn[slots]
-            logits = advance("step", drawn)
-        return [
-            Response(
-                ids[:end],
-                {name: values[:end] for name, values in zip(names, noted, strict=True)},
-                stopped=row in stopped_by_string or ids[end - 1] in self.stop_tokens,
-                keeps_end=row in stopped_by_string and ids[end - 1] not in self.stop_tokens,
-            )
-            for row, (ids, noted, end) in enumerate(
-                zip(tokens.tolist(), records.transpose(0, 1).tolist(), ends.tolist(), strict=True)
-            )
-        ]
+    def _prefill_in_step(self, at: int, rows: Sequence[tuple[Draft, int]]) -> Tensor:
+        """A prefill that gathers the same weights as the steps which other ranks take meanwhile."""
+        network, decoder = self.networks[at], self.decoders[at]
+        if isinstance(decoder, PagedDecoder):
+            return self._logits(network, partial(decoder.prefill, rows))
+        return network.idle_step()
 
-    def _hit_stop_string(
-        self, prompts: Tokens, written: Tensor, live: Tensor, ends: Tensor, stopped_by_string: set[int]
-    ) -> Tensor:
-        """Which rows have just written a stop string. They are added to `stopped_by_string`."""
-        strings = self.stop_strings
-        assert strings
-        rows, last, network = live.tolist(), ends.tolist(), self.networks[0]
-        for row, tail in zip(rows, written[:, -strings.reach :].tolist(), strict=True):
-            if last[row] >= written.shape[1] and strings.found(network.decoder_prompt(prompts[row])[-1], tail):
-                stopped_by_string.add(row)
-        return network.tensor([row in stopped_by_string for row in rows])
+    def _decode(self, rows: Sequence[Draft], steps: int) -> tuple[Tensor, Tensor]:
+        """The rows' next tokens, [rows, steps], and what the chooser notes of them, [rows, steps, names]."""
+        tensor = self.networks[0].tensor
+        for decoder in self.decoders:
+            decoder.begin(rows, steps)
+        uniforms = tensor(numpy.stack([row.random.random(steps, dtype=numpy.float32) for row in rows], axis=1))
+        last = tensor([(row.response or row.prompt)[-1] for row in rows])
+        history = self._history(rows) if self.chooser.reads_history else None
+        tokens, records = [], []
+        for index in range(steps):
+            pairs = zip(self.networks, self.decoders, strict=True)
+            works = [partial(self._logits, network, partial(decoder.step, index, last)) for network, decoder in pairs]
+            logits = self.call(works) if self.call else [work() for work in works]
+            last, noted = self.chooser(logits, uniforms[index], history)
+            if history is not None:
+                history = torch.cat([history, last[:, None]], dim=1)
+            tokens.append(last)
+            records.append(noted)
+        self.steps += steps
+        return torch.stack(tokens, dim=1), torch.stack(records, dim=1)
 
-    def _logits(self, network: Network, advance: Callable[[Any], Tensor], tokens: Any) -> Tensor:
-        hidden = advance(tokens)
-        return network.head(self.settings.temperature).narrowed(self.width).logits(hidden)
+    def _logits(self, network: Network, run: Callable[[], Tensor]) -> Tensor:
+        hidden = run()
+        return network.head(self.chooser.settings.temperature).narrowed(self.width).logits(hidden)
 
-    def _restricted(self, logits: Tensor, prompts: Tokens, written: Tensor, live: Tensor) -> Tensor:
-        """[rows, vocabulary]: the probabilities after the repetition penalty, the n-gram ban and greedy choice.
+    def _history(self, rows: Sequence[Draft]) -> Tensor:
+        """[rows, tokens]: what the decoder has read of each row, padded on the left."""
+        network = self.networks[0]
+        read = [[*network.decoder_prompt(row.prompt), *row.response] for row in rows]
+        history = numpy.full((len(rows), max(map(len, read))), BLANK)
+        for own, tokens in zip(history, read, strict=True):
+            own[-len(tokens) :] = tokens
+        return network.tensor(history)
 
-        As in transformers, the first two see a causal model's prompt too.
-        """
-        settings, network = self.settings, self.networks[0]
-        assert isinstance(settings, DecodingSettings)
-        rules: list[Any] = [NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram)] if settings.no_repeat_ngram else []
-        if settings.repetition_penalty != 1:
-            rules.insert(0, RepetitionPenaltyLogitsProcessor(settings.repetition_penalty))
-        for slot, row in enumerate(live.tolist() if rules else ()):
-            history = torch.cat([network.tensor(network.decoder_prompt(prompts[row])), written[row]])[None]
-            scores = logits[slot, None]
-            for rule in rules:
-                scores = rule(history, scores)
-            logits[slot] = scores[0] if scores.isfinite().any() else logits[slot]
-        if settings.greedy:
-            return torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
-        return logits.softmax(-1)
+    def _append(self, row: Draft, drawn: list[int], noted: list[list[float]]) -> Response | None:
+        """Adds a stretch's tokens to a row, up to any that ends it. Returns its response if it is now complete."""
+        before = self.networks[0].decoder_prompt(row.prompt)[-1]
+        end = self.stopping.end_in(before, row.response, drawn)
+        row.response += drawn[:end]
+        row.records += noted[: len(drawn[:end])]
+        self.tokens += len(drawn[:end])
+        if end is None and row.remaining:
+            return None
+        per_token = dict(zip(self.chooser.names, map(list, zip(*row.records, strict=True)), strict=True))
+        by_string = end is not None and row.response[-1] not in self.stopping.tokens
+        return Response(row.response, per_token, stopped=end is not None, keeps_end=by_string)
 
 
-def _fill_gaps(finished: list[bool]) -> list[int]:
-    """The live slots, ordered so that few move: the last ones take the places of those that finished."""
-    count = finished.count(False)
-    movers = (slot for slot in range(count, len(finished)) if not finished[slot])
-    return [next(movers) if finished[slot] else slot for slot in range(count)]
+def pages_of_row(prompt_length: int, limit: int, page_size: int) -> int:
+    """The pages of a row that reaches its limit. Its last token is never cached."""
+    return -(-(prompt_length + limit - 1) // page_size)

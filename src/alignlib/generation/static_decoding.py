@@ -1,84 +1,192 @@
-"""Decoding for a GPU, where launching a step's kernels one by one takes longer than running them."""
+"""Decoding for a GPU, where launching a step's kernels one by one takes longer than running them.
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+A step is recorded as a CUDA graph for each of a few batch sizes. Its attention is FlexAttention, which reads each row's
+pages where they lie, and no others.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as fx_config
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from alignlib.generation.decoding import PackedDecoder, Step
-from alignlib.models.kernels.flex import MOST_COMPILATIONS
+from alignlib.generation.paged_decoding import PagedCache, PagedDecoder, as_queries
+from alignlib.generation.pages import SCRATCH
+from alignlib.generation.scheduler import Draft
+from alignlib.models.blocks import blocks_of
+from alignlib.models.forwards import Stage, wrapped_forward
+from alignlib.models.kernels.attention import Kernel
+from alignlib.models.kernels.flex import MOST_COMPILATIONS, capping
 from alignlib.models.kernels.self_check import agrees
-from alignlib.models.network import Network, Tokens
+from alignlib.models.network import Network
 
-Forward = Callable[[Any, Tensor, Step], Tensor]
-
-
-def _forward(model: Any, tokens: Tensor, pattern: Step) -> Tensor:
-    inputs = {"input_ids": tokens[None], "position_ids": pattern.positions[None]}
-    return model(**inputs, use_cache=False, attention_pattern=pattern).last_hidden_state[0]
+SMALLEST_BATCH = 8  # the others double it
+COMPILED, RECORDED = "The compiled decoding step", "The recorded decoding step"
 
 
-class StaticDecoder(PackedDecoder):
-    """A decoder whose step is recorded once and replayed: until rows are dropped, no shape or address changes."""
+class StaticDecoding:
+    """What a network keeps from one rollout to the next: the kinds of step that have not failed, the fastest first."""
 
-    def __init__(self, forward: Forward, network: Network, rows: int, capacity: int) -> None:
-        super().__init__(network, rows, capacity)
-        self.forward = forward
-        self._replay: Callable[[], Tensor] | None = None
+    def __init__(self, backend: Any = "inductor") -> None:
+        self.backend, self.kinds = backend, [COMPILED, RECORDED]
 
-    def step(self, tokens: Tensor) -> Tensor:
-        if not self._replay:
-            self._tokens, self._pattern = tokens.clone(), self.next_step(self.capacity, static=True)
-            work = partial(self.forward, self.network.model.base_model, self._tokens, self._pattern)
-            with torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS):
-                self._replay = _recorded(work) if tokens.is_cuda else work
-        self._tokens.copy_(tokens)
-        hidden = self._replay()
-        # A row that has finished runs on until it is dropped, and must stay inside the cache.
-        self._pattern.positions.add_(1).clamp_(max=self.capacity - 1)
-        self.lengths = [min(length + 1, self.capacity - 1) for length in self.lengths]
-        return hidden
-
-    def keep(self, slots: Sequence[int]) -> None:
-        super().keep(slots)
-        self._replay = None
+    @functools.cached_property
+    def stream(self) -> torch.cuda.Stream:
+        """The stream of every recording, since graphs can share memory only within one."""
+        return torch.cuda.Stream()
 
 
-def _recorded(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Records `work` as a CUDA graph. Each rollout does so again, as ZeRO-3 gathers the weights to new addresses."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # a capture that fails would leave its own stream in use
-        work()  # compiles, and writes to the cache only what the step itself will
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # NCCL's watchdog goes on
-            hidden = work()
-    torch.cuda.current_stream().wait_stream(side)
+def _attention(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: BlockMask, scale: Any) -> Any:
+    return flex_attention(query, key, value, score_mod, mask, scale)
+
+
+@functools.cache
+def _compiled_attention() -> Callable[..., Any]:
+    return torch.compile(_attention, dynamic=False)  # torch has its kernel for decoding only for fixed shapes
+
+
+@dataclass(frozen=True)
+class StaticStep:
+    """The inputs and the attention pattern of a step, in tensors that keep their shapes and addresses."""
+
+    cache: PagedCache
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows]
+    table: Tensor  # [rows, all pages]: a row's pages are first, and what follows is never read
+    ordinals: Tensor  # [all pages]: where each stands in the table of any row that has it
+    masks: dict[int | None, BlockMask] = field(default_factory=dict)  # by window, shared by the layers of one pass
+
+    @classmethod
+    def blank(cls, cache: PagedCache, rows: int, device: torch.device) -> "StaticStep":
+        tokens, positions, slots = (torch.zeros(rows, dtype=torch.long, device=device) for _ in range(3))
+        table = torch.zeros(rows, cache.pages, dtype=torch.int32, device=device)
+        return cls(cache, tokens, positions, slots, table, torch.zeros_like(table[0]))
+
+    def set_pages(self, table: Tensor) -> None:
+        """Takes the pages of the first rows. The other rows are padding, with one token in `SCRATCH`."""
+        rows, width = table.shape
+        self.table[:rows, :width] = table
+        self.ordinals[table] = torch.arange(width, dtype=torch.int32, device=table.device).expand(rows, width)
+        self.ordinals[SCRATCH : SCRATCH + 1].zero_()
+        self.table[rows:, 0].fill_(SCRATCH)
+        self.positions[rows:].zero_()
+        self.slots[rows:].fill_(SCRATCH * self.cache.page_size)
+
+    def run(self, network: Network) -> Tensor:
+        self.masks.clear()
+        return network.trunk(self.tokens, self.positions, self)
+
+    def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stored = self.cache.store(layer, self.slots, key, value)
+        keys, values = (each.flatten(0, 1).transpose(0, 1)[None] for each in stored)
+        queries = as_queries(query, key.shape[1]).contiguous()
+        if kernel.window not in self.masks:
+            self.masks[kernel.window] = self._block_mask(kernel.window, queries.shape[2])
+        attention = _compiled_attention() if query.is_cuda else _attention
+        result = attention(queries, keys, values, capping(kernel.softcap), self.masks[kernel.window], kernel.scaling)
+        return result.flatten(1, 2)[None]
+
+    def _block_mask(self, window: int | None, queries: int) -> BlockMask:
+        size, positions, table, ordinals = self.cache.page_size, self.positions, self.table, self.ordinals
+        slots = self.cache.pages * size
+        reach = window or slots
+
+        def visible(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
+            ordinal = ordinals[slot // size]
+            distance = positions[row] - (ordinal * size + slot % size)
+            return (table[row, ordinal] == slot // size) & (distance >= 0) & (distance < reach)
+
+        return BlockMask.from_kv_blocks(
+            (positions // size + 1).int()[:, None, None],
+            table[:, None, None],
+            BLOCK_SIZE=(128, size),
+            mask_mod=visible,
+            seq_lengths=(queries, slots),
+            compute_q_blocks=False,
+        )
+
+
+class StaticDecoder(PagedDecoder):
+    """A decoder that records its step once for each batch size. ZeRO-3 moves the weights, so each rollout has its own.
+
+    Every recording is first compared with the plain step, on the rows at hand. A kind that fails gives way to the next.
+    """
+
+    def __init__(self, network: Network, pages: int, page_size: int) -> None:
+        super().__init__(network, pages, page_size)
+        self._static: StaticDecoding = network.static_decoding
+        self._inputs: dict[int, StaticStep] = {}
+        self._replays: dict[int, Callable[[], Tensor]] = {}
+        self._memory = torch.cuda.graph_pool_handle() if network.device.type == "cuda" else None
+
+    def begin(self, rows: Sequence[Draft], steps: int) -> None:
+        super().begin(rows, steps)
+        self._size = max(SMALLEST_BATCH, 1 << (len(rows) - 1).bit_length())
+        if self._size not in self._inputs:
+            self._inputs[self._size] = StaticStep.blank(self.cache, self._size, self.network.device)
+        self._inputs[self._size].set_pages(self.places.table)
+
+    def _run(self, index: int, tokens: Tensor) -> Tensor:
+        inputs, rows = self._inputs[self._size], len(tokens)
+        inputs.tokens[:rows] = tokens
+        inputs.positions[:rows] = self.places.positions[index]
+        inputs.slots[:rows] = self.places.slots[index]
+        plain = functools.partial(super()._run, index, tokens)
+        kinds = self._static.kinds
+        while kinds and self._size not in self._replays:
+            # To run a step again writes the same keys to the same slots.
+            if not agrees(kinds[0], lambda: [self._record(kinds[0], inputs)()[:rows]], lambda: [plain()]):
+                self._replays.pop(self._size, None)
+                del kinds[0]
+        return self._replays[self._size]()[:rows] if self._size in self._replays else plain()
+
+    def _record(self, kind: str, inputs: StaticStep) -> Callable[[], Tensor]:
+        network, backend = self.network, self._static.backend  # not `self`: a cycle would keep the cache alive
+
+        def work() -> Tensor:
+            with _compiling(network, backend if kind == COMPILED else None):
+                return inputs.run(network)
+
+        self._replays[self._size] = _as_graph(work, self._static.stream, self._memory) if self._memory else work
+        return self._replays[self._size]
+
+
+@contextmanager
+def _compiling(network: Network, backend: Any) -> Iterator[None]:
+    """Compiles each block if there is a `backend`. One compilation serves them all, at any batch size."""
+    with ExitStack() as stack:
+        stack.enter_context(torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS))
+        # Otherwise a batch of 64 would be taken for the size of a head, and the next batch would compile again.
+        stack.enter_context(fx_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+        for block in blocks_of(network.model) if backend else ():
+            compiled = functools.partial(torch.compile, dynamic=True, backend=backend)
+            stack.enter_context(wrapped_forward(block, Stage.COMPILE, compiled))
+        yield
+
+
+def _as_graph(work: Callable[[], Tensor], stream: torch.cuda.Stream, memory: Any) -> Callable[[], Tensor]:
+    """Records `work` as a CUDA graph. `torch.cuda.graph` would also wait for the device, and empty the allocator."""
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        with torch.cuda.stream(stream):
+            work()  # compiles
+            graph.capture_begin(pool=memory, capture_error_mode="thread_local")  # NCCL's watchdog goes on
+            try:
+                hidden = work()
+            finally:
+                graph.capture_end()
+    finally:
+        torch.cuda.current_stream().wait_stream(stream)
 
     def replay() -> Tensor:
         graph.replay()
         return hidden
 
     return replay
-
-
-class StaticDecoding:
-    """Finds a network's fastest decoding step that agrees with its plain one, on first use, with whole weights."""
-
-    def __init__(self, network: Network, backend: Any = "inductor") -> None:
-        self.network, self.backend = network, backend
-
-    @cached_property
-    def forward(self) -> Forward | None:
-        compiled = torch.compile(_forward, dynamic=True, backend=self.backend)
-        for name, forward in (("The compiled decoding step", compiled), ("The static decoding step", _forward)):
-            if agrees(name, partial(self._trial, partial(StaticDecoder, forward)), partial(self._trial, PackedDecoder)):
-                return forward
-        return None
-
-    def _trial(self, kind: Callable[..., PackedDecoder]) -> list[Tensor]:
-        prompts: Tokens = [[3, 4, 5, 6, 7], [8], [9, 10]]
-        decoder = kind(self.network, len(prompts), 11)
-        decoder.prefill(prompts)
-        return [decoder.step(self.network.tensor([token] * len(prompts))).clone() for token in (11, 12, 13)]

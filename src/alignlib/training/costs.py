@@ -7,25 +7,30 @@ from contextlib import contextmanager
 
 import torch
 
-from alignlib.distributed.ranks import Ranks
 from alignlib.engines.memory import peak_gb
+from alignlib.generation.counts import as_metrics
 from alignlib.store.folder import RunFolder
+from alignlib.training.models import Models
 from alignlib.training.plan import RunPlan
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def measured(ranks: Ranks) -> Iterator[dict[str, float]]:
-    """Yields a dictionary that gets the block's seconds on this rank, by phase, and the peak memory of any rank."""
+def measured(models: Models) -> Iterator[dict[str, float]]:
+    """Yields a dictionary that gets the block's seconds on this rank, by phase, and all ranks' memory and decoding."""
+    ranks, counts = models.plan.ranks, models.decoding_counts
     costs: dict[str, float] = {}
     ranks.clock.reset()
+    counts.reset()
     started = time.perf_counter()
     yield costs
-    peak = max(ranks.gather(peak_gb(ranks.device)))
+    is_counted = models.roles["policy"].engine.mesh.is_tp_leader  # the ranks that split a layer decode the same rows
+    peaks, decoding = zip(*ranks.gather((peak_gb(ranks.device), counts if is_counted else None)), strict=True)
     costs["seconds"] = time.perf_counter() - started
     costs |= {f"seconds/{phase}": seconds for phase, seconds in ranks.clock.seconds.items()}
-    costs["peak_memory_gb"] = peak
+    costs["peak_memory_gb"] = max(peaks)
+    costs |= as_metrics([each for each in decoding if each])
 
 
 @contextmanager

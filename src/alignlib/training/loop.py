@@ -87,7 +87,7 @@ class Loop:
     def _take_step(self) -> None:
         plan, run, step = self.plan, self.run, self.step
         run.begin("train", step)
-        with profiled(plan, self.folder, step), measured(plan.ranks) as costs:
+        with profiled(plan, self.folder, step), measured(self.models) as costs:
             with plan.ranks.clock.phase("waiting"):
                 batch = plan.data.batch(step, plan.step_size)
             plan.trainer.step(run, batch)

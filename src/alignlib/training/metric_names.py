@@ -11,6 +11,7 @@ from alignlib.config.config import Config
 from alignlib.core.registry import registered
 from alignlib.evaluation import rollouts
 from alignlib.evaluation.settings import ALL_METRICS
+from alignlib.generation import counts
 
 EVAL = "eval/"
 PHASES = ("waiting", "sampling", "scoring", "updating")
@@ -54,6 +55,8 @@ def _logged_in_training(config: Config, trainer: Any, loss: Any) -> tuple[list[s
     held_out = [*trainer.evaluation_names, *(terms if trainer.evaluates_loss else ())]
     if "critic" in trainer.sections:
         step += [f"critic_{name}" for name in EACH_LEARNER]
+    if "sampling" in trainer.sections:
+        step += counts.NAMES
     if "pretrain" in trainer.sections:
         step.append("pretrain_loss")
     if "job" in config.tree.get("buffer", {}):

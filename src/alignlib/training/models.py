@@ -12,6 +12,7 @@ from alignlib.engines.factory import EngineFactory
 from alignlib.engines.learner import Learner
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.role import Role
+from alignlib.generation.counts import DecodingCounts
 from alignlib.generation.generator import Generator, sample
 from alignlib.generation.local import LocalGenerator
 from alignlib.models.loading import ModelSpec
@@ -34,6 +35,7 @@ class Models:
         self.roles: dict[str, Role] = {}  # `policy`, and any `reference`, `critic` and `teacher`
         self.learners: dict[str, Learner] = {}  # for the roles that are trained
         self.generators: dict[str, Generator] = {}  # for the roles that write text
+        self.decoding_counts = DecodingCounts()  # of them all
         self.stored_reference: StoredReference | None = None
         self.stored_responses: list[StoredResponses] = []  # the teacher's first
         self._engines = EngineFactory(plan.layout, plan.ranks)
@@ -147,6 +149,7 @@ class Models:
 
     def _with_generator(self, name: str, role: Role) -> Role:
         layout = self.plan.layout
-        self.generators[name] = LocalGenerator(role, layout.estimate.cache_tokens, layout.uses_gpu_kernels(role.spec))
+        gpu_kernels = layout.uses_gpu_kernels(role.spec)
+        self.generators[name] = LocalGenerator(role, layout.estimate.cache_tokens, self.decoding_counts, gpu_kernels)
         role.sampler = partial(sample, self.generators[name])
         return role

@@ -6,32 +6,36 @@ import pytest
 import torch
 from support import tiny
 from support.oracles import mean_log_prob, random_rows
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from alignlib.core.batch import Batch, Row
 from alignlib.engines.factory import use_flex_attention
-from alignlib.generation import static_decoding
 from alignlib.generation.static_decoding import StaticDecoding
 from alignlib.models.kernels.attention import Packed
+from alignlib.models.settings import DecodingSettings
 
 PROMPTS = Batch([Row(row.prompt) for row in random_rows()] * 4, key=(0,))
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("architecture", ["gpt2", pytest.param("opt", marks=pytest.mark.slow), "llama", "gemma2"])
-def test_the_static_step_is_one_graph_and_draws_the_same_text(architecture, backend, model, ppo, caplog):
-    stops = ["sampling.stop=[ab,e]"] if architecture == "llama" else []
-    policy = tiny.session(*ppo, f"model.path={model(architecture)}", "sampling.max_new_tokens=40", *stops).policy
+def test_the_static_step_compiles_once_and_draws_the_same_text(architecture, backend, model, ppo, caplog, monkeypatch):
+    monkeypatch.setattr("alignlib.engines.factory.use_fast_matmul", lambda _: None)  # as on a GPU
+    deep = model(architecture) if architecture == "gemma2" else model(architecture, num_hidden_layers=5)
+    stops = ["sampling.stop=[ab,e]", "model.gradient_checkpointing=true"] if architecture == "llama" else []
+    policy = tiny.session(*ppo, f"model.path={deep}", "sampling.max_new_tokens=40", *stops).policy
     expected, network = policy.sample(PROMPTS), policy.engine.network
     torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
-    network.static_decoding = StaticDecoding(network, backend)
+    compiler = CompileCounterWithBackend(backend)
+    network.static_decoding = StaticDecoding(compiler)
     actual = policy.sample(PROMPTS)
-    counters = torch._dynamo.utils.counters
     assert [line for line in caplog.messages if "failed its check" in line] == []
-    assert not counters["graph_break"], counters
-    assert 1 <= counters["stats"]["unique_graphs"] <= 3
+    compiled = compiler.frame_count
+    assert 1 <= compiled <= 8, "the parts of one block, around its attention"
+    assert policy.sample(Batch(PROMPTS.rows * 3), replace(policy.sampling, max_new_tokens=2, cache_tokens=700))
+    assert compiler.frame_count == compiled
     assert actual.rows == expected.rows
     assert_close(dict(actual.per_token), dict(expected.per_token), atol=1e-5, rtol=1e-5)
 
@@ -42,7 +46,6 @@ def test_a_kernel_that_is_wrong_or_fails_is_not_used_and_says_so(ppo, caplog):
     use_flex_attention(policy.engine)  # a CPU has no backward pass for FlexAttention
     torch._dynamo.reset()
     network.static_decoding = StaticDecoding(
-        network,
         lambda graph, _: (
             lambda *inputs: [
                 each * 2 if torch.is_tensor(each) and each.is_floating_point() else each for each in graph(*inputs)
@@ -80,8 +83,7 @@ class HostReads(TorchDispatchMode):
 def test_the_host_waits_neither_per_token_nor_per_micro_batch(architecture, model, ppo, monkeypatch):
     policy = tiny.session(*ppo, f"model.path={model(architecture, vocab_size=5000)}", "parallel.precision=bf16").policy
     network, reads = policy.engine.network, HostReads(monkeypatch)
-    network.static_decoding = StaticDecoding(network, "eager")
-    network.static_decoding.forward = static_decoding._forward
+    network.static_decoding = StaticDecoding(None)
 
     def count(work, *arguments):
         with reads:
@@ -89,8 +91,10 @@ def test_the_host_waits_neither_per_token_nor_per_micro_batch(architecture, mode
             work(*arguments)
         return reads.count
 
-    short, long = (count(policy.sample, PROMPTS, replace(policy.sampling, max_new_tokens=each)) for each in (17, 65))
-    assert long - short == 3  # once in 16 tokens
+    rules = DecodingSettings(stop=["no such text"], no_repeat_ngram=2, repetition_penalty=1.3)
+    for settings in (policy.sampling, rules):
+        short, long = (count(policy.sample, PROMPTS, replace(settings, max_new_tokens=each)) for each in (17, 65))
+        assert long - short == 3 * 2  # once in 16 tokens, for them and for their log-probs
     rollout = policy.sample(PROMPTS)
     for name, arguments in (("log_probs", [rollout]), ("backward", [rollout, mean_log_prob])):
         few, many = (count(getattr(replace(policy, micro_batch_tokens=each), name), *arguments) for each in (999, 1))

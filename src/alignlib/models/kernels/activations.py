@@ -1,8 +1,6 @@
 """Activation functions as one fused operation."""
 
-from functools import partial
-
-from torch import nn
+from torch import Tensor, nn
 from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from alignlib.models.forwards import Stage, wrap_forward
@@ -15,4 +13,9 @@ def fuse_activations(model: nn.Module) -> None:
     """
     for module in model.modules():
         if isinstance(module, NewGELUActivation | FastGELUActivation):
-            wrap_forward(module, Stage.KERNEL, lambda _: partial(nn.functional.gelu, approximate="tanh"))
+            wrap_forward(module, Stage.KERNEL, lambda _: _gelu)
+
+
+def _gelu(inputs: Tensor) -> Tensor:
+    """One function for all layers. With an object for each, every block would be compiled for itself."""
+    return nn.functional.gelu(inputs, approximate="tanh")

@@ -60,7 +60,7 @@ class AttentionPattern(Protocol):
     """Says which tokens of a forward pass attend to which, and computes that attention for every layer.
 
     The network makes one for packed rows, and the sampler for each pass that writes to its key-value cache. A pattern
-    may also have `read`, as `Packed` does, and `static = True` if its shapes repeat so that it may be compiled.
+    may also have `read`, as `Packed` does.
     """
 
     def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -90,11 +90,9 @@ class Packed:
         return torch.cat(results, dim=1)
 
 
+@torch.compiler.disable  # a compiled block would otherwise be compiled again for each batch, or each layer's cache
 def _attend(pattern: AttentionPattern, *arguments: Any) -> Tensor:
     return pattern.attend(*arguments)
-
-
-_attend_uncompiled = torch.compiler.disable(_attend)  # a loop over the rows would be compiled again for each batch
 
 
 def _attention(
@@ -112,9 +110,8 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """The function that transformers calls in each layer. It returns no attention weights."""
-    attend = _attend if getattr(attention_pattern, "static", False) else _attend_uncompiled
     kernel = Kernel(scaling, sliding_window, softcap, dropout)
-    return attend(attention_pattern, module, kernel, query, key, value), None
+    return _attend(attention_pattern, module, kernel, query, key, value), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -90,6 +90,17 @@ def _listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
     return flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
 
 
+def capping(cap: float | None) -> Callable[..., Tensor] | None:
+    """FlexAttention's `score_mod` for a layer's soft cap."""
+    if not cap:
+        return None
+
+    def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return torch.tanh(score / cap) * cap
+
+    return capped
+
+
 @dataclass(frozen=True)
 class Flex(Packed):
     """The pattern of `Packed`, computed by FlexAttention. It falls back on the loop for dropout and for few tokens."""
@@ -101,15 +112,10 @@ class Flex(Packed):
             return super().attend(layer, kernel, query, key, value)
         if kernel.window not in self.masks:
             self.masks[kernel.window] = block_mask(self, kernel.window, query.device)
-        cap = kernel.softcap or 0.0
-
-        def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return torch.tanh(score / cap) * cap
-
         attention: Any = _compiled() if query.is_cuda else flex_attention
         with torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS):
             options = {"scale": kernel.scaling, "enable_gqa": query.shape[1] > key.shape[1]}
-            result = attention(query, key, value, capped if cap else None, self.masks[kernel.window], **options)
+            result = attention(query, key, value, capping(kernel.softcap), self.masks[kernel.window], **options)
         return result.transpose(1, 2)
 
 

@@ -1,0 +1,163 @@
+"""Running a packed model one token at a time, on a paged key-value cache. `Scheduler` says which page holds what."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from alignlib.generation.pages import SCRATCH
+from alignlib.generation.scheduler import Draft
+from alignlib.models.kernels.attention import Kernel, Packed
+from alignlib.models.network import Network
+
+# Rows of like length attend in one call. Another call costs about as much as so many tokens of padding.
+MOST_PADDING = 256
+MOST_GATHERED = 8192  # tokens in one call, unless a single row has more
+
+
+class PagedCache:
+    """The keys and values of a network: for each layer, two tensors of [pages, page size, key heads, size]."""
+
+    def __init__(self, pages: int, page_size: int) -> None:
+        self.pages, self.page_size = pages + 1, page_size  # with `SCRATCH`
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def store(self, layer: Any, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Writes [1, key heads, tokens, size] at `slots`, which count tokens over all pages. Returns the layer's."""
+        if layer.layer_idx not in self.layers:
+            # Zeros, since a masked NaN still spoils attention.
+            keys, values = (new.new_zeros(self.pages, self.page_size, *new.shape[1::2]) for new in (key, value))
+            self.layers[layer.layer_idx] = keys, values
+        for stored, new in zip(self.layers[layer.layer_idx], (key, value), strict=True):
+            stored.flatten(0, 1).index_copy_(0, slots, new[0].transpose(0, 1))
+        return self.layers[layer.layer_idx]
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        for pair in self.layers.values():
+            for stored in pair:
+                stored.index_copy_(0, targets, stored.index_select(0, sources))
+
+
+def _gathered(stored: Tensor, table: Tensor) -> Tensor:
+    """[rows, key heads, tokens, size]: the keys or values in each row's pages, which `table` has as [rows, pages]."""
+    return stored.index_select(0, table.flatten()).view(len(table), -1, *stored.shape[2:]).transpose(1, 2)
+
+
+def as_queries(query: Tensor, key_heads: int) -> Tensor:
+    """[1, heads, rows, size] to [rows, key heads, heads of each, size]: heads that share keys read them once."""
+    return query[0].transpose(0, 1).unflatten(1, (key_heads, -1))
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """The attention pattern of rows' tokens on their way into the cache. Rows that start from nothing come first."""
+
+    cache: PagedCache
+    slots: Tensor
+    fresh: Packed
+    continued: Sequence[tuple[int, int, Tensor]]  # a row's first position here, its end, and its pages as [1, pages]
+    read: Tensor
+
+    def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        stored = self.cache.store(layer, self.slots, key, value)
+        at, results = sum(self.fresh.lengths), []
+        if at:
+            results.append(self.fresh.attend(layer, kernel, query[:, :, :at], key[:, :, :at], value[:, :, :at]))
+        for start, end, table in self.continued:
+            keys, values = (_gathered(each, table)[:, :, :end] for each in stored)
+            results.append(kernel.causal(query[:, :, at : at + end - start], keys, values).transpose(1, 2))
+            at += end - start
+        return torch.cat(results, dim=1)
+
+
+@dataclass(frozen=True)
+class Step:
+    """The attention pattern of one new token for each row. Each bucket of rows attends to a copy of its pages."""
+
+    cache: PagedCache
+    slots: Tensor
+    positions: Tensor
+    buckets: Sequence[tuple[slice, Tensor]]  # some rows, and their pages
+    masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # by window, shared by all layers
+
+    def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self.cache.store(layer, self.slots, key, value)
+        if kernel.window not in self.masks:
+            self.masks[kernel.window] = [
+                kernel.visible(self.positions[rows], table.shape[1] * self.cache.page_size)[:, None, None]
+                for rows, table in self.buckets
+            ]
+        queries = as_queries(query, key.shape[1])
+        results = [
+            kernel.masked(queries[rows], _gathered(keys, table), _gathered(values, table), mask)
+            for (rows, table), mask in zip(self.buckets, self.masks[kernel.window], strict=True)
+        ]
+        return torch.cat(results).flatten(1, 2)[None]
+
+
+class Places(NamedTuple):
+    """Where the rows' tokens are during some steps, on the device. The longest row is first."""
+
+    order: Tensor  # [rows]: the index of each among the sampler's rows
+    positions: Tensor  # [steps, rows]
+    slots: Tensor  # [steps, rows]: where in the cache each step writes
+    table: Tensor  # [rows, pages], padded with `SCRATCH`
+    widths: list[int]  # the number of pages that each row has
+
+
+class PagedDecoder:
+    """The `Decoder` of packed models. Rows may come and go between any two calls of `begin`."""
+
+    def __init__(self, network: Network, pages: int, page_size: int) -> None:
+        self.network, self.cache = network, PagedCache(pages, page_size)
+
+    def prefill(self, rows: Sequence[tuple[Draft, int]]) -> Tensor:
+        """Caches each row's tokens from the given position up to its last. Returns [1, hidden] of no meaning."""
+        network, size = self.network, self.cache.page_size
+        rows = sorted(rows, key=lambda each: each[1] > 0)
+        slots = [row.pages[at // size] * size + at % size for row, start in rows for at in range(start, row.position)]
+        fresh = network.packed_pattern([row.position for row, start in rows if not start])
+        continued = [(start, row.position, network.tensor([row.pages])) for row, start in rows if start]
+        pattern = Prefill(self.cache, network.tensor(slots), fresh, continued, read=network.tensor([0]))
+        return network.packed([row.tokens[:-1] for row, _ in rows], pattern, [start for _, start in rows])[:1]
+
+    def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
+        self.cache.copy(*self.network.tensor(copies).T)
+
+    def begin(self, rows: Sequence[Draft], steps: int) -> None:
+        size, order = self.cache.page_size, sorted(range(len(rows)), key=lambda at: -len(rows[at].pages))
+        rows = [rows[at] for at in order]
+        table = numpy.full((len(rows), len(rows[0].pages)), SCRATCH)
+        for own, row in zip(table, rows, strict=True):
+            own[: len(row.pages)] = row.pages
+        # A row that reaches its limit runs on to the last of these steps. It stays in place, and writes to no page.
+        ahead, remaining = numpy.arange(steps)[:, None], numpy.array([row.remaining for row in rows])
+        positions = numpy.array([row.position for row in rows]) + numpy.minimum(ahead, remaining - 1)
+        pages = numpy.where(ahead < remaining, table[numpy.arange(len(rows)), positions // size], SCRATCH)
+        slots, tensor = pages * size + positions % size, self.network.tensor
+        widths = [len(row.pages) for row in rows]
+        self.places = Places(tensor(order), tensor(positions), tensor(slots), tensor(table), widths)
+
+    def step(self, index: int, tokens: Tensor) -> Tensor:
+        order = self.places.order
+        hidden = self._run(index, tokens.index_select(0, order))
+        return torch.empty_like(hidden).index_copy_(0, order, hidden)
+
+    def _run(self, index: int, tokens: Tensor) -> Tensor:
+        """A step of the rows in the order of `places`."""
+        _, positions, slots, table, widths = self.places
+        buckets = [(rows, table[rows, : widths[rows.start]].contiguous()) for rows in self._buckets(widths)]
+        return self.network.trunk(tokens, positions[index], Step(self.cache, slots[index], positions[index], buckets))
+
+    def _buckets(self, widths: Sequence[int]) -> list[slice]:
+        starts, padding, size = [0], 0, self.cache.page_size
+        for at, width in enumerate(widths[1:], 1):
+            widest = widths[starts[-1]]
+            padding += (widest - width) * size
+            if padding > MOST_PADDING or (at + 1 - starts[-1]) * widest * size > MOST_GATHERED:
+                starts.append(at)
+                padding = 0
+        return [slice(start, end) for start, end in zip(starts, [*starts[1:], len(widths)], strict=True)]
