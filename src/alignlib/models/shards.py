@@ -4,23 +4,11 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
+from alignlib.core.tensor_files import header, host_bytes
+
 SHARD_BYTES = 5 * 10**9  # a file holds no more than this, or one larger tensor
-# The format's name of each type, in the order that the safetensors library writes them. It keeps each tensor aligned.
-TYPE_NAMES = {
-    torch.int64: "I64",
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.int32: "I32",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 
 
 class ShardWriter:
@@ -53,7 +41,7 @@ class ShardWriter:
         path, offset = self._places.pop(name)
         with path.open("r+b") as file:
             file.seek(offset)
-            file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+            file.write(host_bytes(tensor))
 
     def finish(self) -> None:
         """Refuses files with a gap, which would load as zeros."""
@@ -61,17 +49,9 @@ class ShardWriter:
             raise ValueError(f"{min(self._places)} was never written.")
 
     def _begin(self, path: Path, names: list[str]) -> None:
-        types = list(TYPE_NAMES)
-        entries, starts, end = {}, {}, 0
-        for name in sorted(names, key=lambda name: (types.index(self._layout[name].dtype), name)):
-            tensor = self._layout[name]
-            starts[name], end = end, end + tensor.nbytes
-            offsets = [starts[name], end]
-            entries[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
-        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
-        header += b" " * (-len(header) % 8)
-        data_start = path.write_bytes(len(header).to_bytes(8, "little") + header)
-        self._places |= {name: (path, data_start + start) for name, start in starts.items()}
+        opening, starts = header({name: self._layout[name] for name in names}, {"format": "pt"})
+        path.write_bytes(opening)
+        self._places |= {name: (path, start) for name, start in starts.items()}
 
 
 def _shards(layout: Mapping[str, Tensor]) -> list[list[str]]:

@@ -217,8 +217,10 @@ class ModelSource:
         with self._explaining_failure(what):
             loaded = loader.from_pretrained(str(folder), trust_remote_code=False, **options)
         if self.commit:  # what is saved from it must name the model, not its place in the cache
-            part = loaded[0] if isinstance(loaded, tuple) else loaded
-            part.name_or_path = getattr(part, "config", part).name_or_path = self.path
+            part: Any = loaded[0] if isinstance(loaded, tuple) else loaded
+            part.name_or_path = self.path
+            if hasattr(part, "config"):
+                part.config.name_or_path = self.path
         return loaded
 
     @cached_property

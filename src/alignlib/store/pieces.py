@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import os
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from alignlib.core import storage
 from alignlib.core.lazy import torch
+from alignlib.core.tensor_files import header, host_bytes
 from alignlib.distributed.ranks import Ranks
 
 PIECE_BYTES = 2**27  # a piece holds less than this, and then one more tensor
@@ -84,23 +83,8 @@ def _serialized(piece: Piece) -> list[Any]:
 
     The library either writes a file that we would have to read again to hash, or copies the piece twice.
     """
-    header, buffers, start = {}, [], 0
-    for key, tensor in sorted(piece.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
-        end = start + tensor.nbytes
-        header[key] = {"dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
-        buffers.append(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy())
-        start = end
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return [struct.pack("<Q", len(text)), text, *buffers]
-
-
-@cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    """What safetensors calls a dtype, read from the header of an empty tensor."""
-    from safetensors.torch import save
-
-    return json.loads(save({"empty": torch.empty(0, dtype=dtype)})[8:])["empty"]["dtype"]
+    opening, starts = header(piece)
+    return [opening, *(host_bytes(piece[key]) for key in starts)]
 
 
 def _write_hashed(path: Path, buffers: list[Any]) -> str:
