@@ -5,9 +5,14 @@ The tests' own process sees no GPU, so this runs as a module: `python -m support
 
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 
+from alignlib.engines.workload import PAGE_SIZE
+from alignlib.generation.paged_decoding import PagedCache
+from alignlib.generation.pages import SCRATCH
+from alignlib.generation.static_decoding import StaticStep
 from alignlib.losses.distillation import Distillation
 from alignlib.losses.divergences import JensenShannon
 from alignlib.models.distillation import View, compare
@@ -44,6 +49,24 @@ def attention(heads, key_heads, size, window=None, softcap=None):
             result = pattern(lengths, borrowed).attend(None, kernel, *(each.transpose(1, 2) for each in inputs))
             found.append([result, *torch.autograd.grad(result, inputs, upstream.to(result.dtype))])
         assert_near(["attention", "query's gradient", "key's gradient", "value's gradient"], *found)
+
+
+def decoding(heads, key_heads, size, window=None, softcap=None):
+    """One token of each row attends to pages that lie in no order. Two rows share a page, and four are padding."""
+    kernel, layer, page = Kernel(None, window, softcap), SimpleNamespace(layer_idx=0), PAGE_SIZE["cuda"]
+    tables, positions = [[7, 2, 9, 4], [7, 3], [5], [1, 8, 6]], [3 * page + 17, 2 * page - 1, 0, 2 * page]
+    slots = [own[-1] * page + at % page for own, at in zip(tables, positions, strict=True)]
+    cache = PagedCache(9, page)
+    cache.layers[0] = tuple(normal(cache.pages, page, key_heads, size).detach() for _ in range(2))
+    step = StaticStep.blank(cache, 8, torch.device("cuda"))
+    step.set_pages(torch.tensor([own + [SCRATCH] * (4 - len(own)) for own in tables]).to("cuda"))
+    step.positions[:4], step.slots[:4] = (torch.tensor(each).to("cuda") for each in (positions, slots))
+    states = [normal(1, 8, count, size).detach().transpose(1, 2) for count in (heads, key_heads, key_heads)]
+    found = step.attend(layer, kernel, *states)
+    for row, (own, at) in enumerate(zip(tables, positions, strict=True)):
+        keys, values = (torch.cat([each[index] for index in own])[None, : at + 1].float() for each in cache.layers[0])
+        expected = kernel.causal(states[0][:, :, row : row + 1].float(), keys.transpose(1, 2), values.transpose(1, 2))
+        assert_near([f"attention of row {row}"], [found[0, row]], [expected[0, :, 0]])
 
 
 def head(chunks, distils):
@@ -87,6 +110,9 @@ CHECKS = {
     "attention-qwen2.5": partial(attention, heads=14, key_heads=2, size=128),
     "attention-phi-3": partial(attention, heads=2, key_heads=2, size=96, window=300),
     "attention-gemma-2": partial(attention, heads=4, key_heads=2, size=256, window=300, softcap=2.0),
+    "decoding-opt": partial(decoding, heads=4, key_heads=4, size=64),
+    "decoding-qwen2.5": partial(decoding, heads=14, key_heads=2, size=128),
+    "decoding-gemma-2": partial(decoding, heads=4, key_heads=2, size=256, window=300, softcap=2.0),
     "head-log-probs": partial(head, chunks=2, distils=False),
     "head-divergence": partial(head, chunks=1, distils=True),
 }
