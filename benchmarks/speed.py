@@ -1,4 +1,4 @@
-"""Times six kinds of work beside TRL, in alternating runs. docs/performance.md has the method and the result."""
+"""Times each kind of work beside TRL and the last release, in alternating runs. docs/performance.md has the method."""
 
 import argparse
 import importlib.metadata
@@ -15,6 +15,7 @@ from statistics import median
 
 import pygal
 import torch
+from checkouts import RELEASE, WORKING_TREE, check_out
 from work import KINDS, Work
 
 from alignlib.models.kernels.matmul import product
@@ -32,15 +33,15 @@ def peak_gib(command: list, log: Path, **environment: str) -> float:
     return usage.ru_maxrss / 2**20
 
 
-def run_alignlib(work: Work, name: str, steps: int, *arguments: str) -> dict[str, float]:
+def run_alignlib(work: Work, name: str, steps: int, *arguments: str, tree: Path = WORKING_TREE) -> dict[str, float]:
     folder = work.folder / "run"
     command = [sys.executable, "-m", "alignlib", *work.arguments(name, steps), *arguments, f"output_dir={folder}"]
     began = time.time()
-    memory = peak_gib(command, work.folder / "log")
+    memory = peak_gib(command, work.folder / "log", PYTHONPATH=str(tree / "src"))
     first, *lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     start = (folder / "metrics.jsonl").stat().st_mtime - began - sum(line["seconds"] for line in (first, *lines))
     shutil.rmtree(folder)
-    sums = {key: sum(line[key] for line in lines) for key in lines[0] if key.startswith("seconds") or key == "tokens"}
+    sums = {key: sum(line[key] for line in lines) for key in lines[0] if re.match("seconds|decoding|tokens$", key)}
     return sums | {"gib": memory, "start": start, "gflops": work.flops(name, lines) / sums["seconds"] / 1e9}
 
 
@@ -104,27 +105,29 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="to time, in place of each kind's own")
     parser.add_argument("--chart", type=Path, help="an SVG file")
     options = parser.parse_args()
-    results: dict = {name: ([], []) for name in options.kinds}
+    results: dict = {name: ([], [], []) for name in options.kinds}
     rates = []
     with tempfile.TemporaryDirectory() as scratch:
         work = Work(Path(scratch), options.model, options.teacher)
         work.prepare(options.dolly, options.pairs, options.skip)
-        for name, (ours, theirs) in list(results.items()) * options.repeats:
+        release = check_out(RELEASE, work.folder / "release")
+        for name, (ours, theirs, released) in list(results.items()) * options.repeats:
             steps = options.steps or KINDS[name].steps
             rates.append(best_product_rate())
             ours.append(run_alignlib(work, name, steps))
             theirs.append(run_trl(work, name, steps, options.trl, options.trl_micro_batch))
-            print(name, ours[-1], theirs[-1], file=sys.stderr, flush=True)
+            released.append(run_alignlib(work, name, steps, tree=release))
+            print(name, ours[-1], theirs[-1], released[-1], file=sys.stderr, flush=True)
     print(f"{machine()}. The best matrix product ran at {max(rates):.0f} GFLOP/s.\n")
-    print("| Work | alignlib | TRL | Its release, micro-batch | Ratio | Share of that rate |\n" + "|---" * 6 + "|")
-    for name, (ours, theirs) in results.items():
+    print(f"| Work | alignlib | TRL | Its release, micro-batch | Ratio | Ratio to {RELEASE} | Share of that rate |")
+    print("|---" * 7 + "|")
+    for name, (ours, theirs, released) in results.items():
         settings = f"{KINDS[name].trl}, {options.trl_micro_batch or KINDS[name].trl_micro_batch}"
+        ratios = f"{ratio(ours, theirs):.1f} | {ratio(ours, released):.2f}"
         share = median(run["gflops"] for run in ours) / max(rates)
-        print(
-            f"| {name} | {summary(ours)} | {summary(theirs)} | {settings} | {ratio(ours, theirs):.1f} | {share:.0%} |"
-        )
+        print(f"| {name} | {summary(ours)} | {summary(theirs)} | {settings} | {ratios} | {share:.0%} |")
     if options.chart:
-        draw({name: ratio(*runs) for name, runs in results.items()}, options.chart)
+        draw({name: ratio(ours, theirs) for name, (ours, theirs, _) in results.items()}, options.chart)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import trl
 from datasets import Dataset
 from reward import variety
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
-from work import GROUP, KINDS, NEW_TOKENS
+from work import GROUP, KINDS, NEW_TOKENS, UNEVEN_LIMIT
 
 name, work, model, teacher = sys.argv[1], Path(sys.argv[2]), *sys.argv[3:5]
 steps, micro_batch = map(int, sys.argv[5:])
@@ -73,6 +73,18 @@ def grpo():
     return trl.GRPOTrainer(load(model), variety, config, train_dataset=data, **parts)
 
 
+def uneven_grpo():
+    stopping = load(work / "stopping")
+    config = trl.GRPOConfig(
+        **common,
+        num_generations=GROUP,
+        max_completion_length=UNEVEN_LIMIT,
+        shuffle_dataset=False,
+        generation_kwargs={"eos_token_id": stopping.generation_config.eos_token_id},
+    )
+    return trl.GRPOTrainer(stopping, variety, config, train_dataset=data, **parts)
+
+
 def dpo():
     return trl.DPOTrainer(load(model), load(model), trl.DPOConfig(**common), train_dataset=data, **parts)
 
@@ -95,12 +107,13 @@ common = {
     "bf16": False,
     "gradient_checkpointing": False,
     "per_device_train_batch_size": micro_batch,
-    "gradient_accumulation_steps": kind.batch * (GROUP if name == "grpo" else 1) // micro_batch,
+    "gradient_accumulation_steps": kind.batch * (GROUP if name.startswith("grpo") else 1) // micro_batch,
     "num_train_epochs": 1,
     "train_sampling_strategy": "sequential",
     "save_strategy": "no",
     "report_to": [],
 }
-{"grpo": grpo, "ppo": ppo, "dpo": dpo, "sft": sft, "reward-model": reward_model, "kd": kd}[name]().train()
+trainers = {"grpo": grpo, "ppo": ppo, "dpo": dpo, "sft": sft, "reward-model": reward_model, "kd": kd}
+(trainers | {"grpo-uneven": uneven_grpo})[name]().train()
 assert len(step_ends) == steps + 1
 (work / "trl-seconds").write_text(str(step_ends[-1] - step_ends[0]))

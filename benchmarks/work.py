@@ -1,8 +1,9 @@
-"""The six kinds of work that speed.py times: their rows, alignlib's arguments, and the products that they need."""
+"""The kinds of work that speed.py times: their rows, alignlib's arguments, and the products that they need."""
 
 import gzip
 import itertools
 import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 NEW_TOKENS, LONGEST_PROMPT, LONGEST_ROW, GROUP = 48, 192, 383, 8
+UNEVEN_MEAN, UNEVEN_LIMIT = 64, 768
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,16 @@ class Kind:
 
 
 SAMPLING = f"sampling.max_new_tokens={NEW_TOKENS}"
-GRPO = (
-    f"algorithm.group_size={GROUP} {SAMPLING} reward=function reward.target={Path(__file__).parent}/reward.py:variety"
-)
+GRPO = f"algorithm.group_size={GROUP} reward=function reward.target={Path(__file__).parent}/reward.py:variety"
+UNEVEN = f"{GRPO} model.path={{work}}/stopping sampling.max_new_tokens={UNEVEN_LIMIT} sampling.cache_tokens=8192"
 KINDS = {
-    "grpo": Kind("prompts", 4, 3, GRPO, "1.20.0", 2),
+    "grpo": Kind("prompts", 4, 3, f"{GRPO} {SAMPLING}", "1.20.0", 2),
     "ppo": Kind("prompts", 16, 3, f"{SAMPLING} reward=model reward_model.path={{work}}/scorer", "1.12.0", 4),
     "dpo": Kind("pairs", 8, 4, "", "1.12.0", 1),
     "sft": Kind("replies", 8, 4, "", "1.20.0", 1),
     "reward-model": Kind("pairs", 8, 4, "", "1.20.0", 1),
     "kd": Kind("replies", 8, 4, "teacher.path={teacher} algorithm.kd_ratio=1", "1.20.0", 1),
+    "grpo-uneven": Kind("prompts", 16, 1, UNEVEN, "1.20.0", 2),
 }
 
 
@@ -61,18 +63,29 @@ class Work:
         )
         for each in (scorer, self.tokenizer):
             each.save_pretrained(self.folder / "scorer")
+        stopping = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
+        stopping.generation_config.eos_token_id = [self.tokenizer.eos_token_id, *self._stop_tokens()]
+        for each in (stopping, self.tokenizer):
+            each.save_pretrained(self.folder / "stopping")
+
+    def _stop_tokens(self) -> list[int]:
+        """Tokens that are each rare in the replies, and together one in `UNEVEN_MEAN`. Lengths are then geometric."""
+        texts = [row["chosen"] for row in self.rows["pairs"]]
+        counts = Counter(itertools.chain.from_iterable(self.tokenizer(texts).input_ids))
+        rare = [token for token in sorted(counts) if counts[token] < counts.total() / 2000]
+        return rare[:: round(UNEVEN_MEAN * sum(counts[token] for token in rare) / counts.total())]
 
     def arguments(self, name: str, steps: int) -> list[str]:
         kind = KINDS[name]
         return (
-            f"algorithm={name} model.path={self.model} data.path={self.folder / kind.rows}.json data.template=plain "
+            f"algorithm={_algorithm(name)} model.path={self.model} data.path={self.folder / kind.rows}.json data.template=plain "
             f"data.shuffle=false train.batch_size={kind.batch} train.max_steps={steps + 1} checkpoint.at_end=false "
             + kind.arguments.format(work=self.folder, teacher=self.teacher)
         ).split()
 
     def flops(self, name: str, lines: list[dict]) -> float:
         """Of the linear layers in the timed steps, with nothing done twice and nothing done that is not read."""
-        kind, tokens = KINDS[name], sum(line["tokens"] for line in lines)
+        kind, name, tokens = KINDS[name], _algorithm(name), sum(line["tokens"] for line in lines)
         rows = self.rows[kind.rows][kind.batch : kind.batch * (len(lines) + 1)]
         sequences = len(rows) * {"grpo": GROUP, "dpo": 2, "reward-model": 2}.get(name, 1)
         targets = tokens - sum(self._count(row["prompt"]) for row in rows)
@@ -91,6 +104,10 @@ class Work:
 
     def _longest(self, row: dict) -> int:
         return max(self._count(row["prompt"] + text) for key, text in row.items() if key != "prompt")
+
+
+def _algorithm(name: str) -> str:
+    return name.removesuffix("-uneven")
 
 
 def _sizes(path: str) -> tuple[int, int, int]:
