@@ -65,8 +65,8 @@ def test_the_sharded_model_loads_whole_and_generates_in_plain_transformers(two_r
 def test_piped_output_is_plain_lines_and_other_libraries_print_to_the_log(two_ranks):
     folder, result = two_ranks
     assert result.stderr == ""
-    assert not re.search("[\x1b\r]|Loading weights", result.stdout)
-    assert "Loading weights" in (folder / "logs" / "rank-0.log").read_text()
+    assert not re.search("[\x1b\r]|Setting accelerator", result.stdout)
+    assert "Setting accelerator" in (folder / "logs" / "rank-0.log").read_text()  # DeepSpeed says so
     assert len(re.findall(r"^step \d/3  reward \S+  kl \S+ .* tok/s  \S+ left$", result.stdout, re.M)) == 3
     assert re.search(r"Held-out +before +after\nreward ", result.stdout)
     assert result.stdout.endswith(f"The model is in runs/{folder.name}/model\n")

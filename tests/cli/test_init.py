@@ -30,6 +30,11 @@ def test_the_starters_files_pass_the_check_from_another_folder(repo, model, tmp_
     assert not (copy / "runs").exists()
 
 
+def test_the_starter_exports_in_the_precision_of_training(repo, capsys):
+    assert main([str(repo / "experiment.yaml"), "--cfg", "job"]) == 0
+    assert "export:\n  dtype: auto\n" in capsys.readouterr().out
+
+
 def test_init_overwrites_nothing(repo, capsys):
     assert main(["init", str(repo)]) == 2
     assert "would be overwritten" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from support.together import run_together
 ROWS = 24
 MIX = "reward=mix reward.parts.all.name=test-whole-batch reward.parts.length.weight=1"
 JOBS = {
-    "rule": "reward=regex reward.pattern=^[a-m]",
+    "rule": "reward=regex reward.pattern='^[a-m]'",
     "model": "reward=model reward_model.path={scorer}",
     "longer": "reward=model reward_model.path={scorer} sampling.max_new_tokens=20",
     "plugin": f"{MIX} log.samples={ROWS}",

@@ -119,4 +119,4 @@ def test_zero3_gathers_once_for_a_rollout_unless_the_weights_would_not_fit(setti
         policy.sample(Batch([Row([1, 5])] * 8))
         return len(passes)
 
-    assert (collectives(2), collectives(9)) == ((2, 9) if grows else (0, 0))
+    assert (collectives(2), collectives(9)) == ((3, 10) if grows else (0, 0))  # one is the prefill

@@ -205,7 +205,9 @@ def test_a_rank_copies_to_its_host_only_the_tensors_that_it_writes(layout, two_g
     )
     assert sum(written) == checkpoint
     assert written == pytest.approx([checkpoint / 2] * 2, rel=0.02)
-    assert copied == pytest.approx([written[0] + exported, written[1]], rel=0.02)  # the main rank exports
+    # As it starts, ZeRO-3 defragments a rank's half of the bf16 weights through the host. The main rank exports.
+    shard = exported / 4 if layout == "zero3" else 0
+    assert copied == pytest.approx([written[0] + shard + exported, written[1] + shard], rel=0.02)
 
 
 def test_zero3_traces_only_in_the_first_two_steps(two_gpus):
@@ -228,6 +230,7 @@ def test_flex_attention_and_graphs_in_fp32_train_as_the_cpu_does(one_gpu, both_k
     assert outcome.counts["FlexAttention calls in a model"]
     assert outcome.waits_in_passes == {}
     assert outcome.counts["graph replays"] > 20  # the self-check takes only a few
+    assert outcome.counts["graph captures"] <= 2 * len(tiny.steps(outcome.folder))  # batches of 16 and 8 in a rollout
 
 
 def test_zero3_in_fp32_on_two_gpus_trains_and_resumes_as_the_cpu_does(two_gpus, arguments, tmp_path):

@@ -51,10 +51,11 @@ def test_finished_rows_and_padding_cost_no_work(ppo):
         lambda _, ids, __: seen.append(ids[0].numel())
     )
     rollout = policy.sample(Batch([Row(row.prompt) for row in random_rows()] * 5))
-    needed = sum(len(row) - 1 for row in rollout.rows)
-    assert sum(seen) == needed
+    prompts, responses = [len(row.prompt) for row in random_rows()], rollout.target_count  # five rows share a prompt
+    assert sum(seen) == sum(prompts) - len(prompts) + responses
+    seen.clear()
     policy.log_probs(rollout)
-    assert sum(seen) == 2 * needed - 4 * sum(len(row.prompt) for row in random_rows())  # a prompt's five rows share it
+    assert sum(seen) == sum(prompts) + responses - len(rollout)
 
 
 def test_the_padded_path_says_so_once(model, ppo, capsys):

@@ -45,7 +45,7 @@ class Work:
     @property
     def inferred_on_training_rows(self):
         """As sampling does, and annotating a rollout. A model's self-check at loading reads other tokens."""
-        return any(IN_EVERY_TRAINING_FILE in text for text in self.inferred)
+        return any(IN_EVERY_TRAINING_FILE[:-1] in text for text in self.inferred)  # a prefill omits the last token
 
 
 @contextmanager

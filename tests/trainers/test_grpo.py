@@ -88,7 +88,9 @@ def test_a_group_reads_its_prompt_once_in_sampling_and_once_in_training(grpo):
     with tiny.tokens_through(run.policy.engine.network.model.get_input_embeddings()) as counts:
         tiny.take_step(run, 1)
     rows = next(run.buffer.batches()).rows
-    assert sum(counts) == 2 * (sum(len(row.prompt) for row in rows[::4]) + sum(len(row.response) - 1 for row in rows))
+    prompts, responses = sum(len(row.prompt) for row in rows[::4]), sum(len(row.response) for row in rows)
+    in_sampling = prompts - len(rows[::4]) + responses  # each row's first step runs the prompt's last token
+    assert sum(counts) == in_sampling + prompts + responses - len(rows)
 
 
 def test_an_encoder_reads_a_groups_prompt_once_in_sampling_and_once_in_training(grpo, model):

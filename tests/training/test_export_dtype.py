@@ -52,12 +52,6 @@ def test_an_overflow_costs_a_run_only_the_smaller_files_and_stops_the_command(sf
     assert not list(tmp_path.glob("*half*"))
 
 
-def test_init_exports_in_the_precision_of_training(tmp_path, capsys):
-    assert main(["init", str(tmp_path)]) == 0
-    assert main([str(tmp_path / "experiment.yaml"), "--cfg", "job"]) == 0
-    assert "export:\n  dtype: auto\n" in capsys.readouterr().out
-
-
 def test_another_dtype_exports_a_finished_run_again(sft):
     run = tiny.train(*sft)
     whole, metrics = tiny.weights(run), (run / "metrics.jsonl").read_text()
