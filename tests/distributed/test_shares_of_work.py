@@ -16,7 +16,7 @@ JOBS = {
     "longer": "reward=model reward_model.path={scorer} sampling.max_new_tokens=20",
     "plugin": f"{MIX} log.samples={ROWS}",
 }
-CUT = "reward=model reward_model.path={short} data.path={uneven}"  # only the second rank's row is too long
+CUT = "reward=model reward_model.path={short} data.path={uneven}"  # only the second prompt's rows are too long
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def arguments(small, model, tmp_path_factory):
     common += ["sampling.max_new_tokens=2", "log.samples=4", "data.shuffle=false"]
     grpo = ["algorithm=counted-grpo", "algorithm.group_size=4", "train.batch_size=6"]
     own = {name: [*grpo, *words.format(**names).split()] for name, words in JOBS.items()}
-    own["cut"] = ["algorithm=ppo", "train.batch_size=2", *CUT.format(**names).split()]
+    own["cut"] = ["algorithm=rloo", "train.batch_size=2", *CUT.format(**names).split()]
     return {name: [*common, *words] for name, words in own.items()}
 
 
