@@ -25,6 +25,7 @@ FITTED = {
     "GRPO": ("grpo", ""),
     "SFT of SmolLM2, LoRA rank 8": ("sft", f"{SMOL} model.lora.rank=8"),
     "Reward model of SmolLM2, checkpointing": ("reward-model", f"{SMOL} {CHECKPOINTING} train.batch_size=4"),
+    "Reward model on two ZeRO-1 ranks": ("reward-model", f"parallel=zero1 {TWO}"),
     "SFT on two ZeRO-2 ranks": ("sft", f"parallel=zero2 {TWO}"),
     "DPO on two ZeRO-3 ranks": ("dpo", f"parallel=zero3 {TWO}"),
 }
@@ -49,7 +50,7 @@ FRESH = {
     ),
     "SFT of flan-t5-small with SGD": ("sft", "model.path=google/flan-t5-small optimizer=sgd"),
     "GRPO on two ZeRO-3 ranks, LoRA rank 32": ("grpo", f"parallel=zero3 {TWO} model.lora.rank=32"),
-    "Reward model on two ZeRO-1 ranks": ("reward-model", f"parallel=zero1 {TWO}"),
+    "SFT on two ZeRO-1 ranks": ("sft", f"parallel=zero1 {TWO}"),
 }
 
 

@@ -156,8 +156,9 @@ def waits_outside_deepspeed(outcome):
 
 @pytest.mark.parametrize("name", [*ON_ONE_GPU, "zero3"])
 def test_an_experiment_trains_in_bf16_on_one_gpu(name, one_gpu):
-    # Its reward model is a BERT, which is not packed, so transformers reads its padding mask on the host.
-    assert_trained_in_bf16(one_gpu[name], ["transformers/masking_utils.py"] if name == "ppo-padded" else [])
+    # These have a BERT or a BLOOM. Neither is packed, and transformers waits as it builds their masks.
+    is_padded = name in ("ppo-padded", "rloo")
+    assert_trained_in_bf16(one_gpu[name], ["transformers/masking_utils.py"] if is_padded else [])
 
 
 @pytest.mark.parametrize(("layout", "name"), ON_TWO_GPUS)

@@ -126,7 +126,7 @@ class Footprint:
         if not stage or (self.placement.offload_optimizer != "none" and self.hardware.device_type != "cpu"):
             return 0
         share = self._trained / self.replicas
-        return FP32 * (min(share, SUB_GROUP) if stage == 3 else share)
+        return FP32 * (min(share, SUB_GROUP) if stage == 3 else share) + (self._bucket if stage == 1 else 0)
 
     def _tokens(self, budget: int, share: float = 1.0) -> float:
         """The tokens of the largest micro-batch, when a rank has its part of a `share` of the step."""
@@ -170,9 +170,15 @@ class Footprint:
         """The gradient of the head in fp32 and again as autograd hands it over, and the bucket that ZeRO sums."""
         anatomy, stage = self.anatomy, self.placement.stage
         adds_in_place = stage is None and self.hardware.device_type == "cpu" and self._width == FP32
-        per_weight = FP32 * self.workload.reads_teacher_logits if adds_in_place else FP32 + self._width
+        in_head = FP32 if anatomy.vocabulary else 0  # a model that only scores has the embedding's gradient alone
+        per_weight = FP32 * self.workload.reads_teacher_logits if adds_in_place else in_head + self._width
         vocabulary = per_weight * anatomy.largest if anatomy.trains_vocabulary else 0
-        return vocabulary + (FP32 * min(anatomy.buckets.reduce, self._trained) if stage else 0)
+        # Stage 1 fills its bucket only in the step, and a CPU counts memory only once it is written to.
+        return vocabulary + (0 if stage == 1 and self.hardware.device_type == "cpu" else self._bucket)
+
+    @property
+    def _bucket(self) -> float:
+        return FP32 * min(self.anatomy.buckets.reduce, self._trained) if self.placement.stage else 0
 
     @property
     def _borrowed_weights(self) -> float:
