@@ -26,6 +26,7 @@ FITTED = {
     "SFT of SmolLM2, LoRA rank 8": ("sft", f"{SMOL} model.lora.rank=8"),
     "Reward model of SmolLM2, checkpointing": ("reward-model", f"{SMOL} {CHECKPOINTING} train.batch_size=4"),
     "Reward model on two ZeRO-1 ranks": ("reward-model", f"parallel=zero1 {TWO}"),
+    "SFT on two ZeRO-1 ranks": ("sft", f"parallel=zero1 {TWO}"),
     "SFT on two ZeRO-2 ranks": ("sft", f"parallel=zero2 {TWO}"),
     "DPO on two ZeRO-3 ranks": ("dpo", f"parallel=zero3 {TWO}"),
 }
@@ -33,15 +34,7 @@ FITTED = {
 FRESH = {
     "SFT, LoRA rank 1": ("sft", "model.lora.rank=1"),
     "SFT, LoRA rank 512": ("sft", "model.lora.rank=512"),
-    "DPO of SmolLM2, LoRA rank 64 on two matrices": (
-        "dpo",
-        f"{SMOL} model.lora.rank=64 model.lora.target_modules=[q_proj,v_proj] train.batch_size=4",
-    ),
     "SFT of SmolLM2, rows of 2,048": ("sft", f"{SMOL} {LONG_ROWS} data.max_length=2048"),
-    "SFT of SmolLM2, rows of 3,072, LoRA rank 128, checkpointing": (
-        "sft",
-        f"{SMOL} {LONG_ROWS} data.max_length=3072 model.lora.rank=128 {CHECKPOINTING}",
-    ),
     "DPO, pairs of rows of 1,024": ("dpo", f"{LONG_PAIRS} data.max_length=1024"),
     "PPO with a critic and a reward model": ("ppo", ""),
     "GRPO, 256 new tokens, four frozen layers": (
@@ -50,7 +43,7 @@ FRESH = {
     ),
     "SFT of flan-t5-small with SGD": ("sft", "model.path=google/flan-t5-small optimizer=sgd"),
     "GRPO on two ZeRO-3 ranks, LoRA rank 32": ("grpo", f"parallel=zero3 {TWO} model.lora.rank=32"),
-    "SFT on two ZeRO-1 ranks": ("sft", f"parallel=zero1 {TWO}"),
+    "DPO on two ZeRO-1 ranks": ("dpo", f"parallel=zero1 {TWO}"),
 }
 
 

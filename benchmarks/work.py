@@ -78,9 +78,9 @@ class Work:
     def arguments(self, name: str, steps: int) -> list[str]:
         kind = KINDS[name]
         return (
-            f"algorithm={_algorithm(name)} model.path={self.model} data.path={self.folder / kind.rows}.json data.template=plain "
-            f"data.shuffle=false train.batch_size={kind.batch} train.max_steps={steps + 1} checkpoint.at_end=false "
-            + kind.arguments.format(work=self.folder, teacher=self.teacher)
+            f"algorithm={_algorithm(name)} model.path={self.model} data.path={self.folder / kind.rows}.json "
+            f"data.template=plain data.shuffle=false train.batch_size={kind.batch} train.max_steps={steps + 1} "
+            "checkpoint.at_end=false " + kind.arguments.format(work=self.folder, teacher=self.teacher)
         ).split()
 
     def flops(self, name: str, lines: list[dict]) -> float:

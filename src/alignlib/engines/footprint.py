@@ -106,6 +106,10 @@ class Footprint:
         if not self.placement.stage and self._width != FP32:
             # Gradients in half precision take the place of the activations, until they are added to those in fp32.
             activations = max(activations, self._width * self._trained)
+        is_one_pass = self.workload.update_share * self.workload.step_tokens / self.replicas <= budget
+        if self.placement.stage in (0, 1) and self._width == FP32 and is_one_pass:
+            # The gradients, which count as at rest, then appear only as the activations are freed.
+            activations = max(0, activations - FP32 * self._trained)
         return activations + self._gradient_buffers + self._borrowed_weights
 
     def scoring(self, budget: int) -> float:
