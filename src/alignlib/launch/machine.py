@@ -20,10 +20,9 @@ TRIAL = [
     # Many stop tokens give the responses different lengths. With equal rewards the gradient would be mere rounding.
     "sampling.stop_tokens=[a,b,c,d,e,f,g,h,i,j,k,l]",
     "train.max_steps=1",
-    "data.eval_limit=2",
     "data.cache_dir=cache",
 ]
-FP32_TRIAL = ["algorithm=ppo", "parallel.precision=fp32", "model.path=model"]
+FP32_TRIAL = ["algorithm=ppo", "parallel.precision=fp32", "model.path=model", "data.eval_limit=2"]
 # Its groups share prompts that are longer than two of FlexAttention's blocks, and than the model's sliding window.
 BF16_TRIAL = [
     "algorithm=grpo",
