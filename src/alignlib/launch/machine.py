@@ -123,7 +123,7 @@ def take_trial_step(scratch: Path, trial: list[str], devices: int, hide_gpus: bo
     command = [sys.executable, "-m", "alignlib", *words]
     environment = os.environ | {"ALIGNLIB_PLUGINS": ""}
     if hide_gpus:
-        environment["CUDA_VISIBLE_DEVICES"] = ""
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
     try:
         subprocess.run(command, cwd=scratch, env=environment, capture_output=True, check=True, timeout=TRIAL_SECONDS)
     except subprocess.SubprocessError as error:
