@@ -61,8 +61,9 @@ def plan(arguments: list[str]) -> None:
                     terminal.say(f"\nStage {name}", style="bold")
                 for assumption in run_plan.assumptions:
                     terminal.say(f"Assumed: {assumption}", style="yellow")
-                _show_length(Estimate(run_plan), run_plan.knows_data, terminal)
-                _show_layouts(Estimate(run_plan), hardware, terminal)
+                estimate = Estimate(run_plan)
+                _show_length(estimate, run_plan.knows_data, terminal)
+                _show_layouts(estimate, hardware, terminal)
                 _show_choice(config.parallel, run_plan.layout.estimate, terminal)
 
 

@@ -199,7 +199,8 @@ class TrainerRun:
         unseen_texts = responses if len(unseen) == len(rollout) else self._texts(unseen.rows)
         new_lines = iter(self._log_samples(unseen.rows, unseen_texts))
         for row, score in zip(rollout.rows, scores, strict=True):
-            if line := self._logged[id(row)][1] if id(row) in self._logged else next(new_lines, None):
+            line = self._logged[id(row)][1] if id(row) in self._logged else next(new_lines, None)
+            if line:
                 line["reward"] = score
         statistics = describe(self.ranks, rollout, responses, scores)
         if len(unseen) < len(rollout):

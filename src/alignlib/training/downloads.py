@@ -1,12 +1,11 @@
 """What a job takes from the hub. The main rank pins each name to a commit, and one rank of each node downloads."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from alignlib.config.config import Config
 from alignlib.config.revisions import HubName, Pins, hub_names, pinned_config
 from alignlib.config.sections import ROLES
-from alignlib.core.errors import UserError
 from alignlib.data.settings import Source
 from alignlib.data.sources import Reader
 from alignlib.distributed.ranks import Ranks
@@ -25,7 +24,8 @@ def pin_and_download(config: Config, job: Job, run: RunFolder, ranks: Ranks) -> 
     if not (names := list(_used_by(job, config))):
         return config, {}
     pins = ranks.on_main(lambda: _pin(names, _earlier_pins(config, job, run)))
-    _on_each_node(ranks, lambda: _download(names, pins, config))
+    is_first_on_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    ranks.on_each(lambda: _download(names, pins, config) if is_first_on_node else None)
     return pinned_config(config, pins), pins
 
 
@@ -80,15 +80,3 @@ def _open(each: HubName, revision: str | None, subset: str | None = None) -> Mod
     if each.repo_type == "model":
         return ModelSource(each.section, FrozenModelSettings(each.name, revision))
     return Reader(Source(each.name, subset, revision=revision), f"{each.section}.{each.prefix}path")
-
-
-def _on_each_node(ranks: Ranks, action: Callable[[], object]) -> None:
-    """Runs `action` on the first rank of each node while the others wait. Every rank raises the first `UserError`."""
-    failure = None
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        try:
-            action()
-        except UserError as error:
-            failure = error
-    if first := next(filter(None, ranks.gather(failure)), None):
-        raise failure or first
