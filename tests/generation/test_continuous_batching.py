@@ -42,6 +42,7 @@ def test_no_cache_size_or_stretch_changes_a_token(architecture, model, ppo):
         for cache_tokens in (1, 200, 10_000):
             with generator.sampler(replace(settings, cache_tokens=cache_tokens), only=requests) as sampler:
                 sampler.stretch, found = stretch, {}
+                sampler.decoders[0].is_sparse = stretch == 1  # as on a CPU, and then as on a GPU without its kernels
                 numbers = [sampler.submit(request) for request in requests]
                 while not sampler.is_idle:
                     found |= sampler.advance()
@@ -104,16 +105,28 @@ def test_a_request_that_can_never_fit_is_refused(ppo):
 
 def test_attention_costs_what_the_rows_lengths_need(model, ppo, monkeypatch):
     roomy = model("llama", max_position_embeddings=1024, vocab_size=len(tiny.TOKENS), initializer_range=0.02)
-    policy = tiny.session(*ppo, f"model.path={roomy}", "sampling.max_new_tokens=1").policy
-    lengths, keys = [1000, *[100] * 30], []
+    generator, settings = generator_of(*ppo, f"model.path={roomy}", "sampling.max_new_tokens=1")
+    requests, keys = [Request(prompt, (0,)) for prompt in prompts_of(1000, *[100] * 30)], []
+    sampled_addmm, heads = torch.sparse.sampled_addmm, generator.role.spec.source.config.num_attention_heads
 
     def attention(query, key, *arguments, is_causal, **options):
         keys.append(0 if is_causal else key.shape[0] * key.shape[2])
         return torch.nn.functional.scaled_dot_product_attention(query, key, *arguments, is_causal=is_causal, **options)
 
+    def sparse_scores(pattern, *arguments, **options):
+        keys.append(len(pattern.values()) / heads)
+        return sampled_addmm(pattern, *arguments, **options)
+
     monkeypatch.setattr("alignlib.models.kernels.attention.scaled_dot_product_attention", attention)
-    policy.sample(Batch([Row(prompt) for prompt in prompts_of(*lengths)]))
-    assert sum(keys) == 2 * (1008 + 30 * 112)  # in each of two layers, every row's whole pages
+    monkeypatch.setattr(torch.sparse, "sampled_addmm", sparse_scores)
+    for is_sparse, in_each_layer in ((True, 1000 + 30 * 100), (False, 1008 + 30 * 112)):  # tokens, or whole pages
+        keys.clear()
+        with generator.sampler(settings, only=requests) as sampler:
+            sampler.decoders[0].is_sparse = is_sparse
+            for request in requests:
+                sampler.submit(request)
+            sampler.advance()
+        assert sum(keys) == 2 * in_each_layer
 
 
 def test_each_step_logs_how_busy_the_sampler_was(ppo):

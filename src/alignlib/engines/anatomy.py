@@ -169,6 +169,7 @@ class Anatomy:
         # Each matrix's output goes into a norm, the attention or an activation function, and those keep their inputs.
         saved = sum(each.uses * each.outputs for each in layer)
         is_gated = any(GATED.search(each.module) for each in layer)
+        is_gated &= not self.spec.source.architecture.llama_layers  # fused, they keep only their inputs
         if is_gated or "att" in layer[0].module.lower():  # the gate's activation, or the attention's result
             saved += max(widths)
         # A matrix keeps its input only to learn from it. A layer has two inputs, which its matrices share.

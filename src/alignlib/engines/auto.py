@@ -24,6 +24,7 @@ LADDER: list[tuple[str, Literal[0, 1, 2, 3] | None, tuple[str, ...]]] = [
     ("zero3-offload", 3, ("offload_optimizer", "offload_params")),
 ]
 USUAL_TOKENS = {"cpu": 1024, "cuda": 4096}  # a micro-batch that keeps the device busy
+LONE_CPU_TOKENS = 768  # without ZeRO a pass moves no weights, so a smaller one saves memory and costs no time
 # From the least cost to the most: what the usual micro-batch is divided by, and whether blocks are checkpointed.
 SAVINGS = [(1, False), (2, False), (1, True), (2, True), (4, True), (8, True)]
 # Larger micro-batches that a GPU takes if they fit. Fewer passes mean fewer launches, and less for ZeRO to move.
@@ -82,6 +83,8 @@ def _candidates(
     """Every way to run, fastest first. Sharding comes before smaller passes, and those before each further offload."""
     layouts = list(_workable(asked, anatomies, hardware)) if asked.zero_stage == "auto" else [(asked, 0)]
     usual = USUAL_TOKENS[hardware.device_type]
+    if hardware.device_type == "cpu" and layouts[0][0].zero_stage is None:
+        usual = LONE_CPU_TOKENS
     sizes = [(workload.micro_batch_tokens or usual // divisor, checkpointing) for divisor, checkpointing in SAVINGS]
     for offloading in sorted({offloads for _, offloads in layouts}):
         for tokens, checkpointing in dict.fromkeys(sizes):

@@ -17,6 +17,7 @@ from alignlib.engines.placement import Placement
 from alignlib.engines.torch_engine import TorchEngine
 from alignlib.models.blocks import blocks_of, checkpoint_blocks, compile_blocks
 from alignlib.models.kernels.flex import Flex, Survey
+from alignlib.models.kernels.llama_layers import fuse_llama_layers
 from alignlib.models.kernels.matmul import use_fast_matmul
 from alignlib.models.loading import ModelSpec
 
@@ -65,6 +66,8 @@ class EngineFactory:
             return
         if settings.compile:
             logger.warning(f"parallel.compile leaves {spec.source.path} as it is: only packed models are compiled.")
+        if spec.source.architecture.llama_layers:
+            fuse_llama_layers(engine.network)
         if self.ranks.device.type == "cpu":
             use_fast_matmul(engine.network)
 

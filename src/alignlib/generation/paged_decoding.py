@@ -11,6 +11,7 @@ from torch import Tensor
 from alignlib.generation.pages import SCRATCH
 from alignlib.generation.scheduler import Draft
 from alignlib.models.kernels.attention import Kernel, Packed
+from alignlib.models.kernels.sparse_attention import SparseAttention
 from alignlib.models.network import Network
 
 # Rows of like length attend in one call. Another call costs about as much as so many tokens of padding.
@@ -98,6 +99,27 @@ class Step:
         return torch.cat(results).flatten(1, 2)[None]
 
 
+@dataclass(frozen=True)
+class SparseStep:
+    """The pattern of a `Step` on a CPU in fp32. All rows attend at once, to keys and values that stay where they lie."""
+
+    cache: PagedCache
+    slots: Tensor
+    positions: Tensor
+    table: Tensor  # [rows, pages]
+    attentions: dict[tuple, SparseAttention] = field(default_factory=dict)  # shared by the layers that are alike
+
+    def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = (each.flatten(0, 1) for each in self.cache.store(layer, self.slots, key, value))
+        heads, key_heads = query.shape[1], key.shape[1]
+        if (kind := (kernel.window, heads, key_heads)) not in self.attentions:
+            size = self.cache.page_size
+            slots = (self.table[:, :, None] * size + torch.arange(size)).flatten(1)
+            visible = kernel.visible(self.positions, slots.shape[1])
+            self.attentions[kind] = SparseAttention(slots, visible, heads, key_heads, len(keys))
+        return self.attentions[kind](kernel, query[0].transpose(0, 1), keys, values)[None]
+
+
 class Places(NamedTuple):
     """Where the rows' tokens are during some steps, on the device. The longest row is first."""
 
@@ -113,6 +135,7 @@ class PagedDecoder:
 
     def __init__(self, network: Network, pages: int, page_size: int) -> None:
         self.network, self.cache = network, PagedCache(pages, page_size)
+        self.is_sparse = network.device.type == "cpu" and network.model.dtype == torch.float32
 
     def prefill(self, rows: Sequence[tuple[Draft, int]]) -> Tensor:
         """Caches each row's tokens from the given position up to its last. Returns [1, hidden] of no meaning."""
@@ -149,6 +172,9 @@ class PagedDecoder:
     def _run(self, index: int, tokens: Tensor) -> Tensor:
         """A step of the rows in the order of `places`."""
         _, positions, slots, table, widths = self.places
+        if self.is_sparse:
+            pattern = SparseStep(self.cache, slots[index], positions[index], table)
+            return self.network.trunk(tokens, positions[index], pattern)
         buckets = [(rows, table[rows, : widths[rows.start]].contiguous()) for rows in self._buckets(widths)]
         return self.network.trunk(tokens, positions[index], Step(self.cache, slots[index], positions[index], buckets))
 

@@ -23,6 +23,8 @@ class Architecture:
     splits: bool = False
     # `frozen_layers` understands it: a block reads nothing but the output of the block before it, and of any encoder.
     freezes_layers: bool = False
+    # Its norms and feed-forward layers compute what Llama's do, so `fuse_llama_layers` may replace them.
+    llama_layers: bool = False
     takes_finished_masks: bool = False  # an encoder-decoder whose stacks accept additive masks of four dimensions
 
     @property
@@ -43,10 +45,10 @@ class Architecture:
 
 
 ARCHITECTURES = (
-    Architecture("llama", packs=True, splits=True, freezes_layers=True),
-    Architecture("qwen2", packs=True, splits=True, freezes_layers=True),
-    Architecture("qwen3", packs=True, splits=True, freezes_layers=True),
-    Architecture("mistral", packs=True, splits=True, freezes_layers=True),
+    Architecture("llama", packs=True, splits=True, freezes_layers=True, llama_layers=True),
+    Architecture("qwen2", packs=True, splits=True, freezes_layers=True, llama_layers=True),
+    Architecture("qwen3", packs=True, splits=True, freezes_layers=True, llama_layers=True),
+    Architecture("mistral", packs=True, splits=True, freezes_layers=True, llama_layers=True),
     Architecture("gemma", packs=True, splits=True, freezes_layers=True),
     Architecture("gemma2", packs=True, splits=True, freezes_layers=True),
     Architecture("opt", packs=True, splits=True, freezes_layers=True),
@@ -54,11 +56,11 @@ ARCHITECTURES = (
     Architecture("gemma3_text", packs=True, freezes_layers=True),
     Architecture("gpt2", packs=True, freezes_layers=True),
     Architecture("gpt_neox", packs=True, freezes_layers=True),
-    Architecture("granite", packs=True, freezes_layers=True),
+    Architecture("granite", packs=True, freezes_layers=True, llama_layers=True),
     Architecture("olmo2", packs=True, freezes_layers=True),
     Architecture("phi", packs=True, freezes_layers=True),
     Architecture("phi3", packs=True, freezes_layers=True),
-    Architecture("smollm3", packs=True, freezes_layers=True),
+    Architecture("smollm3", packs=True, freezes_layers=True, llama_layers=True),
     Architecture("t5", freezes_layers=True, takes_finished_masks=True),
     Architecture("mt5", freezes_layers=True, takes_finished_masks=True),
 )

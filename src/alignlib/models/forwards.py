@@ -21,8 +21,8 @@ Wrapper = Callable[[Forward], Forward]  # given the forward inside it, returns t
 class Stage(IntEnum):
     """The order in which wrappers nest, from the innermost out. A module has at most one wrapper at each stage."""
 
-    # A faster way to compute one layer: `fuse_activations`, `use_fast_matmul` and `accumulate_embeddings`, each for its
-    # own kind of layer. A kernel may never call the forward inside it, so it would hide any wrapper there.
+    # A faster way to compute one layer. Each module of `kernels` has its own kinds of layer. A kernel may never call
+    # the forward inside it, so it would hide any wrapper there.
     KERNEL = 1
     # `trim_last_block`, which tells the feed-forward layer which positions are read. It is inside checkpointing, so
     # that the recomputation in the backward pass tells it again, and trims to the positions of its own forward pass.

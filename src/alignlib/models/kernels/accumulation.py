@@ -1,7 +1,6 @@
-"""Adding in place to the gradients of the embedding and the output head, on a CPU.
+"""Adding in place to the gradients of the embedding, the linear layers and the output head, on a CPU.
 
-Autograd would allocate a [vocabulary, hidden] matrix for the head and another for the embedding in each micro-batch,
-and on a CPU fresh memory is slow.
+Autograd would allocate a matrix for each of them in each micro-batch, and on a CPU fresh memory is slow.
 """
 
 from collections.abc import Iterator

@@ -9,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from alignlib.models.kernels.matmul import product
+from alignlib.models.kernels.matmul import add_product_, product
 from alignlib.models.kernels.self_check import agrees
 
 WIDENED = 2**21  # elements of a matrix that are widened at a time, few enough to stay in a CPU's cache
@@ -23,14 +23,12 @@ def fp32_product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     return result if bias is None else result.add_(bias)
 
 
-def add_product_(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+def add_fp32_product_(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
     """Adds `inputs @ weight.T` to the fp32 `total`. On a GPU that is one kernel, with no temporary of its size."""
     if writes_fp32(weight.dtype, weight.device):
         _add_directly_(total, inputs, weight)
-    elif weight.is_cuda and weight.dtype == torch.float32:
-        total.addmm_(inputs, weight.T)
     else:
-        total.add_(product(inputs, weight))
+        add_product_(total, inputs, weight)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
-"""Matrix products through oneDNN, which on AMD processors is up to three times as fast as torch's default in fp32.
+"""Matrix products in fp32 on a CPU, by the faster of torch's default (MKL) and oneDNN.
 
-The choice between the two follows from the processor and the shapes, never from timing, so that a run repeats exactly.
+oneDNN wins on a few rows, as in decoding, and on any where MKL leaves AVX-512 unused. The choice follows from the
+processor and the shapes, never from timing, so that a run repeats exactly.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from alignlib.models.forwards import Forward, Stage, wrap_forward
+from alignlib.models.kernels.accumulation import own_gradient
 
 SMALLEST = 2**16  # elements in a matrix; below this, building a kernel for each shape costs more than it saves
 MOST_PACKED = 2**30  # bytes of packed copies of weights
@@ -24,8 +26,8 @@ HEAD_SIZED = 2**24  # elements in a weight as large as an output head
 # The public `to_mkldnn` copies each input and output, and cannot pack.
 _ONEDNN = torch.ops.mkldnn
 _AVAILABLE = hasattr(_ONEDNN, "_linear_pointwise") and hasattr(_ONEDNN, "_reorder_linear_weight")
-# Without AVX-512, oneDNN has a fast kernel only for operands that are packed or contiguous.
-_ANY_STRIDES = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MKL_USES_FULL_WIDTH = not (_AVX512 and torch.cpu.get_capabilities()["sse4a"])  # only AMD's processors have SSE4a
 _packed: list[dict[Any, Tensor]] = []  # for each open `packing`, the packed weights by their address and shape
 
 
@@ -40,14 +42,22 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     if not (_suits(weight) or _suits(inputs)) or not inputs.numel():
         return linear(inputs, weight, bias)
     rows = inputs.numel() // inputs.shape[-1]
-    if rows <= FEW_ROWS and weight.numel() >= HEAD_SIZED and inputs.dim() == 2 and bias is None and not _ANY_STRIDES:
+    if rows > FEW_ROWS and _MKL_USES_FULL_WIDTH:
+        return linear(inputs, weight, bias)
+    if rows <= FEW_ROWS and weight.numel() >= HEAD_SIZED and inputs.dim() == 2 and bias is None and not _AVX512:
         # With the operands swapped, the large weight is streamed through once and never rearranged.
         return _ONEDNN._linear_pointwise(weight, inputs, None, "none", [], "").T.contiguous()
     if _packed and rows <= FEW_ROWS:
         weight = _packed_copy(weight, rows)
-    elif rows > FEW_ROWS and not (_ANY_STRIDES or (inputs.is_contiguous() and weight.is_contiguous())):
-        return linear(inputs, weight, bias)
     return _ONEDNN._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def add_product_(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+    """Adds `inputs @ weight.T` to `total`. Where it can, it makes no temporary of that size."""
+    if total.dtype == weight.dtype and (_MKL_USES_FULL_WIDTH or not total.is_cpu):
+        total.addmm_(inputs, weight.T)
+    else:
+        total.add_(product(inputs, weight))
 
 
 def _packed_copy(weight: Tensor, rows: int) -> Tensor:
@@ -73,20 +83,23 @@ def packing() -> Iterator[None]:
 
 
 def use_fast_matmul(model: nn.Module) -> None:
-    """Sends the model's plain linear layers through oneDNN, where their weights suit it."""
+    """Sends the model's plain linear layers through `product`, and lets them add to their gradients in place."""
     for layer in model.modules():
         if type(layer) in (nn.Linear, Conv1D):
-            wrap_forward(layer, Stage.KERNEL, partial(_through_onednn, layer))
+            wrap_forward(layer, Stage.KERNEL, partial(_through_product, layer))
 
 
-def _through_onednn(layer: nn.Module, plain: Forward) -> Forward:
+def _through_product(layer: nn.Module, plain: Forward) -> Forward:
     return partial(_forward, layer, plain)
 
 
 def _forward(layer: Any, plain: Forward, inputs: Tensor) -> Tensor:
-    if not _suits(layer.weight):
+    weight, transposed = layer.weight, isinstance(layer, Conv1D)
+    if not _suits(weight):
         return plain(inputs)
-    return _Linear.apply(inputs, layer.weight, layer.bias, isinstance(layer, Conv1D))
+    if not torch.is_grad_enabled():  # in decoding, autograd's own call would take as long as a small product
+        return product(inputs, weight.T if transposed else weight, layer.bias)
+    return _Linear.apply(inputs, weight, layer.bias, transposed)
 
 
 class _Linear(torch.autograd.Function):
@@ -98,7 +111,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        ctx.transposed = transposed
+        ctx.transposed, ctx.weight = transposed, weight  # under checkpointing, the saved one is another object
         return product(inputs, weight.T if transposed else weight, bias)
 
     @staticmethod
@@ -109,7 +122,11 @@ class _Linear(torch.autograd.Function):
             gradients[0] = product(upstream, weight if ctx.transposed else weight.T)
         if ctx.needs_input_grad[1]:
             flat_inputs = inputs.flatten(0, -2)
-            gradients[1] = product(flat_inputs.T, flat.T) if ctx.transposed else product(flat.T, flat_inputs.T)
+            factors = (flat_inputs.T, flat.T) if ctx.transposed else (flat.T, flat_inputs.T)
+            if (own := own_gradient(ctx.weight)) is None:
+                gradients[1] = product(*factors)
+            else:
+                add_product_(own, *factors)
         if ctx.needs_input_grad[2]:
             gradients[2] = flat.sum(0)
         return tuple(gradients)

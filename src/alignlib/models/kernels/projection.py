@@ -1,7 +1,7 @@
 """The output head's linear layer, forward and backward, a chunk of tokens at a time.
 
 `Projection` is all that the head knows of the kernels. Its output is in fp32 whatever the weights' precision. On a CPU
-it uses oneDNN for the products, and adds to the weight's gradient in place.
+it chooses the faster library for the products, and adds to the weight's gradient in place.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from alignlib.models.kernels.accumulation import blank_gradient, hand_over, own_gradient
-from alignlib.models.kernels.fp32_products import add_product_, fp32_product
+from alignlib.models.kernels.fp32_products import add_fp32_product_, fp32_product
 from alignlib.models.kernels.matmul import product
 
 SLICE = 4096  # tokens of the vocabulary, few enough that their gradient fits a CPU's cache
@@ -80,7 +80,7 @@ class GradientSum:
         if weight is not None:
             inputs = self.inputs[chunk].T
             for each in slices:
-                add_product_(weight[each], grad[:, each].T, inputs)
+                add_fp32_product_(weight[each], grad[:, each].T, inputs)
 
     def result(self) -> Gradients:
         """The gradients, once every chunk has been added."""
