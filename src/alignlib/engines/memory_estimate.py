@@ -21,7 +21,7 @@ USABLE = 0.85  # of a device or the host; the rest is for the estimate's error
 RUNTIME = {"cpu": 0.55 * GIB, "cuda": 1.0 * GIB}  # Python and its libraries, or CUDA's context and workspaces
 DEEPSPEED_RUNTIME = {"cpu": 0.1 * GIB, "cuda": 1.0 * GIB}  # its modules, or NCCL's buffers
 HOST_RUNTIME = 3 * GIB  # of a process that has loaded CUDA's libraries
-CACHED_MICRO_BATCHES = 8  # a CPU's default cache; more rows at once gain it nothing
+CPU_CACHE_TOKENS = 8192  # the most that a CPU takes by default; more rows at once gain it nothing
 FEW_ROWS = {"cpu": 4, "cuda": 32}  # below this, a decoding step takes as long as it would for more rows
 # Gathering for every token costs more than so many rounds of decoding with gathered weights.
 MOST_ROUNDS = 8
@@ -146,7 +146,7 @@ class MemoryEstimate:
     def cache_tokens(self, keys: Sequence[str]) -> int:
         """The default size of the cache, for models that decode in step."""
         room = self._room(keys, gathered=[key for key in keys if self.gathers(key)])
-        most = CACHED_MICRO_BATCHES * self.passes.training_tokens if self.hardware.device_type == "cpu" else 2**62
+        most = CPU_CACHE_TOKENS if self.hardware.device_type == "cpu" else 2**62
         return int(max(1, min(room, most)))
 
     def _rollout(self, sampling: Sampling) -> Rollout:

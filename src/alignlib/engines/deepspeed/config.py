@@ -97,7 +97,7 @@ def deepspeed_config(spec: ModelSpec, placement: Placement, raw: Mapping[str, An
 
 
 def _own_config(placement: Placement) -> dict[str, Any]:
-    pinned = get_accelerator().device_name() != "cpu"
+    on_gpu = get_accelerator().device_name() != "cpu"
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,  # unused: the planner sizes micro-batches
         "managed_gradient_accumulation": False,
@@ -111,13 +111,16 @@ def _own_config(placement: Placement) -> dict[str, Any]:
             "overlap_comm": False,
             "allgather_bucket_size": ALL_GATHER_BUCKET,
             "stage3_param_persistence_threshold": 0,
-            "offload_optimizer": {"device": placement.offload_optimizer, "pin_memory": pinned},
+            "offload_optimizer": {"device": placement.offload_optimizer, "pin_memory": on_gpu},
             "offload_param": {
                 "device": "none" if placement.is_offloaded else placement.offload_params,
-                "pin_memory": pinned,
+                "pin_memory": on_gpu,
             },
         },
     }
+    if placement.stage == 3 and not on_gpu:
+        # Both spare a CPU copies. Flat buffers only save a GPU launches, and gloo scatters by reducing a whole clone.
+        config["zero_optimization"] |= {"stage3_allgather_sequential": True, "reduce_scatter": False}
     if placement.precision != "fp32" and placement.stage in (2, 3):
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     if placement.tensor_parallel > 1:
