@@ -1,12 +1,14 @@
-"""Runs the tests' experiments on a released commit and on the working tree, and compares the results exactly.
+"""Runs the tests' experiments on a released commit and on the working tree, and compares the results.
 
     python benchmarks/same_as_release.py                            # all of them, on the plain engine
     python benchmarks/same_as_release.py --zero3 'ppo-*' dpo        # some, on two ZeRO-3 ranks
     python benchmarks/same_as_release.py --keep /tmp/same-as-release  # the next time, only the working tree runs
 
-Every metric other than times and memory, every sample and every exported weight must be equal to the last bit. A
-metric or a column that the release did not have is listed, and is not a difference. The status is 1 if anything
-differs or fails. The models are tiny, so the seconds per step show the cost of Python around them, and little else.
+Every metric other than times and memory, every sample and every exported weight must be equal to the last bit, or
+within --tolerance. A metric or a column that the release did not have is listed, and is not a difference. The status
+is 1 if anything differs or fails.
+
+The models are tiny, so the seconds per step show the cost of Python around them, and little else.
 Each is the median of three steps: compare them only on an idle machine, and without --keep.
 """
 
@@ -16,6 +18,7 @@ import hashlib
 import importlib.metadata
 import itertools
 import json
+import math
 import re
 import shutil
 import statistics
@@ -113,14 +116,15 @@ def seconds_per_step(folder):
 class Comparison:
     """How the working tree's run of one experiment relates to the release's."""
 
+    tolerance: float  # absolute, or relative for a metric above 1
     values: int = 0  # the metrics, and the fields of samples, that were compared
     tensors: int = 0
     differences: list[str] = field(default_factory=list)
     added: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(cls, released, current):
-        comparison = cls()
+    def of(cls, released, current, tolerance):
+        comparison = cls(tolerance)
         for name in LINE_FILES:
             comparison.add_lines(name, read_lines(released / name), read_lines(current / name))
         comparison.add_weights(read_weights(released), read_weights(current))
@@ -133,9 +137,14 @@ class Comparison:
             self.added |= {key for key in now.keys() - before.keys() if not COSTS.search(key)}
             for key in itertools.filterfalse(COSTS.search, before):
                 self.values += 1
-                if key not in now or now[key] != before[key]:
+                if key not in now or not self.is_close(before[key], now[key]):
                     value = repr(now[key]) if key in now else "missing"
                     self.differences.append(f"{file}, step {before['step']}: {key} was {before[key]!r}, and is {value}")
+
+    def is_close(self, before, now):
+        if isinstance(before, float) and isinstance(now, float):
+            return math.isclose(before, now, rel_tol=self.tolerance, abs_tol=self.tolerance)
+        return before == now
 
     def add_weights(self, released, current):
         if not released:
@@ -147,11 +156,11 @@ class Comparison:
                 self.differences.append(f"{name} is {'new' if before is None else 'missing'}")
             elif (before.dtype, before.shape) != (now.dtype, now.shape):
                 self.differences.append(f"{name} was {before.dtype} {before.shape}, and is {now.dtype} {now.shape}")
-            elif (before != now).any():
+            elif not (abs(before - now) <= self.tolerance).all():
                 self.differences.append(f"{name} differs by up to {abs(before - now).max():.2e}")
 
 
-def report(released, current, failures):
+def report(released, current, failures, tolerance):
     """Prints a row for each experiment, and then what differs. Returns whether all are the same."""
     print("\n| Experiment | Values | Tensors | Release, s/step | Working tree, s/step | Ratio | Result |")
     print("|---|--:|--:|--:|--:|--:|---|")
@@ -161,7 +170,7 @@ def report(released, current, failures):
             print(f"| {name} | | | | | | FAILED |")
             notes.append(f"{name} failed {failures[name]}")
             continue
-        comparison = Comparison.of(released[name], current[name])
+        comparison = Comparison.of(released[name], current[name], tolerance)
         before, now = seconds_per_step(released[name]), seconds_per_step(current[name])
         ratios.append(now / before)
         added |= comparison.added
@@ -186,6 +195,7 @@ def main():
     parser.add_argument("--commit", default=RELEASE, help=f"what to compare with (default: {RELEASE})")
     parser.add_argument("--zero3", action="store_true", help="train on two ZeRO-3 ranks, on the CPU")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the commit's results here, and reuse them")
+    parser.add_argument("--tolerance", type=float, default=0.0, help="for a change that rounds differently")
     options = parser.parse_intermixed_args()
     commit = full_name(options.commit)
     with tempfile.TemporaryDirectory(prefix="same-as-release-") as temporary:
@@ -206,7 +216,8 @@ def main():
         print(f"Training {len(comparable)} experiments on the working tree", flush=True)
         failed = train(WORKING_TREE, comparable, scratch / "tree", options.zero3)
         failures |= {name: f"on the working tree:\n{cause}" for name, cause in failed.items()}
-        return 0 if report(released, {name: scratch / "tree" / name for name in experiments}, failures) else 1
+        current = {name: scratch / "tree" / name for name in experiments}
+        return 0 if report(released, current, failures, options.tolerance) else 1
 
 
 if __name__ == "__main__":

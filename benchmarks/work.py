@@ -84,9 +84,9 @@ class Work:
         ).split()
 
     def flops(self, name: str, lines: list[dict]) -> float:
-        """Of the linear layers in the timed steps, with nothing done twice and nothing done that is not read."""
+        """Of the linear layers in these steps, with nothing done twice and nothing done that is not read."""
         kind, name, tokens = KINDS[name], _algorithm(name), sum(line["tokens"] for line in lines)
-        rows = self.rows[kind.rows][kind.batch : kind.batch * (len(lines) + 1)]
+        rows = self.rows[kind.rows][kind.batch * (lines[0]["step"] - 1) : kind.batch * lines[-1]["step"]]
         sequences = len(rows) * {"grpo": GROUP, "dpo": 2, "reward-model": 2}.get(name, 1)
         targets = tokens - sum(self._count(row["prompt"]) for row in rows)
         (trunk, last, head), run = _sizes(self.model), tokens - sequences  # a last token predicts nothing

@@ -101,7 +101,7 @@ class Step:
 
 @dataclass(frozen=True)
 class SparseStep:
-    """The pattern of a `Step` on a CPU in fp32. All rows attend at once, to keys and values that stay where they lie."""
+    """The pattern of a `Step` on a CPU in fp32. All rows attend at once, and no page is copied."""
 
     cache: PagedCache
     slots: Tensor

@@ -1,4 +1,4 @@
-"""Llama's RMS norm and gated feed-forward layer, in fewer passes over memory, and with less kept for the backward pass."""
+"""Llama's RMS norm and gated feed-forward layer, in fewer passes, and with less kept for the backward pass."""
 
 from functools import partial
 from typing import Any

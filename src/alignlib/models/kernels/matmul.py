@@ -55,7 +55,7 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 def add_product_(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
     """Adds `inputs @ weight.T` to `total`. Where it can, it makes no temporary of that size."""
     if total.dtype == weight.dtype and (_MKL_USES_FULL_WIDTH or not total.is_cpu):
-        total.addmm_(inputs, weight.T)
+        torch.addmm(total, inputs, weight.T, out=total)  # torch's `FlopCounterMode` would miss `addmm_`
     else:
         total.add_(product(inputs, weight))
 
