@@ -138,7 +138,9 @@ def test_offline_a_cache_that_other_programs_filled_serves_or_is_refused(hub, mo
         tiny.inputs(*DPO, "data.revision=v9")
 
 
-def test_only_the_files_that_are_loaded_are_downloaded(hub, model, tmp_path):
+@pytest.mark.parametrize("refused", [None, "/(tree|revision)/[0-9a-f]{40}"], ids=["hub", "mirror-that-lists-no-commit"])
+def test_only_the_files_that_are_loaded_are_downloaded(refused, hub, model, tmp_path):
+    hub.fails = refused
     shutil.copytree(model("llama"), tmp_path / "sharded", ignore=shutil.ignore_patterns("*.safetensors"))
     tiny.plain_model(model("llama")).save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
     files = {file.name: file.read_bytes() for file in (tmp_path / "sharded").iterdir()}

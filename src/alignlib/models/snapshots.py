@@ -8,12 +8,13 @@ import json
 import logging
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HfHubHTTPError
 
 from alignlib.core.errors import first_line
 from alignlib.core.storage import one_at_a_time
@@ -31,6 +32,7 @@ _SMALL_FILES = re.compile(
 # transformers would load without one of these, and give other tokens or stops.
 _NEEDED = re.compile(r"(generation_|tokenizer_)?config\.json|tokenizer\.json|.*\.jinja")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_listed_as_main: dict[tuple[str, str], list[str]] = {}  # by name and commit; the cache has no place for these lists
 
 
 def with_small_files(name: str, commit: str) -> Path:
@@ -75,26 +77,45 @@ def _download(name: str, commit: str, choose: Callable[[list[str]], list[str]]) 
         return [file for file in choose(listed) if not (folder / file).exists()]
 
     def fetch() -> None:
-        if files := missing():
+        files = missing()
+        if (name, commit) in _listed_as_main:
+            with ThreadPoolExecutor(8) as threads:
+                list(threads.map(partial(huggingface_hub.hf_hub_download, name, revision=commit), files))
+        elif files:
             huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=list(map(glob.escape, files)))
 
     if not missing():
         return
     try:
         with one_at_a_time(folder.parents[2] / ".locks" / folder.parents[1].name / commit, "HF_HUB_CACHE"):
-            fetch()
-            if _listing(name, commit) is None:
+            try:
+                fetch()
+            except OSError:
+                if not _list_as_main(name, commit):
+                    raise
+            if _listing(name, commit) is None and not _list_as_main(name, commit):
                 raise ConnectionError("the hub did not list its files")
             fetch()
     except Exception as error:  # the hub's client, its HTTP library and its storage each have types of their own
         raise OSError(first_line(error)) from error
 
 
+def _list_as_main(name: str, commit: str) -> bool:
+    """Whether `main` gave the list that is lacking. A mirror may serve a commit's files, and list only its branch."""
+    if _listing(name, commit) is not None or huggingface_hub.is_offline_mode():
+        return False
+    with suppress(HfHubHTTPError):
+        main = huggingface_hub.model_info(name)
+        if main.sha == commit and main.siblings:
+            _listed_as_main[name, commit] = [file.rfilename for file in main.siblings]
+    return (name, commit) in _listed_as_main
+
+
 def _listing(name: str, commit: str) -> list[str] | None:
-    """The files of a commit, if the cache has their list."""
+    """The files of a commit, if their list is known."""
     with suppress(CachedRepoTreeNotFoundError):
         return [file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=commit)]
-    return None
+    return _listed_as_main.get((name, commit))
 
 
 def _folder(name: str, commit: str) -> Path:
