@@ -14,12 +14,12 @@ WIDE = {"hidden_size": 256, "vocab_size": 300, "initializer_range": 0.05}
 PROMPTS = Batch([Row(row.prompt) for row in random_rows()] * 4, key=(0,))
 
 
-@pytest.mark.parametrize(("avx512", "mkl_uses_full_width"), [(False, True), (True, False)])
+@pytest.mark.parametrize(("amd", "avx512"), [(False, True), (True, False), (True, True)])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_fast_products_and_gradients_added_in_place_match_transformers(
-    architecture, avx512, mkl_uses_full_width, model, ppo, monkeypatch
+    architecture, amd, avx512, model, ppo, monkeypatch
 ):
-    processor = {"_AVX512": avx512, "_MKL_USES_FULL_WIDTH": mkl_uses_full_width}
+    processor = {"_AMD": amd, "_AVX512": avx512, "_MKL_USES_FULL_WIDTH": not (amd and avx512)}
     for name, value in (processor | {"HEAD_SIZED": 300 * 256, "FEW_ROWS": 16}).items():
         monkeypatch.setattr(matmul, name, value)
     monkeypatch.setattr(projection, "SLICE", 280)

@@ -1,7 +1,8 @@
 """Matrix products in fp32 on a CPU, by the faster of torch's default (MKL) and oneDNN.
 
-oneDNN wins on a few rows, as in decoding, and on any where MKL leaves AVX-512 unused. The choice follows from the
-processor and the shapes, never from timing, so that a run repeats exactly.
+oneDNN wins on a few rows, as in decoding. On AMD's processors it also wins on the output head, and on every product if
+they have AVX-512, which MKL leaves unused there. The choice follows from the processor and the shapes, never from
+timing, so that a run repeats exactly.
 """
 
 from collections.abc import Iterator
@@ -27,7 +28,8 @@ HEAD_SIZED = 2**24  # elements in a weight as large as an output head
 _ONEDNN = torch.ops.mkldnn
 _AVAILABLE = hasattr(_ONEDNN, "_linear_pointwise") and hasattr(_ONEDNN, "_reorder_linear_weight")
 _AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_MKL_USES_FULL_WIDTH = not (_AVX512 and torch.cpu.get_capabilities()["sse4a"])  # only AMD's processors have SSE4a
+_AMD = bool(torch.cpu.get_capabilities().get("sse4a"))  # no other maker's processors have SSE4a
+_MKL_USES_FULL_WIDTH = not (_AMD and _AVX512)
 _packed: list[dict[Any, Tensor]] = []  # for each open `packing`, the packed weights by their address and shape
 
 
@@ -42,7 +44,8 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     if not (_suits(weight) or _suits(inputs)) or not inputs.numel():
         return linear(inputs, weight, bias)
     rows = inputs.numel() // inputs.shape[-1]
-    if rows > FEW_ROWS and _MKL_USES_FULL_WIDTH:
+    head_on_amd = _AMD and weight.numel() >= HEAD_SIZED and weight.is_contiguous()
+    if rows > FEW_ROWS and _MKL_USES_FULL_WIDTH and not head_on_amd:
         return linear(inputs, weight, bias)
     if rows <= FEW_ROWS and weight.numel() >= HEAD_SIZED and inputs.dim() == 2 and bias is None and not _AVX512:
         # With the operands swapped, the large weight is streamed through once and never rearranged.
