@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-gpu rehearse-gpu lint docs check-wheel benchmark
+.PHONY: install demo test test-vllm test-slow test-gpu rehearse-gpu lint docs check-wheel benchmark
 
 install: $(INSTALLED)
 
@@ -18,6 +18,17 @@ demo: install
 test: install
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# vLLM gets an environment of its own, since it needs an older transformers. A plugin lets its GPU wheel run on a CPU.
+VLLM_CPU := tests/support/vllm_cpu
+.venv-vllm/.installed: $(wildcard $(VLLM_CPU)/*.t* $(VLLM_CPU)/vllm_cpu/*.py)
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet --no-deps --requirement $(VLLM_CPU)/requirements.txt
+	.venv-vllm/bin/pip install --quiet --no-deps --force-reinstall ./$(VLLM_CPU)
+	touch $@
+
+test-vllm: install .venv-vllm/.installed
+	$(BIN)/python -m pytest -m vllm --numprocesses 2 --dist loadfile tests/generation
 
 # The rest of the grids of layouts and resumes, a soak, and tests that need a C++ compiler and libaio.
 test-slow: install

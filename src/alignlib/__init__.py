@@ -28,6 +28,7 @@ from alignlib.evaluation.evaluation import Evaluation, Metric
 from alignlib.launch.run import Run
 from alignlib.losses.advantages import by_group, discounted_returns, gae, group_relative, leave_one_out, tied, whiten
 from alignlib.losses.base import Logits, Loss, Outputs
+from alignlib.losses.correction import corrected
 from alignlib.losses.distillation import Distillation
 from alignlib.losses.divergences import Divergence, ForwardKL, ReverseKL, mixture
 from alignlib.losses.group import GroupLoss, GRPOLoss, LeaveOneOutLoss
@@ -90,6 +91,7 @@ __all__ = [
     "clipped_policy_loss",
     "clipped_value_loss",
     "compose",
+    "corrected",
     "cross_entropy",
     "discounted_returns",
     "exact_kl",

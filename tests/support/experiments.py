@@ -41,6 +41,7 @@ SAMPLED = {
     "gspo": f"{GROUPS} algorithm=grpo loss=gspo model.path={{gpt2}} {{only_the_soup}}",
     "dr-grpo": f"{GROUPS} algorithm=grpo loss=dr-grpo loss.mask_truncated=true model.path={{gpt2}} {{vowels}} {STOPS}",
     "rloo": f"{GROUPS} algorithm=rloo model.path={{bloom}} {{vowels}}",
+    "grpo-lagged": f"{GROUPS} algorithm=grpo model.path={{llama}} {{vowels}} generator.lag=1 {STREAM}",
 }
 OFFLINE = {
     "sft-chats": f"algorithm=sft model.path={{llama}} {CHATS}",
@@ -86,7 +87,9 @@ SPLITTABLE = [
 ]  # Llama, OPT, tied Qwen2
 # With max_in_cpu at 0, even tiny weights really go to the disk.
 NVME = "parallel=zero3-nvme parallel.deepspeed={zero_optimization:{offload_param:{max_in_cpu:0}}}"
-UNCOMPARED = re.compile("second|peak_memory|decoding/|staleness|exposure_bias_curve")  # whose last point is compared
+UNCOMPARED = re.compile(
+    "second|peak_memory|decoding/|staleness|exposure_bias_curve|/probe"
+)  # whose last point is compared
 
 
 def arguments_of(sampled, given, model, adapter, folder):

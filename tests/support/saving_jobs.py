@@ -36,11 +36,11 @@ def full_disk_at_step_two(ranks):
     """The kernel refuses the unlucky rank's pieces."""
     save, limits = checkpointing.save, resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def save_on_full_disk(models, checkpoints, step, best):
+    def save_on_full_disk(models, checkpoints, step, *rest):
         if step == 2 and ranks.rank == UNLUCKY:
             resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
         try:
-            save(models, checkpoints, step, best)
+            save(models, checkpoints, step, *rest)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

@@ -16,7 +16,18 @@ usage: alignlib [FILE.yaml] [KEY=VALUE ...]      train, as in: alignlib algorith
 before:  init  check  plan  doctor  inspect  precompute  completion
 after:   resume  compare  eval  generate  export
 """
-LISTED_GROUPS = ("algorithm", "loss", "buffer", "reward", "optimizer", "parallel", "data", "model", "experiment")
+LISTED_GROUPS = (
+    "algorithm",
+    "loss",
+    "buffer",
+    "reward",
+    "optimizer",
+    "parallel",
+    "generator",
+    "data",
+    "model",
+    "experiment",
+)
 INDENT = 12
 STAR_NOTE = "(*\N{NO-BREAK SPACE}also\N{NO-BREAK SPACE}-instruct)"  # with no-break spaces, to stay on one line
 

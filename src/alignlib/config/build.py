@@ -59,10 +59,12 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
     types = {section: type(component) for section, component in components.items()}
     values = {section: inputs[section] for section in types}
     config = Config(urls.without_queries(tree), types, values, whole_urls=urls.with_queries(tree), **built)
-    _add_contradictions(config, Components(**components), problems)
+    built_components = Components(**components)
+    _add_contradictions(config, built_components, problems)
     if not (getattr(components.get("loss"), "uses_reference", True) or "reference" in config.metric_sections):
         config = config.without(["reference"])  # a value has turned it off, such as loss.beta=0
-    return dataclasses.replace(config, warnings=[*keys_without_effect(config), *demo_defaults(config, given)])
+    warnings = [*keys_without_effect(config, built_components), *demo_defaults(config, given)]
+    return dataclasses.replace(config, warnings=warnings)
 
 
 def _resolved(given: Tree, defaults: Tree, problems: Problems) -> Tree:

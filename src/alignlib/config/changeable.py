@@ -34,8 +34,9 @@ FREE_ON_RESUME: Table = [
     ("data", ["cache_dir", "workers"]),
     ("buffer", ["job", "folder", "steps"]),
     ("algorithm", ["precompute", "reference_file"]),
-    # How a reward is reached.
-    (ANY_REWARD, ["timeout", "retries", "pause", "batch_size", "concurrency", "url", "token_variable"]),
+    # What samples, and how a reward is reached.
+    ("generator", [r"(?!lag$)\w+"]),
+    (ANY_REWARD, ["timeout", "retries", "pause", "batch_size", "concurrency", "url", "token_variable", "thread_safe"]),
     # Files may move, because a resume compares their content instead.
     (ANY_ROLE, ["path", "revision", "adapter"]),
     ("data", ["path", "revision", "sources", "template"]),
@@ -53,6 +54,7 @@ FREE_IN_SWEEP: Table = [
     ("export", EVERY_KEY),
     ("log", EVERY_KEY),
     ("train", [r"max_\w+", "epochs", "micro_batch_tokens"]),
+    ("generator", ["url", "token_variable", "command", "folder", "timeout", "max_downtime"]),
 ]
 
 

@@ -17,6 +17,7 @@ from alignlib.data.settings import DataSettings, PretrainSettings
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.settings import ParallelSettings
 from alignlib.evaluation.settings import EvalSettings
+from alignlib.generation.settings import GeneratorSettings
 from alignlib.losses.base import Loss
 from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TrainedModelSettings
 from alignlib.rewards.base import Reward
@@ -56,6 +57,7 @@ class Config:
     data: DataSettings
     parallel: ParallelSettings
     train: TrainSettings
+    generator: GeneratorSettings
     eval: EvalSettings
     checkpoint: CheckpointSettings
     export: ExportSettings

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from alignlib.buffers.disk import DiskBuffer
 from alignlib.config.config import Components, Config
+from alignlib.config.generator_rules import generator_contradictions
 from alignlib.config.sections import ROLES
 from alignlib.core.errors import Problem
 from alignlib.models.settings import LoraSettings, TrainedModelSettings
@@ -18,6 +19,7 @@ def contradictions(config: Config, components: Components) -> Iterator[Problem]:
     yield from _reference(config, components)
     yield from _split_jobs(config, components)
     yield from _trainer(config, components)
+    yield from generator_contradictions(config, components)
     if config.data.streaming:
         yield from _streaming(config, components)
 

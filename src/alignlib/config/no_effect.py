@@ -3,10 +3,12 @@
 They get a warning and not an error, since one experiment file serves many machines and jobs.
 """
 
+import itertools
 import os
 from collections.abc import Iterator
 
-from alignlib.config.config import Config
+from alignlib.config.config import Components, Config
+from alignlib.config.generator_rules import generator_keys_without_effect
 from alignlib.config.sections import ROLES
 from alignlib.config.settings import LogSettings
 from alignlib.core.errors import Problem
@@ -14,10 +16,11 @@ from alignlib.evaluation.direction import known_direction
 from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
 
 
-def keys_without_effect(config: Config) -> Iterator[Problem]:
+def keys_without_effect(config: Config, components: Components) -> Iterator[Problem]:
     """A warning for each."""
     yield from _parallel(config)
     yield from _best(config)
+    yield from itertools.starmap(_no_effect, generator_keys_without_effect(config, components))
     for role in ROLES:
         if (settings := getattr(config, role)) and settings.revision and os.path.isabs(settings.path or ""):
             yield _no_effect(f"{role}.revision", f"{role}.path is a folder")

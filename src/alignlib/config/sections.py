@@ -20,6 +20,7 @@ from alignlib.core.trees import Tree, merged
 from alignlib.data.settings import DataSettings, PretrainSettings
 from alignlib.engines.settings import ParallelSettings
 from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
+from alignlib.generation.settings import GeneratorSettings
 from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TrainedModelSettings
 from alignlib.rewards.mix import Mix, part_schema
 
@@ -44,6 +45,7 @@ SETTINGS: dict[str, type] = {
     "parallel": ParallelSettings,
     "train": TrainSettings,
     "sampling": SamplingSettings,
+    "generator": GeneratorSettings,
     "eval": EvalSettings,
     "checkpoint": CheckpointSettings,
     "export": ExportSettings,
@@ -56,7 +58,19 @@ SCALARS: dict[str, tuple[Any, Any]] = {
     "plugins": (list[str], []),
 }
 ROLES = ("model", "reference", "critic", "reward_model", "teacher")  # the sections that describe a model
-ALWAYS = ("algorithm", "model", "data", "parallel", "train", "optimizer", "eval", "checkpoint", "export", "log")
+ALWAYS = (
+    "algorithm",
+    "model",
+    "data",
+    "parallel",
+    "train",
+    "optimizer",
+    "generator",
+    "eval",
+    "checkpoint",
+    "export",
+    "log",
+)
 FOR_METRICS = ("teacher", "reference", "reward")  # the sections that a metric may add to a run
 
 # The component of a section for which neither the user nor the trainer names one.

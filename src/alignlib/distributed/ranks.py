@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from alignlib.core.clock import Clock
-from alignlib.core.errors import UserError
+from alignlib.core.errors import RunError, UserError
 from alignlib.core.lazy import torch
 from alignlib.distributed.gpus import refuse_shared_gpus, take_gpu
 from alignlib.distributed.mesh import Mesh
@@ -107,7 +107,7 @@ class Ranks:
         return bool(count)
 
     def on_main(self, action: Callable[[], Value]) -> Value:
-        """Runs `action` on the main rank alone. Every rank gets its result, or raises its `UserError` or `OSError`."""
+        """Runs `action` on the main rank alone. Every rank gets its result, or raises its error: see `_attempt`."""
         if self.size == 1:
             return action()
         outcome = [_attempt(action, self.rank) if self.is_main else None]
@@ -138,7 +138,7 @@ def _attempt(action: Callable[[], Any], rank: int) -> Any:
     """An action's result, or its error in a form that can be sent. Any other error ends the run from this rank."""
     try:
         return action()
-    except UserError as error:
+    except (UserError, RunError) as error:
         return error
     except OSError as error:
         # Not the error itself, since a library's own kind may not unpickle.
@@ -149,7 +149,7 @@ def _attempt(action: Callable[[], Any], rank: int) -> Any:
 
 
 def _result(outcome: Any) -> Any:
-    if isinstance(outcome, UserError | DiskError):
+    if isinstance(outcome, UserError | RunError | DiskError):
         raise outcome
     return outcome
 

@@ -21,7 +21,7 @@ from alignlib.losses.kl import exact_kl
 from alignlib.models.distillation import View
 from alignlib.models.loading import ModelSpec
 from alignlib.models.network import NetworkOutputs
-from alignlib.models.settings import SamplingSettings
+from alignlib.models.settings import DecodingSettings, SamplingSettings
 
 
 @dataclass(eq=False)
@@ -51,6 +51,10 @@ class Role:
         """
         return self.sampler(prompts, settings or self.sampling, teacher_mix)
 
+    def drawable(self, settings: SamplingSettings) -> int | None:
+        """The number of token ids that sampling may draw, or None for all the rows of the head."""
+        return len(self.spec.source.tokenizer) if isinstance(settings, DecodingSettings) else self.engine.network.width
+
     def log_probs(self, batch: Batch) -> Tensor:
         """[targets]: the log-probability of each target, with no gradient."""
         return self._per_token(batch, lambda outputs: outputs.log_probs)
@@ -61,6 +65,8 @@ class Role:
         In half precision the sampler rounds differently from an update's forward pass, by more than such a ratio is
         allowed to move. So there they are recomputed by that pass. In fp32 the sampler's are kept.
         """
+        if "recomputed_log_probs" in rollout.per_token:
+            return rollout.with_tokens(old_log_probs=rollout["recomputed_log_probs"])
         if not rollout or self.engine.placement.precision == "fp32":
             return rollout
         recomputed_log_probs = self.log_probs(rollout)
@@ -84,6 +90,10 @@ class Role:
                 lambda mine: mine.beside(other._view(mine.batch, self), divergence)["kl"],
                 lockstep=other.engine.placement.stage == 3,
             )
+
+    def per_token(self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], columns: int) -> Tensor:
+        """[targets, columns]: what `read` takes from each micro-batch's outputs, with no gradient."""
+        return self._per_token(batch, lambda outputs: read(outputs).flatten(), columns=columns).view(-1, columns)
 
     @torch.no_grad()
     def classify(self, rows: Sequence[Sequence[int] | numpy.ndarray]) -> Tensor:
@@ -182,13 +192,17 @@ class Role:
         return dict(totals)
 
     @torch.no_grad()
-    def _per_token(self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], lockstep: bool = False) -> Tensor:
+    def _per_token(
+        self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], lockstep: bool = False, columns: int = 1
+    ) -> Tensor:
         found: dict[int, Tensor] = {}
+        sizes = [columns * length for length in batch.lengths]
         with self.ranks.clock.phase("scoring"), self.in_use():
             for micro_batch, values in self.engine.forward(self._micro_batches(batch, lockstep), read):
                 if micro_batch.counts:
-                    found.update(zip(micro_batch.indices, values.split(micro_batch.batch.lengths), strict=True))
-            return self._gathered(found, batch.lengths)
+                    rows = values.split([sizes[index] for index in micro_batch.indices])
+                    found.update(zip(micro_batch.indices, rows, strict=True))
+            return self._gathered(found, sizes)
 
     def _gathered(self, found: dict[int, Tensor], lengths: Sequence[int]) -> Tensor:
         """All ranks' values in fp32, row after row. Only now are this rank's own copied to the host."""

@@ -11,8 +11,8 @@ from alignlib.models.settings import DecodingSettings, SamplingSettings
 BLANK = -1  # pads a history on the left
 
 
-def draw(probs: Tensor, uniforms: Tensor, top_k: int, top_p: float) -> Tensor:
-    """One token for each row of [rows, vocabulary], by inverting its cumulative distribution."""
+def kept(probs: Tensor, top_k: int, top_p: float) -> Tensor:
+    """The probabilities, [rows, vocabulary], with zeros for the tokens that top-k and then top-p leave out."""
     if 0 < top_k < probs.shape[-1]:
         probs = probs * (probs >= probs.topk(top_k).values[:, -1:])
     if top_p < 1:
@@ -20,8 +20,13 @@ def draw(probs: Tensor, uniforms: Tensor, top_k: int, top_p: float) -> Tensor:
         mass = ranked.cumsum(-1)
         last_kept = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
         probs = probs * (probs >= ranked.gather(-1, last_kept))
+    return probs
+
+
+def draw(probs: Tensor, uniforms: Tensor, top_k: int, top_p: float) -> Tensor:
+    """One token for each row of [rows, vocabulary], by inverting its cumulative distribution."""
     # Summed in token order: an order by probability would change with rounding.
-    mass = probs.cumsum(-1)
+    mass = kept(probs, top_k, top_p).cumsum(-1)
     # The threshold lies in (0, total], so the token found has some probability.
     return torch.searchsorted(mass, (1 - uniforms[:, None]) * mass[:, -1:])[:, 0].clamp(max=probs.shape[-1] - 1)
 

@@ -15,7 +15,7 @@ from alignlib.engines.workload import MOST_ROWS, PAGE_SIZE
 from alignlib.generation.beams import beam_search
 from alignlib.generation.choosing import Chooser
 from alignlib.generation.counts import DecodingCounts
-from alignlib.generation.generator import Request, Response, Responses
+from alignlib.generation.generator import Finished, Request, Response, Responses
 from alignlib.generation.pages import Pages
 from alignlib.generation.sampler import Call, Sampler, pages_of_row
 from alignlib.generation.scheduler import BatchScheduler, Scheduler
@@ -39,7 +39,7 @@ class LocalGenerator:
             network.static_decoding = StaticDecoding()
 
     def generate(self, requests: Sequence[Request], settings: SamplingSettings, teacher_mix: float = 0.0) -> Responses:
-        indices = self._own_share(requests, self._stopping(settings))
+        indices = self._own_share(requests, self.stopping(settings))
         own = [requests[index] for index in indices]
         with self.role.ranks.clock.phase("sampling"):
             if isinstance(settings, DecodingSettings) and settings.beams > 1:
@@ -48,6 +48,12 @@ class LocalGenerator:
                 found = self._sampled(own, settings, teacher_mix)
         mine = {indices[number]: response for number, response in found.items()}
         return Responses.gather(self.role.ranks, mine if self.role.engine.mesh.is_tp_leader else {})
+
+    def submit(self, requests: Sequence[Request], settings: SamplingSettings) -> Finished:
+        return Finished(self.generate(requests, settings), self.role.ranks)
+
+    def prepare(self) -> None:
+        """There is nothing to set up."""
 
     def load_weights(self, weights: Weights, version: int) -> None:
         self.role.engine.load_weights(weights)
@@ -61,7 +67,7 @@ class LocalGenerator:
 
         If `only` these will come, the cache is no larger than they need, and large enough for the longest.
         """
-        role, stopping = self.role, self._stopping(settings)
+        role, stopping = self.role, self.stopping(settings)
         roles = [role, role.teacher] if teacher_mix and role.teacher else [role]
         networks, device = [each.engine.network for each in roles], role.ranks.device.type
         tokens = settings.cache_tokens or self.cache_size([each.spec.source.key for each in roles])
@@ -73,13 +79,13 @@ class LocalGenerator:
         else:
             scheduler = BatchScheduler(pages, MOST_ROWS[device], tokens, role.micro_batch_tokens, stopping.is_causal)
         chooser = Chooser(settings, teacher_mix if len(roles) > 1 else None)
-        width = len(stopping.tokenizer) if isinstance(settings, DecodingSettings) else None
+        width = role.drawable(settings) if isinstance(settings, DecodingSettings) else None
         with _ready(roles) as call:
             sampler = Sampler(networks, call, scheduler, chooser, stopping, role.micro_batch_tokens, width)
             yield sampler
         self.counts.add(sampler.steps, sampler.tokens, sampler.most_pages / max(allowed, count), scheduler.set_aside)
 
-    def _stopping(self, settings: SamplingSettings) -> Stopping:
+    def stopping(self, settings: SamplingSettings) -> Stopping:
         source = self.role.spec.source
         tokens = stop_tokens(source, self.role.engine.network) + extra_stop_tokens(settings, source.tokenizer)
         return Stopping(settings, tokens, source.tokenizer, source.is_causal)
@@ -104,7 +110,7 @@ class LocalGenerator:
         return found
 
     def _searched(self, own: Sequence[Request], settings: DecodingSettings) -> dict[int, Response]:
-        network, stopping = self.role.engine.network, self._stopping(settings)
+        network, stopping = self.role.engine.network, self.stopping(settings)
         with _ready([self.role]) as call:
             if call:
                 raise UserError("Beam search needs whole weights. Use parallel=zero0, or gather them for sampling.")

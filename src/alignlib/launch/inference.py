@@ -20,6 +20,7 @@ from alignlib.launch.target import Target, open_target
 from alignlib.training.job import Job
 
 DATA_KEYS = {"data", "data.path", "data.sources"}  # an override of one of these picks other data
+NOT_INHERITED = ("parallel", "generator", "output_dir")
 ROLE_LAYOUT_KEYS = ("zero_stage", "offload_params", "offload_optimizer", "tensor_parallel")
 # What a run's config still says when its model is scored on other data.
 CHAT_FORMAT = ("template", "template_kwargs", "system", "end_of_turn")
@@ -63,11 +64,12 @@ def evaluate_model(name: str | None, words: Sequence[str], config_dir: str | Non
 def _inherited_settings(target: Target, typed: set[str]) -> Tree:
     """The settings that an evaluation takes from the model's run, given the keys that the command overrides.
 
-    The run's own algorithm and data settings select the very rows that it held out. Its layout is not inherited.
+    The run's own algorithm and data settings select the very rows that it held out. Its layout and its generator
+    are not inherited.
     """
     if not target.tree:
         return {"algorithm": {"name": "none"}}
-    tree = {key: value for key, value in as_one_job(target.tree).items() if key not in ("parallel", "output_dir")}
+    tree = {key: value for key, value in as_one_job(target.tree).items() if key not in NOT_INHERITED}
     for role in ROLES:
         if role in tree:
             tree[role] = {key: value for key, value in tree[role].items() if key not in ROLE_LAYOUT_KEYS}

@@ -67,7 +67,7 @@ class Run:
         from alignlib.launch.worker import work
 
         config, launched = self._config, is_launched()
-        devices = 1 if launched else count_devices(config.parallel)
+        devices = 1 if launched else count_devices(config.parallel, config.generator if job.uses_vllm(config) else None)
         ranks = Ranks.join() if launched or not (isolated or devices > 1) else None
         if ranks and launched:
             self._check_launched()

@@ -16,6 +16,7 @@ from alignlib.core.trees import Tree, escaped
 from alignlib.core.watched_calls import Call
 from alignlib.distributed.ranks import LOOPBACK_ONLY, STORE_VARIABLE
 from alignlib.engines.settings import ParallelSettings
+from alignlib.generation.settings import GeneratorSettings
 from alignlib.launch import failure, watchdog
 from alignlib.launch.supervisor import Child, supervising
 from alignlib.store.folder import RunFolder
@@ -31,15 +32,15 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if any(map(os.path.exists, GPU_DRIVER_FILES)) else 0
 
 
-def count_devices(settings: ParallelSettings) -> int:
-    """The number of workers that a run with this layout starts on this node."""
+def count_devices(settings: ParallelSettings, generator: GeneratorSettings | None = None) -> int:
+    """The number of workers that a job starts on this node. `generator` is given if the job samples on vLLM."""
     if settings.zero_stage is None or settings.devices == 1:
         return 1
     gpus = count_gpus()
     if gpus and (settings.devices or 0) > gpus:
         message = f"parallel.devices={settings.devices}, but this node has {gpus} GPUs. Lower it."
         raise Problem("parallel.devices", message)
-    return settings.devices or gpus or settings.tensor_parallel
+    return settings.devices or (generator.gpus_for_trainer(gpus) if generator else gpus) or settings.tensor_parallel
 
 
 def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: Job) -> int:

@@ -11,6 +11,7 @@ from alignlib.core.errors import Problem
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.base import Outputs
+from alignlib.losses.correction import corrected
 from alignlib.losses.kl import ESTIMATORS
 from alignlib.losses.ppo import clipped_policy_loss
 
@@ -63,6 +64,7 @@ class GRPOLoss(GroupLoss):
     """GRPO's clipped loss (Shao et al., 2024). Dr. GRPO, DAPO and GSPO are this loss with other defaults."""
 
     term_names: ClassVar = ("loss", "policy_loss", "clip_fraction")
+    takes_correction: ClassVar = True
 
     epsilon: Positive = 0.2  # the probability ratio is clipped below 1 - epsilon
     epsilon_high: Positive | None = None  # and above 1 + epsilon_high; by default `epsilon`
@@ -85,14 +87,18 @@ class GRPOLoss(GroupLoss):
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         log_ratio = outputs.log_probs - batch["old_log_probs"]
-        ratio = (batch.spread(batch.row_means(log_ratio)) if self.ratio == "sequence" else log_ratio).exp()
-        advantages = batch.spread(batch["advantages"])
+        if self.ratio == "sequence":  # the row's value with each token's own gradient, as in the paper's GSPO-token
+            log_ratio = batch.spread(batch.row_means(log_ratio.detach())) + (log_ratio - log_ratio.detach())
+        ratio, advantages = log_ratio.exp(), batch.spread(batch["advantages"])
         loss = clipped_policy_loss(ratio, advantages, self.epsilon, self.epsilon_high)
-        terms = {"policy_loss": self.mean(batch, loss), "clip_fraction": batch.token_mean(loss > -advantages * ratio)}
+        terms = {
+            "policy_loss": self.mean(batch, corrected(batch, loss)),
+            "clip_fraction": batch.token_mean(loss > -advantages * ratio),
+        }
         if self.beta:
             kl = ESTIMATORS["k3"](outputs.log_probs - batch["reference_log_probs"])
             loss = loss + self.beta * kl * (ratio if self.kl_bias_correction else 1)
-        return terms | {"loss": self.mean(batch, loss)}
+        return terms | {"loss": self.mean(batch, corrected(batch, loss))}
 
 
 @register("loss", "dr-grpo")
@@ -154,12 +160,15 @@ class RLOOLoss(LeaveOneOutLoss):
     """PPO's clipped loss with a whole response as one action, which has one probability ratio."""
 
     term_names: ClassVar = ("loss", "policy_loss", "clip_fraction")
+    takes_correction: ClassVar = True
 
     epsilon: Positive = 0.2  # how far a response's probability ratio may move from 1 before it is clipped
     beta: NonNegative = 0.05  # the weight of the KL that is subtracted from each score; at 0 no reference is loaded
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
-        ratio = batch.row_sums(outputs.log_probs - batch["old_log_probs"]).exp()
+        log_ratio = outputs.log_probs - batch["old_log_probs"]
+        # A token has no loss of its own here, so a correction weights its share of the gradient.
+        ratio = batch.row_sums(log_ratio.detach() + corrected(batch, log_ratio - log_ratio.detach())).exp()
         per_row = clipped_policy_loss(ratio, batch["advantages"], self.epsilon)
         loss = batch.row_mean(per_row)
         return {

@@ -10,6 +10,7 @@ from alignlib.core.bounds import Positive
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.losses.base import Outputs
+from alignlib.losses.correction import corrected
 
 
 def clipped_policy_loss(
@@ -50,12 +51,13 @@ class ClippedPolicyLoss(PolicyLoss):
     """PPO's clipped surrogate loss, averaged over tokens."""
 
     term_names: ClassVar = ("loss", "policy_loss", "clip_fraction")
+    takes_correction: ClassVar = True
 
     epsilon: Positive = 0.2  # how far the probability ratio may move from 1 before it is clipped
 
     def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
         ratio = (outputs.log_probs - batch["old_log_probs"]).exp()
-        loss = batch.token_mean(clipped_policy_loss(ratio, batch["advantages"], self.epsilon))
+        loss = batch.token_mean(corrected(batch, clipped_policy_loss(ratio, batch["advantages"], self.epsilon)))
         return {"loss": loss, "policy_loss": loss, "clip_fraction": batch.token_mean((ratio - 1).abs() > self.epsilon)}
 
 

@@ -31,13 +31,19 @@ CPU = torch.device("cpu")
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
-def prepare_export(spec: ModelSpec, trained: Named, dtype: torch.dtype) -> "Export":
-    """`trained` gives each trained weight whole and in fp32, with its name in the network. It is read once."""
+def prepare_export(spec: ModelSpec, trained: Named, dtype: torch.dtype, shares_tokenizer: bool = False) -> "Export":
+    """`trained` gives each trained weight whole and in fp32, with its name in the network. It is read once.
+
+    `shares_tokenizer` spares loading another. It does not suit a reward model, whose export adds a padding token.
+    """
     settings = spec.trained
     assert settings
     plain = replace(settings, quantization="none", dropout=0.0, lora=replace(settings.lora, dropout=0.0))
-    source = ModelSource(spec.source.key, plain)
-    source.adopt(spec.source.tokenizer_changes)
+    if shares_tokenizer:
+        source = spec.source.for_role(spec.source.key, plain)
+    else:
+        source = ModelSource(spec.source.key, plain)
+        source.adopt(spec.source.tokenizer_changes)
     spec = replace(spec, source=source, keeps_start=False)
     if reason := _why_whole(source):
         logger.warning(f"The export loads the whole model into memory, since {reason}.")
@@ -83,8 +89,7 @@ class Export(ABC):
 
     def save_model(self, folder: Path) -> None:
         """Saves the whole model, with any adapter merged, and its tokenizer."""
-        folder.mkdir(exist_ok=True)
-        model = self._save_weights(folder)
+        model = self.save_weights(folder)
         if self.spec.generates:
             source = self.spec.source
             stops = stop_tokens(source, Network(model, source.architecture, 0, None, None, None, CPU))
@@ -105,8 +110,12 @@ class Export(ABC):
         save_file(state, folder / "value_head.safetensors")
 
     @abstractmethod
-    def _save_weights(self, folder: Path) -> Any:
-        """Writes the weights, and returns the plain model for its configs."""
+    def save_weights(self, folder: Path) -> Any:
+        """Writes the whole model's weights alone, and returns the plain model for its configs."""
+
+    @abstractmethod
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """What `save_weights` would write, one tensor at a time and by its name in the files."""
 
     def _save_other_files(self, model: Any, folder: Path) -> None:
         self.spec.source.tokenizer.save_pretrained(folder)
@@ -152,28 +161,38 @@ class StreamedExport(Export):
             for name, weight in self._fitting(model):
                 torch.utils.swap_tensors(model.get_parameter(name), nn.Parameter(weight))  # `.data` cannot leave meta
 
-    def _save_weights(self, folder: Path) -> Any:
-        start, model = self._start, self._start.skeleton(self.dtype)
+    def save_weights(self, folder: Path) -> Any:
+        model, padding = self._result()
+        folder.mkdir(exist_ok=True)
+        shards = ShardWriter(folder, self._start.stored.as_on_disk(self._layout(model)))
+        for name, tensor in self._tensors(model, padding):
+            shards.write(name, tensor)
+            del tensor  # before the next is read
+        shards.finish()
+        return model
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return self._tensors(*self._result())
+
+    def _result(self) -> tuple[Any, range]:
+        """The model that is written, on the meta device, and the ids of any padding token that it gains."""
+        model = self._start.skeleton(self.dtype)
         if self.spec.generates:
-            model.generation_config = start.generation_config()
-        padding, vocabulary = self._separate_padding(model), vocabulary_names(model)
+            model.generation_config = self._start.generation_config()
+        padding = self._separate_padding(model)
         self._untie_adapted(model)
-        layout = self._layout(model)
-        shards = ShardWriter(folder, start.stored.as_on_disk(layout))
+        return model, padding
+
+    def _tensors(self, model: Any, padding: range) -> Iterator[tuple[str, Tensor]]:
+        stored, layout, vocabulary = self._start.stored, self._layout(model), vocabulary_names(model)
         waiting: dict[str, Tensor] = {}
         for name, weight in self._weights(list(layout), aliases(model)):
             if padding and name in vocabulary:
                 weight = with_new_rows(weight.clone(), padding)
             waiting[name] = rounded(name, weight, layout[name].dtype)
             del weight  # before the next is read
-            if all(each in waiting for each in start.stored.companions(name)):
-                self._write(shards, {each: waiting.pop(each) for each in start.stored.companions(name)})
-        shards.finish()
-        return model
-
-    def _write(self, shards: ShardWriter, weights: dict[str, Tensor]) -> None:
-        for name, tensor in self._start.stored.as_on_disk(weights).items():
-            shards.write(name, tensor)
+            if all(each in waiting for each in stored.companions(name)):
+                yield from stored.as_on_disk({each: waiting.pop(each) for each in stored.companions(name)}).items()
 
     def _untie_adapted(self, model: Any) -> None:
         """Unties the tied weights if one is adapted. They then differ, and loading would tie them again."""
@@ -217,7 +236,10 @@ class WholeExport(Export):
         for name, weight in self._fitting(self._model):
             self._model.get_parameter(name).data = weight
 
-    def _save_weights(self, folder: Path) -> Any:
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        raise UserError(f"The weights of {self.spec.source.path} can only be written whole. Use generator.sync=folder.")
+
+    def save_weights(self, folder: Path) -> Any:
         model = self._model
         if self.adapter:
             _untie_adapted_embeddings(model)

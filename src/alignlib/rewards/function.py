@@ -39,6 +39,7 @@ class FunctionReward(WaitingReward):
 
     target: str  # file.py:name or module:name
     timeout: Positive | None = 600.0  # the seconds that one call may take
+    thread_safe: bool = False  # under `generator.lag`, it may score in another thread while the model trains
 
     _folder = ""  # the working directory that the user's code has changed to
 

@@ -202,12 +202,17 @@ class Checkpoints:
                 checkpoint.path.rename(storage.unused(self.path / f"damaged-step-{later}"))
 
     def write(
-        self, step: int, state: Mapping[str, Any], tensors: Mapping[str, Tensors], ranks: Ranks | None = None
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        tensors: Mapping[str, Tensors],
+        ranks: Ranks | None = None,
+        files: Mapping[str, bytes] | None = None,
     ) -> None:
         """Saves a checkpoint atomically. `tensors` has those of each trained role, best with the largest first.
 
-        Each of `ranks` gives all the tensors, and writes a share. Only the main rank's `state` is read. If a write
-        fails, nothing is left and every rank raises that error.
+        Each of `ranks` gives all the tensors, and writes a share. Only the main rank's `state` and other `files` are
+        read. If a write fails, nothing is left and every rank raises that error.
         """
         ranks = ranks or Ranks(torch.device("cpu"))
         with ExitStack() as atomic:
@@ -224,7 +229,8 @@ class Checkpoints:
 
             def publish() -> None:
                 with atomic.pop_all():
-                    _write_json(unfinished, state, {name: sha256 for share in shares for name, sha256 in share.items()})
+                    hashes = {name: sha256 for share in shares for name, sha256 in share.items()}
+                    _complete(unfinished, {**(files or {}), "state.json": json.dumps(state, indent=1).encode()}, hashes)
 
             ranks.on_main(publish)
 
@@ -235,11 +241,12 @@ class Checkpoints:
                 checkpoint.remove()
 
 
-def _write_json(folder: Path, state: Mapping[str, Any], hashes: dict[str, str]) -> None:
-    """Completes a checkpoint whose pieces have these hashes."""
-    content = json.dumps(state, indent=1).encode()
-    (folder / "state.json").write_bytes(content)
-    hashes = dict(sorted(hashes.items())) | {"state.json": hashlib.sha256(content).hexdigest()}
+def _complete(folder: Path, files: Mapping[str, bytes], hashes: dict[str, str]) -> None:
+    """Writes the other files and the manifest of a checkpoint whose pieces have these hashes."""
+    hashes = dict(sorted(hashes.items()))
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+        hashes[name] = hashlib.sha256(content).hexdigest()
     (folder / "manifest.json").write_text(json.dumps({"format_version": FORMAT_VERSION, "sha256": hashes}, indent=1))
 
 

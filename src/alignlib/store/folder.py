@@ -79,8 +79,8 @@ class RunFolder:
         return self.path / "logs" / f"rank-{rank}.log"
 
     def log_files(self) -> list[Path]:
-        """The ranks' logs. Other files in `logs/`, such as a scheduler's, are not ours."""
-        return list(self.path.glob(ownership.RANK_LOGS))
+        """The ranks' logs, and any of vLLM. Other files in `logs/`, such as a scheduler's, are not ours."""
+        return [*self.path.glob(ownership.RANK_LOGS), *self.path.glob(ownership.SERVER_LOGS)]
 
     def lock_mark(self) -> str | None:
         """A text that is new each time the folder is locked. Nodes that read the same one share the folder."""

@@ -14,6 +14,7 @@ from alignlib.store.lines import LINE_FILES
 from alignlib.store.saved_config import SavedConfig
 
 LOCK, RESERVE, FAILURE, RANK_LOGS = "logs/.lock", "logs/.reserve", "logs/failure.json", "logs/rank-[0-9]*.log"
+SERVER_LOGS, SERVED_WEIGHTS = "logs/vllm-[0-9]*.log", ".vllm-weights"
 SCORES = ("results.json", "results.txt")  # of `alignlib eval`
 
 # All that a job may replace, rename or remove. To `earlier/` and the trackers' folders it only adds.
@@ -27,6 +28,8 @@ WRITTEN = (
     UNFINISHED,
     FAILURE,
     RANK_LOGS,
+    SERVER_LOGS,
+    SERVED_WEIGHTS,
     "profile/*-step-*-rank-*.json",
 )
 

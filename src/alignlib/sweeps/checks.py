@@ -1,5 +1,6 @@
 """Finding a sweep's mistakes before its first job starts, in a time that does not grow with the grid."""
 
+import itertools
 import re
 import time
 from collections.abc import Sequence
@@ -9,14 +10,18 @@ from alignlib.config.config import Config
 from alignlib.config.settings import ExportSettings
 from alignlib.core.errors import Problem, UserError, suggest
 from alignlib.engines.settings import ParallelSettings
-from alignlib.launch.workers import count_devices
+from alignlib.generation.settings import GeneratorSettings
+from alignlib.launch.workers import count_devices, count_gpus
 from alignlib.planning.dry_run import checked
 from alignlib.sweeps.grid import Words
 from alignlib.sweeps.request import SweepRequest
+from alignlib.training.job import Job
 from alignlib.training.metric_names import MetricNames
 
+Layout = tuple[ParallelSettings, GeneratorSettings | None]  # the second if the job samples on vLLM
+
 EARLY_SECONDS = 4.0  # the jobs that this leaves unchecked are checked as they start
-_SETS_LAYOUT = re.compile(r"\+*(stages\.[\w-]+\.)?(parallel|experiment|stage)\b")
+_SETS_LAYOUT = re.compile(r"\+*(stages\.[\w-]+\.)?(parallel|generator|experiment|stage)\b")
 
 
 @dataclass
@@ -57,7 +62,7 @@ class JobChecks:
     """Checks the jobs of one sweep, and remembers their layouts, by which they get their devices."""
 
     sweep: SweepRequest
-    layouts: dict[tuple[str, ...], list[ParallelSettings]] = field(default_factory=dict)  # of each stage, by words
+    layouts: dict[tuple[str, ...], list[Layout]] = field(default_factory=dict)  # of each stage, by words
 
     def __post_init__(self) -> None:
         self.repositories = Repositories(self.sweep)
@@ -73,20 +78,34 @@ class JobChecks:
         return len(jobs)
 
     def count_ranks(self, words: Words) -> int:
-        """The number of workers that a job starts. An unchecked one is taken to be like any with its layout's words."""
+        """The number of devices that a job takes. An unchecked one is taken to be like any with its layout's words."""
         try:
             layouts = self.layouts.get(tuple(words)) or self.layouts.get(_layout_words(words)) or self._check(words)
-            return max(map(count_devices, layouts))
+            return max(itertools.starmap(_devices_taken, layouts))
         except UserError:
             return 1  # the job reports the mistake when it runs
 
-    def _check(self, words: Words) -> list[ParallelSettings]:
+    def _check(self, words: Words) -> list[Layout]:
         configs = checked(self.sweep.job(words))
         check_metric(self.sweep.settings.metric, configs[-1])
         self.repositories.add(words, configs)
-        layouts = self.layouts[tuple(words)] = [config.parallel for config in configs]
+        layouts = self.layouts[tuple(words)] = [
+            (config.parallel, config.generator if Job.for_training(config).uses_vllm(config) else None)
+            for config in configs
+        ]
         self.layouts.setdefault(_layout_words(words), layouts)
         return layouts
+
+
+def _devices_taken(parallel: ParallelSettings, generator: GeneratorSettings | None) -> int:
+    """A job's workers, and on GPUs those of its own servers too."""
+    ranks, gpus = count_devices(parallel, generator), count_gpus()
+    if not (gpus and generator and generator.starts_servers):
+        return ranks
+    servers = [index for server in generator.devices_of_servers(gpus, ranks) for index in server]
+    if generator.sleep or isinstance(generator.devices, list):
+        return max(ranks, max(servers) + 1)
+    return ranks + len(servers)
 
 
 def check_metric(metric: str | None, config: Config) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alignlib.core.batch import Batch
@@ -12,6 +12,7 @@ from alignlib.core.errors import Problem
 from alignlib.core.streams import Key
 from alignlib.data.settings import Kind, Stage
 from alignlib.losses.base import Loss
+from alignlib.losses.correction import Correction
 from alignlib.losses.distillation import Distillation
 from alignlib.losses.divergences import ForwardKL
 from alignlib.losses.language import cross_entropy, perplexity
@@ -178,11 +179,15 @@ class OnPolicyTrainer(Trainer):
 
     A subclass writes `experience`, `learn` and `evaluate`, and names `buffer` and `sampling` in its `sections`.
     With `buffer=disk`, separate jobs can then do the two halves of its step.
+
+    A sampled rollout has the weights of `correction` as a column. A subclass that keeps a rollout's columns up to its
+    loss, where `corrected` applies them, says so with `takes_correction = True`.
     """
 
     encoder_decoders: ClassVar[bool] = True
 
     rollout_batches: Count = 1  # the batches of `train.batch_size` prompts that are sampled before any update
+    correction: Correction = field(default_factory=Correction, kw_only=True)
 
     @property
     def batches_per_step(self) -> int:

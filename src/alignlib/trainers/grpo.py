@@ -69,6 +69,7 @@ class GRPO(CriticFree):
     sections: ClassVar = CriticFree.sections | {"loss": {"name": "grpo"}}
     loss_family: ClassVar = "group"
     step_names: ClassVar = (*CriticFree.step_names, "resampled_groups", "trained_groups")
+    takes_correction: ClassVar = True
 
     def check_loss(self, loss: Any) -> None:
         check_interface(
@@ -111,6 +112,7 @@ class RLOO(CriticFree):
 
     sections: ClassVar = CriticFree.sections | {"loss": {"name": "rloo"}}
     loss_family: ClassVar = "leave-one-out"
+    takes_correction: ClassVar = True
 
     group_size: Several = 2
 

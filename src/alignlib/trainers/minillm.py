@@ -37,6 +37,7 @@ class MiniLLM(Distiller, OnPolicyTrainer):
     }
     step_names: ClassVar = (*SAMPLE_NAMES, "reward", "importance_weight", "single_step_kl")
     evaluation_names: ClassVar = (*Distiller.evaluation_names, *SAMPLE_NAMES, "tokens", "reverse_kl")
+    takes_correction: ClassVar = True
 
     teacher_mix: BelowOne = 0.2  # the teacher's share of the distribution that is sampled
     reward_scaling: Positive = 0.5  # each token's reward is divided by this

@@ -35,6 +35,7 @@ class PPO(OnPolicyTrainer):
     }
     step_names: ClassVar = ("kl", "kl_coef", "value_loss", "sampler_gap", *DRIFT_NAMES)
     evaluation_names: ClassVar = ("kl",)
+    takes_correction: ClassVar = True
 
     gamma: Fraction = 1.0  # the discount of later tokens' rewards
     lam: Fraction = 0.95  # GAE's lambda

@@ -1,6 +1,7 @@
 """What of a running job goes into a checkpoint, and how it comes back."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from alignlib.core.errors import UserError
@@ -10,22 +11,34 @@ from alignlib.training import component_state
 from alignlib.training.models import Models
 
 
-def save(models: Models, checkpoints: Checkpoints, step: int, best: dict[str, Any] | None) -> None:
+@dataclasses.dataclass
+class Extras:
+    """What a checkpoint gets beyond the models and the present state of the components."""
+
+    state: dict[str, Any] = dataclasses.field(default_factory=dict)  # more keys of state.json
+    components: dict[str, Any] = dataclasses.field(default_factory=dict)  # in place of their present states
+    files: dict[str, Callable[[], bytes]] = dataclasses.field(default_factory=dict)  # how to make each, by name
+
+
+def save(models: Models, checkpoints: Checkpoints, step: int, best: dict[str, Any] | None, extras: Extras) -> None:
     """Writes the checkpoint of a step. Every rank must call this. Random streams follow from the step alone."""
     ranks = models.plan.ranks
     tensors = {name: learner.tensors() for name, learner in models.learners.items()}
-    checkpoints.write(step, _state(models, step, best) if ranks.is_main else {}, tensors, ranks)
+    state = _state(models, step, best, extras) if ranks.is_main else {}
+    files = {name: make() for name, make in extras.files.items() if ranks.is_main}
+    checkpoints.write(step, state, tensors, ranks, files)
 
 
-def _state(models: Models, step: int, best: dict[str, Any] | None) -> dict[str, Any]:
+def _state(models: Models, step: int, best: dict[str, Any] | None, extras: Extras) -> dict[str, Any]:
     plan = models.plan
     return {
         "step": step,
         "best": best,
         "config": plan.config.tree,
         "data": plan.data.train.fingerprint,
-        "components": component_state.capture(plan),
+        "components": component_state.capture(plan) | extras.components,
         "learners": {name: _describe(learner) for name, learner in models.learners.items()},
+        **extras.state,
     }
 
 

@@ -59,6 +59,7 @@ class TrainerRun:
         This also seeds the global generators, so that a user's reward which draws from them resumes exactly too.
         """
         self._progress.steps_done, self._progress.metrics = max(step - 1, 0), StepMetrics()
+        self._progress.is_training = purpose == "train"
         self._logged.clear()
         self._most_samples = max(self.config.log.samples, SAMPLES_SHOWN) if purpose == "train" else None
         key = (self.config.seed, "global", purpose, step, self.ranks.rank)
@@ -159,7 +160,9 @@ class TrainerRun:
             raise UserError("The trainer calls run.score, but has no reward. Add 'reward' to its sections.")
         # A user's code may change the working directory, or turn gradients off for its own model.
         with self.ranks.clock.phase("scoring"), chdir(os.curdir), torch.set_grad_enabled(torch.is_grad_enabled()):
-            scores = reward(self.plan.reward_context, rows, texts_for(reward, responses))
+            scores = self.rollouts.early_scores(rows)
+            if scores is None:
+                scores = reward(self.plan.reward_context, rows, texts_for(reward, responses))
         for row, score in zip(rows, scores, strict=True):
             if score is not None and not math.isfinite(score):
                 raise RunError(f"reward={self.config.tree['reward']['name']} gave {score} for {row.record.origin}.")

@@ -29,3 +29,8 @@ class Job:
     def is_inference(self) -> bool:
         """Whether it runs a finished model, and needs nothing that is only for training."""
         return self.name in ("eval", "generate")
+
+    def uses_vllm(self, config: Config) -> bool:
+        """Whether any of its sampling is done by vLLM."""
+        has_rollouts = self.name != "precompute" and config.sampling is not None and not self.from_stored_rollouts
+        return config.generator.name == "vllm" and (self.is_inference or has_rollouts)

@@ -30,7 +30,7 @@ def do_job(job: Job, config: Config, folder: RunFolder, ranks: Ranks, terminal: 
     plan = RunPlan(config, job, ranks)
     plan.settle()
     plan.check_machine()
-    with Models(plan) as models, capped(ranks.device, config.parallel.max_memory_gb):
+    with Models(plan, folder.path) as models, capped(ranks.device, config.parallel.max_memory_gb):
         if job.name == "precompute":
             models.store_reference()
         elif job.name == "eval":

@@ -1,5 +1,8 @@
 """The one training loop, which serves every trainer: it feeds steps, evaluates, saves and exports."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 from alignlib.buffers.disk import DiskBuffer
@@ -7,19 +10,20 @@ from alignlib.core.errors import Interrupted
 from alignlib.core.signals import StopRequest
 from alignlib.data.cache import BUILDER_VERSION
 from alignlib.engines.memory import peak_gb
+from alignlib.generation.generator import GeneratorFailure
 from alignlib.reporting.report import write_report
 from alignlib.reporting.terminal import Terminal
 from alignlib.store.facts import now
 from alignlib.store.folder import RunFolder
-from alignlib.training import checkpointing
+from alignlib.training import checkpointing, component_state
 from alignlib.training.best import BestSoFar, check_is_measured
 from alignlib.training.context import TrainerRun
 from alignlib.training.costs import measured, profiled
 from alignlib.training.experience_store import ExperienceFolder, ExperienceStore
 from alignlib.training.export import export_run
 from alignlib.training.held_out import evaluate_after
+from alignlib.training.lagged import LaggedRollouts
 from alignlib.training.models import Models
-from alignlib.training.plan import RunPlan
 from alignlib.training.resuming import Start
 from alignlib.training.rollouts import FreshRollouts, RecordedRollouts, RolloutSource, StoredRollouts
 from alignlib.training.run_log import RunLog
@@ -31,10 +35,11 @@ class Loop:
     def __init__(self, models: Models, start: Start, folder: RunFolder, terminal: Terminal, stop: StopRequest) -> None:
         plan = self.plan = models.plan
         self.models, self.start, self.folder, self.terminal, self.stop = models, start, folder, terminal, stop
-        self.rollouts = _rollout_source(plan, start, folder)
+        self.rollouts = _rollout_source(models, start, folder)
         self.run = TrainerRun(models, self.rollouts)
         self.log, self.best = RunLog(plan, folder, terminal), BestSoFar(plan)
         self.step = 0  # the last one finished
+        self._saved_step = 0  # that of the newest checkpoint
 
     def train(self) -> None:
         """Returns when the run has finished or must wait for a rollout job. A signal ends it with `Interrupted`."""
@@ -42,13 +47,17 @@ class Loop:
         self.models.load()
         if checkpoint:
             checkpointing.restore(self.models, checkpoint)
-            self.step = checkpoint.state["step"]
+            self.step = self._saved_step = checkpoint.state["step"]
             self.best.restore(checkpoint.state["best"])
+        if not self._is_over:
+            self.models.prepare_generator()
         # Nothing of an earlier attempt is touched until this one is known to start.
         plan.ranks.on_main(self._take_over_folder)
-        with self.log.opened(self.step):
+        with self.log.opened(self.step), closing(self.rollouts):
             if not checkpoint:
                 self._evaluate()
+            elif checkpoint.state.get("owes_evaluation") and not self.log.has_evaluation(self.step):
+                self.best.offer(self._evaluate(), self.step)
             self.stop.patient = True  # from here a signal waits for the step to end and be saved
             with self.terminal.progress(self.step, plan.total_steps):
                 self._take_steps()
@@ -69,27 +78,49 @@ class Loop:
         plan, config = self.plan, self.plan.config
         must_wait = False
         while not (self._is_over or must_wait):
-            self.step += 1
-            self._take_step()
+            with self._saving_if_sampling_fails():
+                self.step += 1
+                self._take_step()
             is_last = self._is_over
             must_wait = not is_last and not self.rollouts.is_ready(self.step + 1)
             is_best = False
             if is_last or plan.is_due(config.eval.every, self.step):
-                is_best = self.best.offer(self._evaluate(), self.step)
+                with self._saving_if_sampling_fails(owes_evaluation=True):
+                    is_best = self.best.offer(self._evaluate(), self.step)
             signal = 0 if is_last else max(plan.ranks.gather(self.stop.signal))
             is_due = plan.is_due(config.checkpoint.every, self.step) or (is_last and config.checkpoint.at_end)
             if is_due or is_best or must_wait or signal:
-                self._save()
+                with self._saving_if_sampling_fails():
+                    self.rollouts.settle()
+                self._save(self.step, checkpointing.Extras())
             if signal:
                 self._note_interrupted()
                 raise Interrupted(signal)
+
+    @contextmanager
+    def _saving_if_sampling_fails(self, **state: Any) -> Iterator[None]:
+        """If vLLM fails in the block, this saves the run as it was before. `state` goes into that checkpoint."""
+        if not self.plan.served:
+            yield
+            return
+        learners = self.models.learners.values()
+        step, updates = self.step, [learner.updates for learner in learners]
+        components = copy.deepcopy(component_state.capture(self.plan))
+        try:
+            yield
+        except GeneratorFailure as failure:
+            # A plugin may have updated before it sampled, and half a step cannot be saved.
+            if step == self._saved_step or updates != [learner.updates for learner in learners]:
+                raise
+            self._save(step, checkpointing.Extras(state, components))
+            raise GeneratorFailure(f"{failure} The run is saved at step {step}.") from failure
 
     def _take_step(self) -> None:
         plan, run, step = self.plan, self.run, self.step
         run.begin("train", step)
         with profiled(plan, self.folder, step), measured(self.models) as costs:
             with plan.ranks.clock.phase("waiting"):
-                batch = plan.data.batch(step, plan.step_size)
+                batch = self.rollouts.prompts(step)
             plan.trainer.step(run, batch)
         if (carried := self.rollouts.evaluation) and not self.log.has_evaluation(step - 1):
             self.log.evaluation(**carried)
@@ -111,10 +142,12 @@ class Loop:
         self.log.evaluation(**evaluation)
         return evaluation["metrics"]
 
-    def _save(self) -> None:
-        ranks = self.plan.ranks
+    def _save(self, step: int, own: checkpointing.Extras) -> None:
+        ranks, extras = self.plan.ranks, self.rollouts.extras(step)
+        extras.state, extras.components = own.state | extras.state, own.components | extras.components
         ranks.on_main(self.folder.sync_lines)  # a checkpoint must never be ahead of the metrics
-        checkpointing.save(self.models, self.folder.checkpoints, self.step, self.best.record)
+        checkpointing.save(self.models, self.folder.checkpoints, step, self.best.record, extras)
+        self._saved_step = step
         ranks.on_main(self._note_saved)
 
     def _finish(self) -> None:
@@ -156,7 +189,10 @@ class Loop:
         self.plan.ranks.on_main(lambda: self.folder.note(status="interrupted", ended=now()))
 
 
-def _rollout_source(plan: RunPlan, start: Start, folder: RunFolder) -> RolloutSource:
+def _rollout_source(models: Models, start: Start, folder: RunFolder) -> RolloutSource:
+    plan = models.plan
+    if plan.config.generator.lag:
+        return LaggedRollouts(models, start.checkpoint)
     if not isinstance(plan.components.buffer, DiskBuffer):
         return FreshRollouts(plan)
     store = ExperienceStore(ExperienceFolder(plan, folder.path), start.checkpoint, start.fingerprints)

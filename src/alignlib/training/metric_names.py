@@ -12,6 +12,8 @@ from alignlib.core.registry import registered
 from alignlib.evaluation import rollouts
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation import counts
+from alignlib.generation.settings import SYNC_NAMES
+from alignlib.losses.correction import MISMATCH_NAMES
 
 EVAL = "eval/"
 PHASES = ("waiting", "sampling", "scoring", "updating")
@@ -56,10 +58,10 @@ def _logged_in_training(config: Config, trainer: Any, loss: Any) -> tuple[list[s
     if "critic" in trainer.sections:
         step += [f"critic_{name}" for name in EACH_LEARNER]
     if "sampling" in trainer.sections:
-        step += counts.NAMES
+        step += [*counts.NAMES, *MISMATCH_NAMES, *SYNC_NAMES]
     if "pretrain" in trainer.sections:
         step.append("pretrain_loss")
-    if "job" in config.tree.get("buffer", {}):
+    if "job" in config.tree.get("buffer", {}) or config.generator.lag:
         step.append("staleness")
     if "reward" in trainer.sections:
         parts = [f"{name}/{label}" for label in _parts(config) for name in EACH_REWARD]

@@ -3,21 +3,27 @@
 import gc
 import logging
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
+from alignlib.config.generator_rules import correction_of
+from alignlib.core.batch import Batch
 from alignlib.engines.advice import shortage, slow_sampling
 from alignlib.engines.factory import EngineFactory
 from alignlib.engines.learner import Learner
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.role import Role
+from alignlib.generation.annotating import Annotator
 from alignlib.generation.counts import DecodingCounts
 from alignlib.generation.generator import Generator, sample
 from alignlib.generation.local import LocalGenerator
+from alignlib.generation.vllm.generator import Serving, VllmGenerator
 from alignlib.models.loading import ModelSpec
 from alignlib.models.settings import SamplingSettings
 from alignlib.training.plan import RunPlan
+from alignlib.training.serving import weights_folder
 from alignlib.training.stored_reference import StoredReference
 from alignlib.training.stored_responses import StoredResponses
 
@@ -27,28 +33,34 @@ logger = logging.getLogger(__name__)
 class Models:
     """The roles that a `RunPlan` names, and the stored outputs that take the place of some. It is empty until `load`.
 
-    Use it as a context manager, which lets go of the weights and removes the files that the engines swap to.
+    Use it as a context manager, which lets go of the weights, stops any servers, and removes their files and the
+    engines'.
     """
 
-    def __init__(self, plan: RunPlan) -> None:
-        self.plan = plan
+    def __init__(self, plan: RunPlan, folder: Path | None = None) -> None:
+        """`folder` is the job's, which vLLM needs for its logs."""
+        self.plan, self.folder = plan, folder
         self.roles: dict[str, Role] = {}  # `policy`, and any `reference`, `critic` and `teacher`
         self.learners: dict[str, Learner] = {}  # for the roles that are trained
         self.generators: dict[str, Generator] = {}  # for the roles that write text
         self.decoding_counts = DecodingCounts()  # of them all
         self.stored_reference: StoredReference | None = None
         self.stored_responses: list[StoredResponses] = []  # the teacher's first
+        self.annotator: Annotator | None = None  # of the policy's rollouts, where the sampler's numbers will not do
         self._engines = EngineFactory(plan.layout, plan.ranks)
+        self._servers = ExitStack()
 
     def __enter__(self) -> "Models":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._servers.close()
         self._engines.close()
         # A role and its generator refer to each other, which would keep the weights until the next garbage collection.
         for role in self.roles.values():
             vars(role).pop("sampler", None)
         # So would this object and its plan: an error that jinja raised for a probe holds their frames in a cycle.
+        self.annotator = None
         self.generators.clear()
         self.learners.clear()
         self.roles.clear()
@@ -81,6 +93,40 @@ class Models:
         reward = self.plan.reward_context
         for spec in reward.classifier_specs:
             reward.classifiers[spec.source.key] = self._load_role("reward model", spec)
+        if "policy" in self.generators and not roles.responders:
+            self._choose_sampler(policy)
+
+    def prepare_generator(self) -> None:
+        """Starts any servers. Call it once the policy has the weights that it will sample with."""
+        if "policy" in self.generators:
+            self.generators["policy"].prepare()
+
+    def _choose_sampler(self, policy: Role) -> None:
+        """Has vLLM sample for the policy if the run says so, and the trainer go over what it did not sample itself."""
+        plan = self.plan
+        if plan.served:
+            self.generators["policy"] = self._servers.enter_context(self._served("policy"))
+        sampler = policy.sampler = partial(sample, self.generators["policy"])
+        correction = correction_of(plan.config, plan.components)
+        if plan.job.name != "generate" and (plan.served or plan.config.generator.lag or correction.kind != "none"):
+            annotator = self.annotator = Annotator(policy, correction, plan.reward_context.progress.log_in_training)
+
+            def annotated(prompts: Batch, settings: SamplingSettings, teacher_mix: float) -> Batch:
+                return annotator(sampler(prompts, settings, teacher_mix), settings)
+
+            policy.sampler = annotated
+
+    def _served(self, name: str) -> closing[VllmGenerator]:
+        plan, local = self.plan, self.generators[name]
+        assert self.folder and isinstance(local, LocalGenerator)
+        settings, sampling, longest = plan.config.generator, plan.config.sampling, 0
+        if sampling and not plan.job.is_inference:
+            longest = int(
+                min(plan.example_lengths.longest_prompt + sampling.max_new_tokens, local.role.spec.source.context)
+            )
+        log = plan.reward_context.progress.log_in_training
+        serving = Serving(settings, self.folder / "logs", weights_folder(settings, self.folder), longest, log)
+        return closing(VllmGenerator(local, self.learners.get(name), serving))
 
     def _warn_of_memory(self) -> None:
         estimate = self.plan.layout.estimate
@@ -99,9 +145,18 @@ class Models:
         logger.info(f"Reference: its log-probabilities are {verb} {stored.path}")
 
     def _store_responses(self, name: str, spec: ModelSpec) -> None:
-        stored = StoredResponses(self.plan, spec, partial(self._borrowed, name, spec))
+        stored = StoredResponses(self.plan, spec, partial(self._answering, name, spec))
         self.stored_responses.append(stored)
         logger.info(f"The responses of {spec.source.path} are in {stored.path}")
+
+    @contextmanager
+    def _answering(self, name: str, spec: ModelSpec) -> Iterator[Role]:
+        """A role that is to answer every prompt. Any servers for it run only during the block."""
+        with self._borrowed(name, spec) as role, ExitStack() as stack:
+            if name in self.plan.served:
+                stack.callback(setattr, role, "sampler", role.sampler)
+                role.sampler = partial(sample, stack.enter_context(self._served(name)))
+            yield role
 
     @contextmanager
     def _borrowed(self, name: str, spec: ModelSpec) -> Iterator[Role]:

@@ -24,10 +24,11 @@ from alignlib.engines.workload import Workload
 from alignlib.evaluation.evaluation import Metric
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation.stopping import extra_stop_tokens
+from alignlib.generation.vllm.weights import check_servable
 from alignlib.models.loading import ModelSpec
 from alignlib.trainers.base import OnPolicyTrainer
 from alignlib.trainers.nothing import NoTraining
-from alignlib.training import lengths, templates
+from alignlib.training import lengths, serving, templates
 from alignlib.training.job import Job
 from alignlib.training.metric_choice import choose_metrics
 from alignlib.training.reward_context import RewardRun
@@ -85,6 +86,7 @@ class RunPlan:
             lambda: self.teacher_template,
             lambda: self.limits,
             self._check_stop_tokens,
+            self._check_served,
         ]
 
     def checks_of_data(self) -> list[Check]:
@@ -99,6 +101,8 @@ class RunPlan:
     def check_machine(self) -> None:
         """Refuses a run for which this very machine lacks something. A dry run, made for another, leaves this out."""
         self.layout.check_machine()
+        if self.served:
+            serving.check_machine(self.config.generator, self.ranks, self.hardware)
         for key, url in urls.lost_queries(self.config.given_tree).items():
             if self.uses_reward or not key.startswith("reward."):
                 raise Problem(key, urls.ask_again(key, url))
@@ -110,6 +114,11 @@ class RunPlan:
     @cached_property
     def roles(self) -> RolePlan:
         return plan_roles(self.config, self.components, self.job, self._sources)
+
+    @cached_property
+    def served(self) -> dict[str, ModelSpec]:
+        """The roles that sample on vLLM, by name."""
+        return serving.served_roles(self.config, self.job, self.roles)
 
     @property
     def specs(self) -> list[ModelSpec]:
@@ -271,7 +280,8 @@ class RunPlan:
 
     def _warn_of_settings(self) -> None:
         for warning in self.config.warnings:
-            if not self.job.is_inference or warning.key.startswith(("eval.", "parallel.")):  # the rest is the run's
+            is_of_any_job = warning.key.startswith(("eval.", "parallel.", "generator."))  # the rest is the run's
+            if is_of_any_job or not self.job.is_inference:
                 logger.warning(str(warning))
         sampling = self.config.sampling
         if "reward" in self.trainer.sections and sampling and (sampling.top_k or sampling.top_p < 1):
@@ -288,6 +298,10 @@ class RunPlan:
     def _check_stop_tokens(self) -> None:
         for settings in filter(None, (self.config.sampling, self.config.eval.sampling)):
             extra_stop_tokens(settings, self.template.tokenizer)
+
+    def _check_served(self) -> None:
+        for spec in self.served.values():
+            check_servable(spec, self.config.generator)
 
     def _check_validation(self) -> None:
         if self.trainer.validates and not (self.job.is_inference or self.data.held_out):

@@ -46,3 +46,4 @@ def _load_at(models: Models, checkpoint: Checkpoint | None) -> None:
         models.generators["policy"].load_weights(checkpoint.weights("policy", ranks=ranks), checkpoint.state["step"])
         if "critic" in models.roles:
             models.roles["critic"].engine.load_weights(checkpoint.weights("critic", ranks=ranks))
+    models.prepare_generator()

@@ -1,6 +1,7 @@
 """What one step or one evaluation has to report, and how far the run has come."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -29,3 +30,9 @@ class Progress:
 
     steps_done: int = 0
     metrics: StepMetrics = field(default_factory=StepMetrics)
+    is_training: bool = False  # and not evaluating
+
+    def log_in_training(self, metrics: Mapping[str, float]) -> None:
+        """Logs numbers that describe how a step went, and would only clutter an evaluation."""
+        if self.is_training:
+            self.metrics.log(**metrics)

@@ -58,6 +58,7 @@ class StoredResponses(StoredOutputs[Responses]):
         facts = [self.source.fingerprint, self.precision, self.source.settings.quantization, prompts.hexdigest()]
         facts += [each.encoder.fingerprint + each.identity for each in (self._template, self.plan.template)]
         facts += [ascii([replace(config.sampling, cache_tokens=None), self.plan.limits, config.seed])]
+        facts += ["vllm"] if self.plan.served else []  # whose random numbers are its own
         return self._in_cache(f"responses-v{FORMAT_VERSION}", facts, ".jsonl")
 
     def _needs_lock(self, path: Path) -> bool:

@@ -116,7 +116,7 @@ def workload_of(
             for spec, settings in optimizers
             if spec and spec.learns and settings
         },
-        samplings=samplings,
+        samplings=() if job.uses_vllm(config) else samplings,
         brief_specs=tuple(brief),
     )
 
