@@ -59,6 +59,7 @@ nav:
       - distillm.md
   - Running at scale:
       - layouts.md
+      - generators.md
       - checkpoints.md
       - staged.md
       - performance.md

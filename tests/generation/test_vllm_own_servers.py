@@ -11,6 +11,7 @@ from support import tiny
 from support.vllm_servers import LONG_PROMPTS, PROGRAM, SHAPE, servers_below
 
 from alignlib.core.errors import RunError
+from alignlib.launch import machine
 
 pytestmark = pytest.mark.vllm
 
@@ -62,6 +63,12 @@ def test_the_wrong_log_prob_mode_stops_the_run_and_its_server(own):
     with pytest.raises(RunError, match="--logprobs-mode processed_logprobs"):
         tiny.train(*own, "generator.arguments=['--logprobs-mode=raw_logprobs']", "generator.tolerance=10")
     assert not servers_below(psutil.Process().pid)
+
+
+def test_the_doctors_trial_syncs_a_server(tmp_path):
+    machine.save_trial_inputs(tmp_path)
+    result = machine.take_trial_step(tmp_path, [*machine.VLLM_TRIAL, f"generator.command={PROGRAM}"], devices=1)
+    assert result.final["mismatch/probe"] < 1e-3
 
 
 def test_a_server_that_cannot_start_says_why(own):

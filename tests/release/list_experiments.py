@@ -7,10 +7,13 @@ import json
 
 from support.experiments import DROPOUT, EXPERIMENTS, UNSHARDED, WIDE
 
+SINCE_THE_RELEASE = {"grpo-lagged"}
+
 
 def test_write_the_list(experiment, tmp_path_factory):
     listed = {
         name: {"arguments": experiment(name), "shards": name not in UNSHARDED}
         for name in EXPERIMENTS | UNSHARDED | DROPOUT | WIDE
+        if name not in SINCE_THE_RELEASE
     }
     (tmp_path_factory.getbasetemp() / "experiments.json").write_text(json.dumps(listed))

@@ -1,12 +1,16 @@
 """`alignlib doctor`: shows what this machine can run, and takes steps in fp32 and bf16 to prove it."""
 
 import argparse
+import json
 import math
+import shlex
 import tempfile
 from pathlib import Path
 
 from alignlib.core.errors import RunError
 from alignlib.core.lazy import torch
+from alignlib.generation.settings import GeneratorSettings
+from alignlib.generation.vllm.process import program_of
 from alignlib.launch import machine
 from alignlib.reporting.redirect import own_terminal
 from alignlib.reporting.terminal import Terminal
@@ -19,7 +23,10 @@ LARGEST_GAP = 0.05  # in nats per token, between the sampler's log-probs and the
 
 def doctor(arguments: list[str]) -> None:
     description = "Show what this machine can run, and take steps in fp32 and bf16 to prove it."
-    argparse.ArgumentParser(prog="alignlib doctor", description=description).parse_args(arguments)
+    parser = argparse.ArgumentParser(prog="alignlib doctor", description=description)
+    parser.add_argument("--vllm", metavar="PROGRAM", help="also take steps that sample on this `generator.command`")
+    options = parser.parse_args(arguments)
+    vllm = options.vllm and shlex.join(program_of(GeneratorSettings(command=options.vllm)))
     with own_terminal() as terminal, tempfile.TemporaryDirectory(prefix="alignlib-") as scratch:
         terminal.say(", ".join(f"{name} {version}" for name, version in versions().items()))
         terminal.say("\n".join(["", *machine.describe_devices(), ""]))
@@ -30,6 +37,8 @@ def doctor(arguments: list[str]) -> None:
         results = _compare_layouts(terminal, Path(scratch))
         if machine.has_bf16():
             results.append(_try_bf16(terminal, Path(scratch)))
+        if vllm:
+            results.append(_try_vllm(terminal, Path(scratch), vllm))
         if warnings := dict.fromkeys(warning for result in results for warning in machine.fallbacks(result)):
             advice = "This machine can train, but without those kernels. Try the pinned versions, or `make test-gpu`."
             raise RunError("\n".join([*warnings, advice]))
@@ -48,6 +57,15 @@ def _compare_layouts(terminal: Terminal, scratch: Path) -> list[Result]:
     if not math.isclose(alone, sharded, rel_tol=TOLERANCE):
         raise RunError("They should be equal, so do not train on several ranks here. Try the pinned versions.")
     return results
+
+
+def _try_vllm(terminal: Terminal, scratch: Path, command: str) -> Result:
+    shares_gpu = torch.cuda.device_count() == 1
+    terminal.say(f"\nTwo GRPO steps that sample on vLLM{', which sleeps between them' if shares_gpu else ''}:")
+    trial = [*machine.VLLM_TRIAL, f"generator.command={json.dumps(command)}", f"generator.sleep={shares_gpu}"]
+    result = machine.take_trial_step(scratch, trial, devices=1)
+    terminal.say(f"After a sync, its log-probs differ from the trainer's by {result.final['mismatch/gap']:.2g}.")
+    return result
 
 
 def _try_bf16(terminal: Terminal, scratch: Path) -> Result:

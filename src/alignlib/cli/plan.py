@@ -23,6 +23,7 @@ from alignlib.planning.dry_run import checked, dry_run
 from alignlib.planning.placeholders import describe_models
 from alignlib.reporting.redirect import own_terminal
 from alignlib.reporting.terminal import Terminal
+from alignlib.training.job import Job
 
 if TYPE_CHECKING:
     from alignlib.engines.memory_estimate import MemoryEstimate
@@ -51,6 +52,7 @@ def plan(arguments: list[str]) -> None:
     with own_terminal(logging.WARNING) as terminal:
         from alignlib.planning.assumptions import plan_with_assumptions
         from alignlib.planning.estimate import Estimate
+        from alignlib.planning.servers import describe_servers
 
         for name, config, _, results in dry_run(request, Problems()):
             hardware = _machine(config, options)
@@ -65,6 +67,8 @@ def plan(arguments: list[str]) -> None:
                 _show_length(estimate, run_plan.knows_data, terminal)
                 _show_layouts(estimate, hardware, terminal)
                 _show_choice(config.parallel, run_plan.layout.estimate, terminal)
+                for sentence in describe_servers(run_plan):
+                    terminal.say(sentence)
 
 
 def _machine(config: Config, options: argparse.Namespace) -> Hardware:
@@ -72,7 +76,8 @@ def _machine(config: Config, options: argparse.Namespace) -> Hardware:
     import psutil
 
     gpus = 0 if options.cpu or options.memory else count_gpus()
-    usual = 1 if config.parallel.zero_stage is None else gpus or config.parallel.tensor_parallel
+    own_gpus = config.generator.gpus_for_trainer(gpus) if Job.for_training(config).uses_vllm(config) else gpus
+    usual = 1 if config.parallel.zero_stage is None else own_gpus or config.parallel.tensor_parallel
     devices = options.devices or config.parallel.devices or usual
     host, own = options.host_memory and options.host_memory * GIB, psutil.virtual_memory().total
     if gpus:

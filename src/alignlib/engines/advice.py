@@ -76,11 +76,11 @@ def _to_gather(estimate: MemoryEstimate, rollout: Rollout) -> str:
     if whole > USABLE * estimate.capacity:
         if any(each.anatomy.adapter_weights for each in footprints):
             cures.append("parallel.tensor_parallel without LoRA")
-        cures += ["a smaller model", "larger devices"]
+        cures += ["generator=vllm", "a smaller model", "larger devices"]
         return f"Gathered once they would take {whole / GIB:.1f} GiB of each device. Try {_either(cures)}."
     if rollout.sampling.cache_tokens:
         cures.insert(0, "a lower sampling.cache_tokens")
-    cures += [*_more_devices(estimate, rollout), *_more_room(estimate)]
+    cures += [*_more_devices(estimate, rollout), "generator=vllm", *_more_room(estimate)]
     return f"Gathered once they would take {whole / GIB:.1f} GiB, and leave no room for a cache. Try {_either(cures)}."
 
 

@@ -33,6 +33,9 @@ BF16_TRIAL = [
     "train.batch_size=4",
     "sampling.max_new_tokens=32",
 ]
+# Its second step samples after a sync. The run's own probe stops it if the server is not the policy.
+VLLM_TRIAL = ["algorithm=grpo", "model.path=llama", "data.path=long.jsonl", "train.batch_size=2", "train.max_steps=2"]
+VLLM_TRIAL += ["generator=vllm", "optimizer.lr=1e-2"]
 TRIAL_SECONDS = 600  # after which a trial counts as hung
 
 
@@ -75,6 +78,7 @@ def find_features() -> list[Feature]:
         Feature("parallel.compile", compiler, "a C++ compiler"),
         Feature("Offload to NVMe", compiler and has_libaio(), "libaio and a C++ compiler"),
         Feature("4 and 8 bits", _is_installed("bitsandbytes"), "`pip install bitsandbytes`"),
+        Feature("generator=vllm", bool(shutil.which("vllm")), "`vllm` on the PATH, generator.command or generator.url"),
         Feature("Optuna sweeps", _is_installed(optuna), "`pip install hydra-optuna-sweeper`"),
         Feature("submitit sweeps", _is_installed(submitit), "`pip install hydra-submitit-launcher`"),
     ]
@@ -104,7 +108,9 @@ def save_trial_inputs(scratch: Path) -> None:
     shape |= {"vocab_size": len(tokens), "bos_token_id": 0, "eos_token_id": 0}
     # Gemma-2 asks the most of the kernels: grouped heads, a sliding window, and capped scores and logits.
     gemma = {"num_key_value_heads": 1, "head_dim": 32, "intermediate_size": 64, "sliding_window": 200}
-    for name, kind, options in (("model", "gpt2", {}), ("gemma", "gemma2", gemma | {"initializer_range": 0.2})):
+    llama = {"head_dim": 64, "intermediate_size": 64}  # a width that all of vLLM's kernels take
+    gemma |= {"initializer_range": 0.2}
+    for name, kind, options in (("model", "gpt2", {}), ("gemma", "gemma2", gemma), ("llama", "llama", llama)):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **shape, **options)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(scratch / name)
@@ -117,7 +123,7 @@ def take_trial_step(scratch: Path, trial: list[str], devices: int, hide_gpus: bo
     """Takes one step through the real command: alone, or under ZeRO-3 on several `devices`."""
     layout = "single" if devices == 1 else "zero3"
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    words = [*trial, *TRIAL, f"parallel={layout}", f"parallel.devices={devices}", f"output_dir=./{folder.name}"]
+    words = [*TRIAL, *trial, f"parallel={layout}", f"parallel.devices={devices}", f"output_dir=./{folder.name}"]
     if torch.cuda.is_available() and not hide_gpus and not has_gpu_kernels():  # `find_features` says what is missing
         words.append("parallel.gpu_kernels=false")
     command = [sys.executable, "-m", "alignlib", *words]
