@@ -24,7 +24,9 @@ UNIQUE_ID = "0"  # the key under which torch's first NCCL communicator leaves it
 
 
 def open_group(store: Any, size: int, timeout: timedelta) -> Any:
-    return torch.distributed.ProcessGroupNCCL(store, 0, size, timeout)  # type: ignore[attr-defined]
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout  # as torch's own `new_group` sets it
+    return torch.distributed.ProcessGroupNCCL(store, 0, size, options)
 
 
 class NcclSender:
