@@ -127,9 +127,10 @@ def test_another_model_is_refused_unless_it_may_be_replaced(grpo, train, model):
     with pytest.raises(RunError, match=r"not the same model.*generator\.replace_model=true"):
         train(*grpo, other)
     assert_followed(train(*grpo, other, "generator.replace_model=true"))
-    wider = model("llama", **SHAPE, vocab_size=36, intermediate_size=64)
-    with pytest.raises(RunError, match=r"could not load.*same shape"):
-        train(*grpo, f"model.path={wider}", "generator.replace_model=true")
+    for width, finding in ((64, "does not sample as"), (8, "could not load")):
+        reshaped = model("llama", **SHAPE, vocab_size=36, intermediate_size=width)
+        with pytest.raises(RunError, match=f"{finding}.*same shape"):
+            train(*grpo, f"model.path={reshaped}", "generator.replace_model=true")
     assert_followed(train(*grpo))  # the server has survived that
 
 
@@ -272,7 +273,7 @@ def test_a_run_whose_server_stays_down_saves_and_stops(is_evaluating, lagged, ur
     assert [line["step"] for line in lines if "eval/reward" in line] == ([0, 2, 4] if is_evaluating else [0, 4])
     # The responses of step 3 were lost with the weights that were to sample them.
     assert [line["staleness"] for line in tiny.steps(tmp_path)] == ([0, 1, 1, 1] if is_evaluating else [0, 1, 0, 1])
-    assert [line["step"] for line in tiny.read_lines(tmp_path / "samples.jsonl")].count(3) == 8
+    assert [line["step"] for line in tiny.read_lines(tmp_path / "samples.jsonl")].count(3) == 12
 
 
 def test_two_runs_cannot_share_a_server(grpo, train, url):

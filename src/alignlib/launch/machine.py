@@ -8,7 +8,7 @@ import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from alignlib.core.bounds import GIB
 from alignlib.core.errors import RunError
@@ -109,8 +109,8 @@ def save_trial_inputs(scratch: Path) -> None:
     # Gemma-2 asks the most of the kernels: grouped heads, a sliding window, and capped scores and logits.
     gemma = {"num_key_value_heads": 1, "head_dim": 32, "intermediate_size": 64, "sliding_window": 200}
     llama = {"head_dim": 64, "intermediate_size": 64}  # a width that all of vLLM's kernels take
-    kinds = [("model", "gpt2", {}), ("gemma", "gemma2", gemma | {"initializer_range": 0.2}), ("llama", "llama", llama)]
-    for name, kind, options in kinds:
+    kinds: dict[str, dict[str, Any]] = {"gpt2": {}, "gemma2": gemma | {"initializer_range": 0.2}, "llama": llama}
+    for name, (kind, options) in zip(("model", "gemma", "llama"), kinds.items(), strict=True):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **shape, **options)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(scratch / name)

@@ -92,6 +92,8 @@ class Probe:
                 f"It was started on {root}, which is not the same model as {path}. Start it on that, or if the two "
                 "have one shape, have it overwritten with generator.replace_model=true."
             )
+        if self.client.fleet.settings.replace_model and not self._earlier:  # vLLM cuts larger tensors down to size
+            return f"It was started on {root}, which must have the same shape as {path} to take its weights."
         return (
             f"Rounding explains {self.tolerance:g}. Either it has not loaded all the weights, or vLLM computes this "
             "model differently. If that is meant, as with --quantization, raise generator.tolerance."

@@ -116,7 +116,9 @@ class ServerProcess:
         """The line of the log that best says why the last start failed."""
         lines = self.log.read_text(errors="replace").rpartition(shlex.join(self._command))[2].strip().splitlines()
         errors = [found[0] for line in lines if (found := re.search(r"(\w*Error|Exception|error): .*", line))]
-        return next(iter(errors or lines[-1:]), "It printed nothing.")[:500]
+        # Early errors are optional imports that failed, and the API server's own only point at its engine's.
+        causes = [error for error in errors if "See root cause above" not in error]
+        return (causes or lines or ["It printed nothing."])[-1][:500]
 
 
 def _environment(gpus: Sequence[int]) -> dict[str, str]:

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0  # seconds between two attempts
-MOST_FRUITLESS_DRAWS = 100
+MOST_BANNED, BAN = 1024, -100  # vLLM's limits on the number of logit biases, and on each
 
 
 @dataclass(frozen=True)
@@ -70,22 +70,26 @@ class RowClient:
     def _sample(self, server: int, request: Request, order: Order) -> Response:
         """One response. Where it ends is decided here, as for the local sampler, and the server only stops early."""
         prompt, stopping = request.prompt, order.stopping
-        limit, seeds, fruitless = stopping.limit(len(prompt)), stream(*request.key), 0
+        limit, seeds, width = stopping.limit(len(prompt)), stream(*request.key), order.width or math.inf
+        banned: dict[int, int] = {}
         tokens: list[int] = []
         log_probs: list[float] = []
         while True:
             body = self._body(server, order, prompt + tokens, limit - len(tokens), int(seeds.integers(2**63)))
+            body["logit_bias"] = dict(banned)
             drawn, noted, _ = self.patiently(server, partial(self._complete, server, body, order.shipment))
+            strays = dict.fromkeys((token for token in drawn if token >= width), BAN)
             # To draw again from before an id that is no token is to draw from the tokens alone.
-            drawn = list(itertools.takewhile(lambda token: token < (order.width or math.inf), drawn))
+            drawn = list(itertools.takewhile(lambda token: token < width, drawn))
             end = stopping.end_in(prompt[-1], tokens, drawn)
             tokens += drawn[:end]
             log_probs += noted[: len(drawn[:end])]
             if end is not None or len(tokens) >= limit:
                 by_string = end is not None and tokens[-1] not in stopping.tokens
                 return Response(tokens, {SERVED: log_probs}, stopped=end is not None, keeps_end=by_string)
-            fruitless = 0 if drawn else fruitless + 1
-            if fruitless == MOST_FRUITLESS_DRAWS:
+            is_stuck = not drawn and strays.keys() <= banned.keys()
+            banned |= strays  # or greedy decoding would choose the same again
+            if is_stuck or len(banned) > MOST_BANNED:
                 raise GeneratorFailure("The model keeps choosing ids that its tokenizer lacks. Use generator=local.")
 
     def _body(self, server: int, order: Order, prompt: list[int], most: int, seed: int) -> dict[str, Any]:

@@ -93,6 +93,12 @@ def gumbel_sample_cpu(logits, index, temperatures, seeds, positions, apply_tempe
 
 
 @kernel
+def apply_logit_bias_cpu(logits, index, _positions, _num_allowed, _allowed, counts, ids, biases, *_):
+    for at, slot in enumerate(index.tolist()):
+        logits[at, ids[slot, : counts[slot]].long()] += biases[slot, : counts[slot]]
+
+
+@kernel
 def cpu_attn_reshape_and_cache(key, value, keys, values, slots, isa, **_):
     size, kept = keys.shape[2], (slots[: len(key)] >= 0).nonzero()[:, 0]
     slots = slots[kept]
