@@ -9,6 +9,7 @@ KERNELS = []
 
 def install():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.gelu_new = None  # GPT-2's layers look it up, and then use plain torch
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     for function in KERNELS:
         setattr(_cpu_ops, function.__name__, function)
