@@ -12,7 +12,7 @@ from pathlib import Path
 
 HELD_OUT, PROMPT_WORDS = 96, 5
 EXPERIMENT = (
-    "algorithm=grpo algorithm.group_size=8 model=distilgpt2 reward=regex reward.pattern='good|great|best|fun|love' "
+    "algorithm=grpo algorithm.group_size=8 model=distilgpt2 reward=regex reward.pattern='[0-9]' "
     "train.batch_size=4 sampling.max_new_tokens=24 optimizer.lr=5e-5 generator=vllm checkpoint.at_end=false"
 )
 
@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("reviews", type=Path, help="Rotten Tomatoes, as gzipped JSON lines with a text")
     parser.add_argument("--vllm", type=Path, default=Path(".venv-vllm/bin/vllm"))
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=12)
     options = parser.parse_args()
     print("| Lag | Held-out reward | Step | Syncing | Waiting for responses | Training |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as scratch:
@@ -52,7 +52,7 @@ def main() -> None:
                 statistics.mean(line[key] for line in steady)
                 for key in ("seconds", "seconds/syncing", "seconds/sampling")
             )
-            times = " | ".join(f"{each:.1f} s" for each in (step, syncing, sampling - syncing, step - sampling))
+            times = " | ".join(f"{each:.1f} s" for each in (step, syncing, max(sampling - syncing, 0), step - sampling))
             print(f"| {lag} | {before:.2f} to {after:.2f} | {times} |", flush=True)
 
 
