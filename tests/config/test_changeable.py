@@ -21,7 +21,8 @@ RELEASED_RESUME = (
 RELEASED_SWEEP = (
     r"(stages\.[\w-]+\.)?((parallel|log|checkpoint)(\..*)?|train\.(max_\w+|epochs|micro_batch_tokens))|output_dir"
 )
-ADDED_SINCE = r"export\..*|(data|pretrain|reward)\.(eval_)?revision"  # no stored run or sweep has these
+# No stored run or sweep has these.
+ADDED_SINCE = r"(export|generator|environment)\..*|(data|pretrain|reward)\.(eval_)?revision|reward\.thread_safe"
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from alignlib.engines.settings import ParallelSettings
 from alignlib.engines.workload import Passes, Sampling, Workload
 from alignlib.generation.paged_decoding import PagedDecoder
 from alignlib.generation.scheduler import Draft
+from alignlib.models.kernels.llama_layers import fuse_llama_layers
 from alignlib.models.loading import ModelSpec, load_network
 from alignlib.models.settings import FrozenModelSettings, LoraSettings, TrainedModelSettings
 from alignlib.models.source import ModelSource
@@ -60,6 +61,8 @@ def test_the_weights_are_counted_as_transformers_and_peft_make_them(architecture
 def test_the_activations_are_counted_as_autograd_saves_them(architecture, lora, model):
     spec = spec_of(model(architecture, num_hidden_layers=6), lora=lora)
     network, saved = load_network(spec, torch.float32, CPU), {}
+    if spec.source.architecture.llama_layers:  # as the engine does
+        fuse_llama_layers(network)
     for module in network.modules():
         if hasattr(module, "lora_dropout"):
             module.lora_dropout.train()

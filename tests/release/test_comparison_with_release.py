@@ -35,7 +35,7 @@ def run_folder(path, steps=(STEP,), response="a", weights=(("w", WEIGHT),)):
 )
 def test_only_costs_and_new_metrics_may_differ(change, same, shown, tmp_path, capsys):
     released, current = run_folder(tmp_path / "released"), run_folder(tmp_path / "current", **change)
-    assert report({"run": released}, {"run": current}, failures={}) == same
+    assert report({"run": released}, {"run": current}, failures={}, tolerance=0) == same
     assert shown in capsys.readouterr().out
 
 

@@ -105,7 +105,7 @@ def _list_as_main(name: str, commit: str) -> bool:
     if _listing(name, commit) is not None or huggingface_hub.is_offline_mode():
         return False
     with suppress(HfHubHTTPError):
-        main = huggingface_hub.model_info(name)
+        main = huggingface_hub.HfApi().model_info(name)
         if main.sha == commit and main.siblings:
             _listed_as_main[name, commit] = [file.rfilename for file in main.siblings]
     return (name, commit) in _listed_as_main
