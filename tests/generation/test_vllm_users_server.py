@@ -242,6 +242,17 @@ def test_a_flaky_server_costs_only_retries(lagged, unbroken, train, url):
         assert_same_run(train(*lagged, f"generator.url={flaky.url}", "generator.timeout=3"), unbroken)
 
 
+def test_a_load_is_not_waited_for_once_the_engine_has_died(url, llama, monkeypatch):
+    monkeypatch.setattr(api, "HEALTH_SECONDS", 0.05)
+
+    def dead(path, _):
+        time.sleep(0 if path == "/health" else 5)
+        return 503
+
+    with proxy(url, dead) as dying, pytest.raises(api.ServerError, match="the death of its engine"):
+        api.Server(dying.url, 60).load_weights(llama)
+
+
 def test_a_server_that_has_lost_the_weights_gets_them_again(lagged, unbroken, train, url, llama):
     asked = itertools.count()
 

@@ -1,6 +1,8 @@
 """The routes of one vLLM server."""
 
 import json
+import threading
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +12,7 @@ from alignlib.core.secrets import redacted
 
 ADAPTER = "alignlib-adapter"  # the name under which a server holds the policy's LoRA adapter
 QUICK_SECONDS = 60  # for a route that does no work
+HEALTH_SECONDS, MOST_UNHEALTHY = 2.0, 3  # between two checks; and the failed ones in a row that end a wait
 SHOWN_CHARACTERS = 300  # of what a server says
 
 
@@ -71,7 +74,7 @@ class Server:
 
     def complete(self, body: dict[str, Any]) -> Completion:
         wanted = {"logprobs": 0, "return_token_ids": True, "return_weight_versions": True}
-        answer = self.post("/v1/completions", body | wanted)
+        answer = self._ask("POST", "/v1/completions", body | wanted)
         try:
             choice = answer["choices"][0]
             if choice["finish_reason"] not in ("stop", "length"):
@@ -105,7 +108,29 @@ class Server:
         return self._ask("GET", "/get_world_size")["world_size"]
 
     def post(self, route: str, body: Any = None) -> Any:
-        return self._ask("POST", route, body)
+        """Asks something of the engine. If that dies meanwhile, vLLM never answers, so its health is watched."""
+        answer: Future[Any] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(self._ask("POST", route, body))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, daemon=True).start()
+        failures = 0
+        while not wait([answer], HEALTH_SECONDS).done:
+            failures = 0 if self._is_healthy() else failures + 1
+            if failures == MOST_UNHEALTHY:
+                raise ServerError("the death of its engine")
+        return answer.result()
+
+    def _is_healthy(self) -> bool:
+        try:
+            self._ask("GET", "/health")
+        except ServerError as error:
+            return not error.may_pass  # a gateway may lack the route
+        return True
 
     def _if_offered(self, route: str) -> Any:
         try:

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0  # seconds between two attempts
+MOST_FRUITLESS = 20
 MOST_BANNED, BAN = 1024, -100  # vLLM's limits on the number of logit biases, and on each
 
 
@@ -74,6 +75,7 @@ class RowClient:
         banned: dict[int, int] = {}
         tokens: list[int] = []
         log_probs: list[float] = []
+        fruitless = 0  # the draws in a row that gave no token
         while True:
             body = self._body(server, order, prompt + tokens, limit - len(tokens), int(seeds.integers(2**63)))
             body["logit_bias"] = dict(banned)
@@ -87,8 +89,11 @@ class RowClient:
             if end is not None or len(tokens) >= limit:
                 by_string = end is not None and tokens[-1] not in stopping.tokens
                 return Response(tokens, {SERVED: log_probs}, stopped=end is not None, keeps_end=by_string)
+            fruitless = 0 if drawn else fruitless + 1
             is_stuck = not drawn and strays.keys() <= banned.keys()
-            banned |= strays  # or greedy decoding would choose the same again
+            # A ban also changes the log-probs that the server reports, so it is the last resort.
+            if not body["temperature"] or fruitless > MOST_FRUITLESS:
+                banned |= strays
             if is_stuck or len(banned) > MOST_BANNED:
                 raise GeneratorFailure("The model keeps choosing ids that its tokenizer lacks. Use generator=local.")
 
