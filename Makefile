@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-vllm test-slow test-gpu rehearse-gpu lint docs check-wheel benchmark
+.PHONY: install demo test test-vllm test-openenv test-slow test-gpu rehearse-gpu lint docs check-wheel benchmark
 
 install: $(INSTALLED)
 
@@ -29,6 +29,15 @@ VLLM_CPU := tests/support/vllm_cpu
 
 test-vllm: install .venv-vllm/.installed
 	$(BIN)/python -m pytest -m vllm --numprocesses 2 --dist loadfile tests/generation
+
+# OpenEnv's server gets an environment of its own too, since its packages clash with ours.
+.venv-openenv/.installed: tests/support/requirements-openenv.txt
+	$(PYTHON) -m venv .venv-openenv
+	.venv-openenv/bin/pip install --quiet --no-deps --requirement $<
+	touch $@
+
+test-openenv: install .venv-openenv/.installed
+	$(BIN)/python -m pytest -m openenv tests/environments
 
 # The rest of the grids of layouts and resumes, a soak, and tests that need a C++ compiler and libaio.
 test-slow: install

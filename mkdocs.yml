@@ -52,6 +52,7 @@ nav:
       - ppo.md
       - grpo.md
       - rewards.md
+      - agents.md
       - distillation.md
       - kd.md
       - seqkd.md

@@ -19,11 +19,13 @@ from alignlib.core.bounds import (
     Real,
     Several,
 )
+from alignlib.core.episode import Episode
 from alignlib.core.errors import Problem, RunError, UserError
 from alignlib.core.registry import register
 from alignlib.core.streams import stream
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.schedules import Schedule
+from alignlib.environments.base import BrokenEnvironment, Environment, Observation
 from alignlib.evaluation.evaluation import Evaluation, Metric
 from alignlib.launch.run import Run
 from alignlib.losses.advantages import by_group, discounted_returns, gae, group_relative, leave_one_out, tied, whiten
@@ -45,11 +47,14 @@ __all__ = [
     "Batch",
     "BelowHalf",
     "BelowOne",
+    "BrokenEnvironment",
     "Buffer",
     "Count",
     "Distillation",
     "Distiller",
     "Divergence",
+    "Environment",
+    "Episode",
     "Evaluation",
     "ForwardKL",
     "Fraction",
@@ -61,6 +66,7 @@ __all__ = [
     "Metric",
     "Natural",
     "NonNegative",
+    "Observation",
     "OfflineTrainer",
     "OnPolicyTrainer",
     "OptimizerSettings",

@@ -28,6 +28,7 @@ ELSEWHERE_AT_STAGE_3 = [
     "dapo-t5",
     "dpo",
     "ppo-critic",
+    "ppo-episodes",
 ]
 LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS | UNSHARDED),
@@ -46,7 +47,7 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "zero3-ungathered": (
         2,
         f"parallel=zero3 parallel.gather_for_sampling=false {SMALL}",
-        ["ppo-lora", "ppo-padded", "minillm", "dapo-t5"],
+        ["ppo-lora", "ppo-padded", "minillm", "dapo-t5", "ppo-episodes"],
     ),
     "sharded-teacher": (
         2,
@@ -56,10 +57,10 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "whole-teacher": (2, "parallel=tp2 teacher.tensor_parallel=1", ["minillm"]),
     "per-role": (2, f"parallel=zero3 {MIXED}", ["ppo-critic"]),
     "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE[:3]),
-    "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded"]),
+    "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded", "ppo-episodes"]),
     "tp2-zero3": (2, "parallel=tp2 parallel.zero_stage=3", ["ppo-extras"]),
     "auto": (2, "parallel=auto", ["lamb"]),
-    "tp2-dp2": (4, f"parallel=tp2 {SMALL}", ["ppo-guarded"]),
+    "tp2-dp2": (4, f"parallel=tp2 {SMALL}", ["ppo-guarded", "grpo-episodes"]),
 }
 SLOW_LAYOUTS = {  # the rest of the grid, and those that compile code
     "zero0-rest": (2, f"parallel=zero0 {SMALL}", SOME[2:]),

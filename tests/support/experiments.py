@@ -25,6 +25,8 @@ EXTRAS += " critic_optimizer=sgd critic_optimizer.momentum=0.5 critic_optimizer.
 GROUPS = "algorithm.group_size=3 buffer.mini_batch_size=8"  # so groups are cut by mini-batches and by ranks
 LENGTH = "reward.parts.length.weight=0.3"
 STOPS = "sampling.stop_tokens=[b,c]"
+GAME = "environment=custom environment.target={environments}:Vowels environment.max_turns=3 sampling.max_new_tokens=6"
+GAME += " environment.fixed_order=true data.template={forgetful} model.path={llama}"
 SAMPLED = {
     "ppo-value-head": f"{PPO} model.path={{gpt2}} {{vowels}} {STATEFUL}",
     "ppo-critic": f"{PPO} model.path={{llama}} {CRITIC} {FULL_KL} critic.gradient_checkpointing=true",
@@ -42,6 +44,8 @@ SAMPLED = {
     "dr-grpo": f"{GROUPS} algorithm=grpo loss=dr-grpo loss.mask_truncated=true model.path={{gpt2}} {{vowels}} {STOPS}",
     "rloo": f"{GROUPS} algorithm=rloo model.path={{bloom}} {{vowels}}",
     "grpo-lagged": f"{GROUPS} algorithm=grpo model.path={{llama}} {{vowels}} generator.lag=1 {STREAM}",
+    "grpo-episodes": f"{GROUPS} algorithm=grpo loss=gspo {GAME} loss.beta=0.1 environment.concurrency=6",
+    "ppo-episodes": f"{PPO} {GAME} {{vowels}} {STATEFUL}",
 }
 OFFLINE = {
     "sft-chats": f"algorithm=sft model.path={{llama}} {CHATS}",
@@ -100,6 +104,8 @@ def arguments_of(sampled, given, model, adapter, folder):
     names |= {name: " ".join(tiny.reward(name)) for name in ("vowels", "only_the_soup")}
     names |= {
         "adapter": adapter,
+        "environments": tiny.SUPPORT / "environments.py",
+        "forgetful": tiny.SUPPORT.parent / "data/templates/forgetful.jinja",
         "mix": f"reward=mix reward.parts.own.target={tiny.SUPPORT}/reward_functions.py:vowels",
         "chats": tiny.write_rows(folder / "chats.jsonl", chats),
         "corpus": tiny.write_rows(folder / "corpus.jsonl", [{"text": " ".join(row)} for row in texts]),

@@ -16,6 +16,7 @@ RUNS = {
     "ppo-disk": "",
     "grpo": "loss.resample=1",
     "rloo": "",
+    "ppo-episodes": "eval.metrics=[episodes] eval.sampling.max_new_tokens=3",
     "sft-chats": "",
     "lm-stream": "",
     "reward-model": "",

@@ -15,7 +15,9 @@ from alignlib.cli.main import main
 ROLLOUT, TRAIN = (["buffer=disk", f"buffer.job={job}"] for job in ("rollout", "train"))
 
 
-@pytest.mark.parametrize("name", ["ppo-value-head", "ppo-critic", "ppo-lora", "ppo-extras", "grpo"])
+@pytest.mark.parametrize(
+    "name", ["ppo-value-head", "ppo-critic", "ppo-lora", "ppo-extras", "grpo", "grpo-episodes", "ppo-episodes"]
+)
 def test_three_alternations_equal_three_steps_of_one_job(name, experiment, tmp_path):
     arguments = [*experiment(name), "~data.eval_path"]
     for _ in range(3):

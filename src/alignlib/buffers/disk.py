@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -19,9 +20,12 @@ from alignlib.core.storage import atomic_file, check_version
 
 # A file is marked with the oldest version that reads it correctly. Version 2 is needed only by rows with ignored spans:
 # a reader of version 1 would take those tokens for targets, and misalign every per-token column.
-FORMAT_VERSION = 2
+# Version 3 is needed only by episodes that have several rows, which an older reader would shuffle and count apart.
+FORMAT_VERSION = 3
+VERSION_WITHOUT_RESTARTS = 2
 VERSION_WITHOUT_SPANS = 1
 METADATA_KEY = b"alignlib"
+EPISODE = "episode_number"  # the column that the rows of one episode agree in
 
 
 @register("buffer", "disk")
@@ -62,25 +66,30 @@ class ExperienceFile:
         import pyarrow as arrow
         from pyarrow import parquet
 
+        version = _version_for(experience.rows)
+        origins = [index for index, row in enumerate(experience.rows) for _ in row.sequences]
+        per_row, experience = list(experience.per_row), experience.unfolded()
         rows = experience.rows
         columns = {
             "step": arrow.array([facts["step"]] * len(rows), arrow.int64()),
             "prompt": arrow.array([row.record.prompt for row in rows], arrow.string()),
-            "response": arrow.array(responses, arrow.string()),
+            "response": arrow.array([responses[index] for index in origins], arrow.string()),
         }
+        if version == FORMAT_VERSION:
+            columns[EPISODE] = arrow.array(origins, arrow.int64())
         serialised = [row.to_dict(as_array=True) for row in rows]
         for name, column_type in _row_columns().items():
             columns[name] = arrow.array([row[name] for row in serialised], column_type)
         offsets = torch.tensor([0, *experience.lengths]).cumsum(0).tolist()
         for name, values in experience.per_token.items():
             columns[name] = arrow.ListArray.from_arrays(offsets, values.numpy())
-        for name, values in experience.per_row.items():
-            columns[name] = arrow.array(values.numpy())
+        for name in per_row:
+            columns[name] = arrow.array(experience[name].numpy())
         own_facts = {
-            "format_version": FORMAT_VERSION if any(row.ignored for row in rows) else VERSION_WITHOUT_SPANS,
+            "format_version": version,
             "temperature": experience.temperature,
             "per_token": list(experience.per_token),
-            "per_row": list(experience.per_row),
+            "per_row": per_row,
         }
         table = arrow.table(columns, metadata={METADATA_KEY: json.dumps(own_facts | facts)})
         if self._is_anothers():
@@ -115,12 +124,23 @@ class ExperienceFile:
                 for name in facts["per_token"]
             }
             per_row = {name: torch.tensor(table[name].to_numpy()) for name in facts["per_row"]}
+            if facts["format_version"] == FORMAT_VERSION:
+                numbers = table[EPISODE].to_pylist()
+                episodes = [list(own) for _, own in itertools.groupby(range(len(rows)), numbers.__getitem__)]
+                rows = [Row.joined([rows[at] for at in own]) for own in episodes]
+                per_row = {name: values[[own[0] for own in episodes]] for name, values in per_row.items()}
         except (OSError, ArrowException, KeyError, ValueError) as error:
             raise UserError(
                 f"{self.path} is damaged, or is not experience that alignlib wrote ({error!r:.100}). "
                 "Remove it, and run the rollout job again."
             ) from error
         return Batch(rows, (), facts["temperature"], per_token, per_row), facts
+
+
+def _version_for(rows: Sequence[Row]) -> int:
+    if any(row.restarts for row in rows):
+        return FORMAT_VERSION
+    return VERSION_WITHOUT_RESTARTS if any(row.ignored for row in rows) else VERSION_WITHOUT_SPANS
 
 
 def _rows(table: Any) -> list[Row]:

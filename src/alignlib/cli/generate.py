@@ -6,12 +6,15 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from alignlib.cli.target import split_target
 from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.core import storage
 from alignlib.core.errors import UserError
+from alignlib.data.messages import shown_turns
 from alignlib.distributed.ranks import is_launched
+from alignlib.evaluation.samples import turns_in
 from alignlib.launch.inference import generated_responses, names_data
 from alignlib.reporting.terminal import printable
 
@@ -56,7 +59,11 @@ def _deliver(responses: Path, output: Path) -> None:
         ) from error
 
 
+def _as_text(line: dict[str, Any]) -> str:
+    return shown_turns(turns_in(line)) if "first_reply" in line else line["response"]
+
+
 def _print_responses(responses: Path, as_text: bool) -> None:
     with responses.open(encoding="utf-8") as file:
         for line in map(json.loads, file):
-            print(printable(line["response"]) if as_text else json.dumps(line))
+            print(printable(_as_text(line)) if as_text else json.dumps(line))

@@ -50,6 +50,10 @@ def _print_text(config: Config, count: int | None) -> None:
         plan.read_data()
         for line in preview(plan.data, plan.template, plan.kind, count):
             terminal.say(line)
+        if plan.episodes:
+            record = plan.data.train.take(1, 1)[0].rows[0].record
+            terminal.say(f"\n--- {record.origin}, with the tools that are known before an episode starts")
+            terminal.say(plan.template.encoder.spelled(plan.episodes.opening(record)))
 
 
 def _print_json(config: Config, count: int | None) -> None:

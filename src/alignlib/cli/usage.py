@@ -24,6 +24,7 @@ LISTED_GROUPS = (
     "optimizer",
     "parallel",
     "generator",
+    "environment",
     "data",
     "model",
     "experiment",

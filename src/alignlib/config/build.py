@@ -14,10 +14,11 @@ from alignlib.config import paths
 from alignlib.config.config import Components, Config
 from alignlib.config.contradictions import contradictions
 from alignlib.config.demo_defaults import demo_defaults
+from alignlib.config.environment_rules import environment_warnings
 from alignlib.config.interpolation import limited_interpolation
 from alignlib.config.limits import Tally
 from alignlib.config.no_effect import keys_without_effect
-from alignlib.config.sections import ALWAYS, COMPONENTS, ROLES, SCALARS, SETTINGS, Schema, schema_for
+from alignlib.config.sections import ALWAYS, COMPONENTS, ROLES, SCALARS, SETTINGS, Schema, has_environment, schema_for
 from alignlib.config.unknown_keys import known_part
 from alignlib.core import secrets, urls
 from alignlib.core.errors import Problem, Problems, UserError, first_line, separate
@@ -44,6 +45,8 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
     """
     Tally("The settings").add(given)
     load_listed(given.get("plugins"))
+    if not has_environment(given):
+        given = {key: value for key, value in given.items() if key != "environment"}
     schema = schema_for(given)
     known = known_part(given, schema.defaults, [*COMPONENTS, *SETTINGS], problems)
     with limited_interpolation("The settings"):
@@ -64,6 +67,7 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
     if not (getattr(components.get("loss"), "uses_reference", True) or "reference" in config.metric_sections):
         config = config.without(["reference"])  # a value has turned it off, such as loss.beta=0
     warnings = [*keys_without_effect(config, built_components), *demo_defaults(config, given)]
+    warnings += environment_warnings(config, given)
     return dataclasses.replace(config, warnings=warnings)
 
 

@@ -7,7 +7,7 @@ MODULES = {
     "losses": "divergences group kto ppo preference ranking",
     "buffers": "disk on_policy replay",
     "evaluation": "metrics",
-    "rewards": "checks classifiers function http judge maths mix",
+    "rewards": "checks classifiers episodes function http judge maths mix",
     "engines": "optimizers schedules",
 }
 

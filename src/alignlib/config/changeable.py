@@ -14,6 +14,7 @@ TOP_LEVEL = ""
 EVERY_KEY = [".*"]
 ANY_ROLE = f"({'|'.join(ROLES)})"
 ANY_REWARD = r"reward(\.parts\.[\w-]+)?"  # alone, or as a part of a mix
+ANY_ENVIRONMENT = r"environment(\.choices\.[^.]+)?"
 
 # A resume may change these without `checkpoint.allow_changes`.
 FREE_ON_RESUME: Table = [
@@ -37,11 +38,13 @@ FREE_ON_RESUME: Table = [
     # What samples, and how a reward is reached.
     ("generator", [r"(?!lag$)\w+"]),
     (ANY_REWARD, ["timeout", "retries", "pause", "batch_size", "concurrency", "url", "token_variable", "thread_safe"]),
+    (ANY_ENVIRONMENT, ["timeout", "concurrency", "fixed_order", "max_failures", "url", "token_variable", "command"]),
     # Files may move, because a resume compares their content instead.
     (ANY_ROLE, ["path", "revision", "adapter"]),
     ("data", ["path", "revision", "sources", "template"]),
     ("pretrain", ["path", "revision"]),
     (ANY_REWARD, ["path", "revision", "target"]),
+    (ANY_ENVIRONMENT, ["tools", "target"]),
 ]
 
 # A sweep's command may change these, for all its stages or for one, and still finds its jobs. The list is shorter than

@@ -32,7 +32,7 @@ def changed_settings(earlier: Tree, config: Config) -> list[Change]:
     before, now = flatten(without_queries(with_defaults(earlier))), flatten(config.tree)
     if {before.get("buffer.name"), now.get("buffer.name")} == {"disk", "on-policy"}:  # they give the same batches
         del before["buffer.name"], now["buffer.name"]
-    new_parts = [key for key in now if key not in before and key.startswith("reward.parts.")]
+    new_parts = [key for key in now if key not in before and key.startswith(("reward.parts.", "environment."))]
     return [
         Change(key, f"{key} was {before.get(key)} and is now {now.get(key)}")
         for key in (*before, *new_parts)

@@ -16,6 +16,7 @@ from alignlib.core.validation import validated
 from alignlib.data.settings import DataSettings, PretrainSettings
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.settings import ParallelSettings
+from alignlib.environments.settings import EnvironmentSettings
 from alignlib.evaluation.settings import EvalSettings
 from alignlib.generation.settings import GeneratorSettings
 from alignlib.losses.base import Loss
@@ -72,6 +73,7 @@ class Config:
     reward_model: FrozenModelSettings | None = None
     teacher: FrozenModelSettings | None = None
     pretrain: PretrainSettings | None = None
+    environment: EnvironmentSettings | None = None  # where the user gives one
     warnings: list[Problem] = field(default_factory=list)  # of keys that have no effect, and of the demo's defaults
     whole_urls: dict[str, str] = field(default_factory=dict, repr=False)  # those that `tree` has cut, by dotted key
 
@@ -103,6 +105,8 @@ class Config:
 
     def only_measures(self, section: str) -> bool:
         """Whether a section is there for the metrics alone, so that training does not depend on it."""
+        if section == "environment":
+            return "sampling" not in self.trainer_type.sections
         owner = "reward" if section == "reward_model" else section
         return owner in FOR_METRICS and owner not in self.trainer_type.sections
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from alignlib.buffers.disk import DiskBuffer
 from alignlib.config.config import Components, Config
+from alignlib.config.environment_rules import environment_contradictions
 from alignlib.config.generator_rules import generator_contradictions
 from alignlib.config.sections import ROLES
 from alignlib.core.errors import Problem
@@ -20,6 +21,7 @@ def contradictions(config: Config, components: Components) -> Iterator[Problem]:
     yield from _split_jobs(config, components)
     yield from _trainer(config, components)
     yield from generator_contradictions(config, components)
+    yield from environment_contradictions(config, components)
     if config.data.streaming:
         yield from _streaming(config, components)
 

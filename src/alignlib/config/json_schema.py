@@ -43,7 +43,8 @@ def json_schema(request: Request) -> Schema:
         "stages": {"type": "object", "additionalProperties": {"$ref": "#"}, "description": "runs, in their order"},
     }
     # These hold keys of the user's own choosing.
-    run["patternProperties"] = {r"^(hydra|reward\.parts|parallel\.deepspeed|\w*optimizer\.schedule_options)\.": {}}
+    free = r"hydra|reward\.parts|environment\.(choices|arguments)|parallel\.deepspeed|\w*optimizer\.schedule_options"
+    run["patternProperties"] = {rf"^({free})\.": {}}
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "An alignlib experiment", **run}
 
 

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 
 from alignlib.config.config import Components, Config
+from alignlib.config.environment_rules import environment_keys_without_effect
 from alignlib.config.generator_rules import generator_keys_without_effect
 from alignlib.config.sections import ROLES
 from alignlib.config.settings import LogSettings
@@ -21,6 +22,7 @@ def keys_without_effect(config: Config, components: Components) -> Iterator[Prob
     yield from _parallel(config)
     yield from _best(config)
     yield from itertools.starmap(_no_effect, generator_keys_without_effect(config, components))
+    yield from itertools.starmap(_no_effect, environment_keys_without_effect(config))
     for role in ROLES:
         if (settings := getattr(config, role)) and settings.revision and os.path.isabs(settings.path or ""):
             yield _no_effect(f"{role}.revision", f"{role}.path is a folder")

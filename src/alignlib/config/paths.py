@@ -1,7 +1,9 @@
 """The config values that may name something on disk."""
 
 import os
+import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +37,22 @@ def _sections(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
             yield section, values
             if section == "reward" and isinstance(parts := values.get("parts"), dict):
                 yield from ((f"reward.parts.{label}", each) for label, each in parts.items() if isinstance(each, dict))
+            if section == "environment" and isinstance(choices := values.get("choices"), dict):
+                named = ((f"environment.choices.{label}", each) for label, each in choices.items())
+                yield from ((key, each) for key, each in named if isinstance(each, dict))
             if section == "data" and isinstance(sources := values.get("sources"), list):
                 sources[:] = [{"path": each} if isinstance(each, str) else each for each in sources]
                 yield from ((f"data.sources.{at}", each) for at, each in enumerate(sources) if isinstance(each, dict))
 
 
-def places(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, str]]:
-    """Each setting that may name a file: its section's name and values, its key, and the path in its value."""
+def places(tree: dict[str, Any]) -> Iterator[tuple[str, Any, Any, str]]:
+    """Each setting that may name a file: its section's name and values, its key, and the path in its value.
+
+    For a tool, the list of tools takes the place of the section, and the key is an index.
+    """
     for section, values in _sections(tree):
+        if section.startswith("environment"):
+            yield from _tools(section, values)
         for key in KEYS:
             if isinstance(value := values.get(key), str) and value:
                 path = value.rpartition(":")[0] if key == "target" else value
@@ -50,11 +60,33 @@ def places(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str, str
                     yield section, values, key, path
 
 
+def _tools(section: str, values: dict[str, Any]) -> Iterator[tuple[str, Any, int, str]]:
+    if isinstance(values.get("tools"), str):
+        values["tools"] = [values["tools"]]
+    for index, target in enumerate(tools if isinstance(tools := values.get("tools"), list) else ()):
+        if (path := str(target).rpartition(":")[0]).endswith(".py"):
+            yield f"{section}.tools", tools, index, path
+
+
+def _anchor_command(values: dict[str, Any], folder: Path) -> None:
+    """Only the program and its script: a later word may be a path inside a container."""
+    with suppress(ValueError):  # a quote that is not closed is reported with the section
+        words = shlex.split(command) if isinstance(command := values.get("command"), str) else command
+        if isinstance(words, list):
+            values["command"] = [
+                os.path.abspath(folder / str(word)) if at < 3 and os.path.isfile(folder / str(word)) else word
+                for at, word in enumerate(words)
+            ]
+
+
 def anchor(tree: dict[str, Any], folder: Path = Path()) -> None:
     """Makes absolute each path that exists in `folder`, so that the config means the same from any other."""
     for _, values, key, path in places(tree):
         if os.path.exists(local := folder / os.path.expanduser(path)) or (key in WRITTEN and "${" not in path):
             values[key] = os.path.abspath(local) + values[key].removeprefix(path)
+    for section, values in _sections(tree):
+        if section.startswith("environment"):
+            _anchor_command(values, folder)
     if isinstance(plugins := tree.get("plugins"), str | list):
         listed = map(str, [plugins] if isinstance(plugins, str) else plugins)
         tree["plugins"] = [os.path.abspath(folder / each) if (folder / each).is_file() else each for each in listed]
@@ -69,12 +101,17 @@ def check(tree: dict[str, Any], problems: Problems) -> None:
             _check(section, key, path)
         except UserError as error:
             # Without its model, function or data, a whole section is of no use.
-            broken = section.partition(".")[0] if key in ("path", "target", "adapter") else f"{section}.{key}"
-            problems.add(Problem(f"{section}.{key}", str(error)), broken)
+            is_needed = key in ("path", "target", "adapter") or isinstance(key, int)
+            problems.add(
+                Problem(f"{section}.{key}", str(error)), section.partition(".")[0] if is_needed else f"{section}.{key}"
+            )
 
 
-def _check(section: str, key: str, path: str) -> None:
-    if section.startswith(("data", "pretrain")) and key != "template":
+def _check(section: str, key: str | int, path: str) -> None:
+    if isinstance(key, int):
+        if not os.path.isfile(path):
+            raise UserError(f"{section}: there is no file {path}.")
+    elif section.startswith(("data", "pretrain")) and key != "template":
         check_exists(path, f"{section}.{key}")
     elif key in ("target", "deepspeed", "template") and not os.path.isfile(path):
         raise UserError(f"{section}.{key}: there is no file {path}.")

@@ -19,6 +19,7 @@ from alignlib.core.registry import registered
 from alignlib.core.trees import Tree, merged
 from alignlib.data.settings import DataSettings, PretrainSettings
 from alignlib.engines.settings import ParallelSettings
+from alignlib.environments.settings import EnvironmentSettings
 from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
 from alignlib.generation.settings import GeneratorSettings
 from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TrainedModelSettings
@@ -46,6 +47,7 @@ SETTINGS: dict[str, type] = {
     "train": TrainSettings,
     "sampling": SamplingSettings,
     "generator": GeneratorSettings,
+    "environment": EnvironmentSettings,
     "eval": EvalSettings,
     "checkpoint": CheckpointSettings,
     "export": ExportSettings,
@@ -76,6 +78,9 @@ FOR_METRICS = ("teacher", "reference", "reward")  # the sections that a metric m
 # The component of a section for which neither the user nor the trainer names one.
 DEFAULT_NAMES = {"algorithm": "ppo", "reward": "sentiment", "optimizer": "adamw", "critic_optimizer": "adamw"}
 
+# The usual `eval.sampling` follows MiniLLM's protocol, under which no call could be made twice.
+EPISODE_DECODING = {"no_repeat_ngram": 0, "max_length": 2**31}
+
 Wanted = dict[str, Mapping[str, Any]]  # sections, each with the values that the trainer prefers to its defaults
 
 
@@ -104,6 +109,8 @@ def schema_for(given: Mapping[str, Any]) -> Schema:
     for section in filter(wanted.__contains__, SETTINGS):
         types[section] = SETTINGS[section]
         defaults[section] = defaults_of(types[section]) | dict(wanted[section])
+    if "environment" in wanted:
+        defaults["eval"]["sampling"] = defaults["eval"]["sampling"] | EPISODE_DECODING
     for label, (name, kind) in parts.items():
         defaults["reward"]["parts"][label] = {"name": name, "weight": 1.0} | defaults_of(kind)
     for key, (kind, default) in SCALARS.items():
@@ -162,7 +169,17 @@ def _wanted_sections(given: Mapping[str, Any], trainer: Any) -> Wanted:
     for section in metric_sections(given):
         if section in given or not takes_any:
             wanted.setdefault(section, {})
+    if has_environment(given):
+        wanted["environment"] = {}
+        if "reward" in wanted:
+            wanted["reward"] = {"name": "environment"}
     return wanted
+
+
+def has_environment(given: Mapping[str, Any]) -> bool:
+    """Whether the settings have that section, which `environment=none` takes away again."""
+    section = given.get("environment")
+    return bool(section) and not (isinstance(section, Mapping) and section.get("name") == "none")
 
 
 def _reward_parts(given: Mapping[str, Any], wanted: Wanted, trainer: Any) -> dict[str, tuple[str, Any]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from alignlib.core.episode import Episode
 from alignlib.core.errors import UserError
 from alignlib.core.hashing import hash_of
 from alignlib.core.lazy import numpy, torch
@@ -64,6 +65,9 @@ class Row:
         ignored: The `(start, end)` of each span of the response that is read but not trained, such as a user's turn
             between two replies. They are in ascending order, count from the response's start, and exclude `end`.
         keeps_end: Whether a stop string ended the response, so that its last token is text and not a stop token.
+        restarts: The places in the response from which the model saw nothing that came before, because the template
+            had rewritten an episode's earlier turns. An ignored span with the new rendering starts at each.
+        episode: If an environment took part, its messages and rewards. `stopped` is then of the last reply.
     """
 
     prompt: list[int]
@@ -72,6 +76,8 @@ class Row:
     record: Record = Record("")
     ignored: Sequence[Sequence[int]] = ()
     keeps_end: bool = False
+    restarts: Sequence[int] = ()
+    episode: Episode | None = None
 
     @classmethod
     def from_array(cls, prompt: list[int], response: numpy.ndarray, **fields: Any) -> Row:
@@ -112,6 +118,57 @@ class Row:
         return [place for start, end in zip(edges[::2], edges[1::2], strict=True) for place in range(start, end)]
 
     @property
+    def target_count(self) -> int:
+        """The number of targets."""
+        return self.response_length - sum(end - start for start, end in self.ignored)
+
+    @cached_property
+    def sequences(self) -> list[Row]:
+        """The row cut at its `restarts`, as rows that a model can run. An episode with no reply gives none."""
+        if not self.restarts:
+            return [self] if self.response_length or not self.episode else []
+        held, rows = numpy.asarray(self._response_as_held), []
+        for start, end in itertools.pairwise([0, *self.restarts, len(held)]):
+            spans = [span for span in self.ignored if start <= span[0] < end]
+            first = spans.pop(0)[1] if start else 0
+            ending = (self.stopped, self.keeps_end) if end == len(held) else (True, False)
+            rows.append(
+                Row.from_array(
+                    held[start:first].tolist() if start else self.prompt,
+                    held[first:end],
+                    record=self.record,
+                    ignored=[(opens - first, closes - first) for opens, closes in spans],
+                    stopped=ending[0],
+                    keeps_end=ending[1],
+                )
+            )
+        return rows
+
+    @classmethod
+    def joined(cls, sequences: Sequence[Row]) -> Row:
+        """The inverse of `sequences`."""
+        first, last = sequences[0], sequences[-1]
+        pieces, ignored, restarts = [first._response_as_held], list(first.ignored), []
+        for row in sequences[1:]:
+            restarts.append(sum(map(len, pieces)))
+            start = restarts[-1] + len(row.prompt)
+            ignored += [(restarts[-1], start), *((start + opens, start + closes) for opens, closes in row.ignored)]
+            pieces += [row.prompt, row._response_as_held]
+        fields = {"stopped": last.stopped, "record": first.record, "keeps_end": last.keeps_end}
+        return cls.from_array(first.prompt, numpy.concatenate(pieces), ignored=ignored, restarts=restarts, **fields)
+
+    @property
+    def last_reply(self) -> Row:
+        """An episode's last reply, with all that the model had read as its prompt. Any other row is its own."""
+        if not (self.episode and self.ignored):
+            return self
+        last = self.sequences[-1]
+        start = last.ignored[-1][1] if last.ignored else 0
+        return Row(
+            last.prompt + last.response[:start], last.response[start:], self.stopped, self.record, (), self.keeps_end
+        )
+
+    @property
     def targets(self) -> list[int]:
         """The token ids at the `trained` positions."""
         return [self.response[place] for place in self.trained]
@@ -122,7 +179,7 @@ class Row:
 
         It is the same in every process and every release, so stored log-probabilities are looked up by it.
         """
-        return hash_of([self.prompt, self.response, [list(span) for span in self.ignored]])
+        return hash_of([self.prompt, self.response, [list(span) for span in self.ignored], *self.restarts])
 
     @property
     def prompt_id(self) -> int:
@@ -143,7 +200,7 @@ class Row:
         return replace(self, response=response, stopped=stopped, ignored=ignored, keeps_end=False)
 
     def to_dict(self, as_array: bool = False) -> dict[str, Any]:
-        """Every field except `record`, as plain JSON values. Buffers store rows in this form.
+        """Every field except `record` and `episode`, as plain JSON values. Buffers store rows in this form.
 
         With `as_array`, the response is an int32 array instead, and no list is built for it.
         """
@@ -153,7 +210,7 @@ class Row:
             "stopped": self.stopped,
             "ignored_spans": [list(span) for span in self.ignored],
             "keeps_end": self.keeps_end,
-        }
+        } | ({"restarts": list(self.restarts)} if self.restarts else {})
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], record: Record | None = None) -> Row:
@@ -166,6 +223,7 @@ class Row:
             record=record or Record(""),
             ignored=[tuple(span) for span in values.get("ignored_spans", ())] or (),
             keeps_end=values.get("keeps_end", False),
+            restarts=values.get("restarts", ()),
         )
 
 
@@ -216,7 +274,7 @@ class Batch:
     @cached_property
     def lengths(self) -> list[int]:
         """The number of targets in each row."""
-        return [len(row.trained) for row in self.rows]
+        return [row.target_count for row in self.rows]
 
     @cached_property
     def target_count(self) -> int:
@@ -312,6 +370,24 @@ class Batch:
         """Row `index` of each group, as an ungrouped batch. Of pairs, side 0 is chosen and side 1 is rejected."""
         return replace(self.select(range(index, len(self), self.group_size)), group=1)
 
+    def unfolded(self) -> Batch:
+        """The batch as a model runs it, with each row's `sequences` in its place. Most batches are that already.
+
+        Per-token tensors stay as they are, and a row's values go to each of its sequences. `"episode_targets"` is the
+        number of targets in the row that each came from. This batch is the result's `whole`, so that in `row_mean` an
+        episode still counts once.
+        """
+        if not any(row.restarts or (row.episode and not row.response_length) for row in self.rows):
+            return self
+        origins = [index for index, row in enumerate(self.rows) for _ in row.sequences]
+        per_row = {**self.per_row, "episode_targets": torch.tensor(self.lengths)}
+        return replace(
+            self,
+            rows=[sequence for row in self.rows for sequence in row.sequences],
+            per_row={name: values[origins] for name, values in per_row.items()},
+            whole=self,
+        )
+
     def part(self, indices: Sequence[int], device: torch.device) -> Batch:
         """A micro-batch of the rows at `indices`, with its tensors on `device` and this batch as its `whole`."""
         part = self.select(indices)
@@ -319,7 +395,7 @@ class Batch:
             part,
             per_token={name: values.to(device, non_blocking=True) for name, values in part.per_token.items()},
             per_row={name: values.to(device, non_blocking=True) for name, values in part.per_row.items()},
-            whole=self,
+            whole=self.whole or self,
         )
 
     def token_mean(self, values: torch.Tensor) -> torch.Tensor:

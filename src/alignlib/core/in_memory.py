@@ -1,4 +1,4 @@
-"""Reward functions and components that exist only in the calling process, as in a notebook.
+"""Reward functions, tools, environments and components that exist only in the calling process, as in a notebook.
 
 A worker cannot import them, so the launcher pickles them with `send` and the worker loads them with `receive`.
 """
@@ -38,6 +38,9 @@ def fingerprint(function: Any) -> str:
 
     It does not cover what the function captures or calls.
     """
+    if inspect.isclass(function):
+        methods = inspect.getmembers(function, inspect.isfunction)
+        return hashlib.sha256(ascii([(name, fingerprint(each)) for name, each in methods]).encode()).hexdigest()
     given = [getattr(function, name, None) for name in ("args", "keywords")]  # those of a functools.partial
     function = getattr(function, "func", function)
     routine = function if inspect.isroutine(function) else type(function).__call__

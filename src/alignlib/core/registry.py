@@ -21,7 +21,7 @@ Component = TypeVar("Component", bound=type)
 KINDS = ("trainer", "loss", "buffer", "reward", "metric", "optimizer", "schedule")
 _components: dict[str, dict[str, type]] = {kind: {} for kind in KINDS}
 # The built-in components that are newer than the first release. Users had plugins of these names, and those win.
-REPLACEABLE = {("reward", "judge"), ("reward", "math")}
+REPLACEABLE = {("reward", "judge"), ("reward", "math"), ("reward", "environment"), ("metric", "episodes")}
 
 
 def register(kind: str, name: str) -> Callable[[Component], Component]:

@@ -30,6 +30,7 @@ class Call:
     seconds: float | None
     started: float  # by `time.monotonic`, which all processes of a machine share
     pid: int
+    runs_beside: bool = False  # the process does other work meanwhile, so its death says nothing of the call
 
     @property
     def is_stuck(self) -> bool:
@@ -60,8 +61,8 @@ def watched_through(notes: Path) -> Iterator[None]:
 class Note:
     """Tells any watcher of a call, from when it is made until `close`. A full disk only leaves the call unwatched."""
 
-    def __init__(self, title: str, limit_key: str, seconds: float | None) -> None:
-        self.call = Call(title, limit_key, seconds, time.monotonic(), os.getpid())
+    def __init__(self, title: str, limit_key: str, seconds: float | None, runs_beside: bool = False) -> None:
+        self.call = Call(title, limit_key, seconds, time.monotonic(), os.getpid(), runs_beside)
         self._file = _notes / f"{uuid.uuid4()}.call" if _notes else None
         if self._file:
             with suppress(OSError):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from alignlib.core.batch import Record
 from alignlib.data import messages
 from alignlib.data.cells import looks_nested
 from alignlib.data.files import Malformed
@@ -141,6 +142,14 @@ def nested_value(row: Mapping[str, Any], name: str) -> Any:
             raise NoSuchColumn(f"there is no column {name}, {found}")
         value = inner[step]
     return value
+
+
+def cell(record: Record, name: str) -> Any:
+    """A record's value in a column, or None. Names are read as in `data.columns`, so dots lead into nested values."""
+    try:
+        return nested_value(record.columns, name)
+    except Malformed:
+        return None
 
 
 def _by_name(row: Mapping[Any, Any]) -> dict[str, Any]:

@@ -68,6 +68,20 @@ class Encoder:
             return [self.quoted(inner, specials_are_meant) for inner in value]
         return value
 
+    def quoted_strictly(self, text: str) -> str:
+        """`quoted`, for a text that nobody vouches for. It also escapes tags such as `</tool_response>`.
+
+        Those are the added tokens that the chat template writes, which a tokenizer may not call special.
+        """
+        return self._tags.sub(_with_cut, self.quoted(text))
+
+    @cached_property
+    def _tags(self) -> re.Pattern[str]:
+        source = str(self.tokenizer.chat_template)
+        added = [token for token in self.tokenizer.get_added_vocab() if token[0] in "<[" and token[1:]]
+        tags = [token for token in added if token in source or "tool" in token]
+        return re.compile("|".join(map(re.escape, tags)) or "(?!)")
+
     def encode(self, text: str, continues: bool = False) -> list[int]:
         """The ids of a text, with a token boundary at each `CUT` and no BOS or EOS added.
 
@@ -86,6 +100,10 @@ class Encoder:
         if shown:
             ids = [token for token in ids if token in shown or token not in self.special_ids]
         return self.tokenizer.decode(ids, skip_special_tokens=not shown, clean_up_tokenization_spaces=False)
+
+    def spelled(self, ids: list[int]) -> str:
+        """The text of some ids, with every special token."""
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     @cached_property
     def special_ids(self) -> set[int]:

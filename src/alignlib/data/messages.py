@@ -48,6 +48,16 @@ def shown_text(message: Message) -> str:
     return " ".join(filter(None, (message["content"], *calls)))
 
 
+def shown_turns(messages: Sequence[Message]) -> str:
+    """An episode's turns for people or a judge to read. Further lines are indented, so no text can pose as a turn."""
+    lines = []
+    for message in messages:
+        thought = message.get("reasoning_content")
+        text = (f"<think>{thought}</think> " if thought else "") + shown_text(message)
+        lines.append(f"[{message['role']}] " + "\n  ".join(text.splitlines()))
+    return "\n".join(lines)
+
+
 def nested(value: Any, name: str) -> Any:
     """Parses `value` if it is text. CSV cells, and some JSON files, hold lists and objects that way."""
     try:

@@ -96,9 +96,13 @@ class Template:
 
     def prompt(self, record: Record, notes: list[str] | None = None) -> list[int]:
         """The ids of a prompt as sampling needs it, up to where the model starts to write."""
+        return self._opening(self.prompt_text(record, notes), self._is_bare(record))
+
+    def prompt_text(self, record: Record, notes: list[str] | None = None) -> str:
+        """The text of `prompt`, with its marks for the encoder."""
         if self._is_bare(record):
-            return self._opening(self.adapter.quoted(record.prompt), bare=True)
-        return self._opening(self.exchanges.prompt(self._chat(record, [], False, notes)), bare=False)
+            return self.adapter.quoted(record.prompt)
+        return self.exchanges.prompt(self._chat(record, [], False, notes))
 
     def rows(
         self,
@@ -180,7 +184,9 @@ class Template:
         """A row's response as text. Its only special tokens are the markers of reasoning, unless `markers` is false.
 
         It is decoded after the prompt's last tokens, because SentencePiece drops the space that starts a text.
+        Of an episode it is the last reply.
         """
+        row = row.last_reply
         context = [] if self.encoder_decoder else row.prompt[-8:]
         response = row.response[:-1] if row.stopped and not row.keeps_end else row.response
         shown = self.reasoning.special_ids.intersection(response) if markers else ()
@@ -193,7 +199,8 @@ class Template:
         `response` is the text of `row`. The reasoning may have been opened by the prompt, or by a begun reply.
         """
         last = row.record.conversation[-1]
-        begun = last["content"] if last.get("prefix") else ""
+        begun = last["content"] if last.get("prefix") and not (row.episode and row.ignored) else ""
+        row = row.last_reply
         ending = [] if self.encoder_decoder else row.prompt[-PROMPT_ENDING:]
         return self.reasoning.answer(response, self.encoder.decode(ending, self.reasoning.special_ids), begun)
 

@@ -99,12 +99,16 @@ class Ranks:
 
     def any(self, flag: bool) -> bool:
         """Whether the flag is true on any rank."""
+        return self.any_of(flag)[0]
+
+    def any_of(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it is true on any rank."""
         if self.size == 1:
-            return flag
-        count = torch.tensor(int(flag), device=self.device)
+            return list(flags)
+        counts = torch.tensor(list(map(int, flags)), device=self.device)
         with self.clock.phase("waiting"):
-            torch.distributed.all_reduce(count)
-        return bool(count)
+            torch.distributed.all_reduce(counts)
+        return list(map(bool, counts.tolist()))
 
     def on_main(self, action: Callable[[], Value]) -> Value:
         """Runs `action` on the main rank alone. Every rank gets its result, or raises its error: see `_attempt`."""

@@ -122,6 +122,10 @@ class Engine(ABC):
         Call `step` once before, so that the optimizer's state exists, and once after, so that the model is updated.
         """
 
+    def from_tp_leader(self, value: Result) -> Result:
+        """The `value` of the leader of this rank's tensor-parallel group. Every rank of the group must call this."""
+        return value
+
     @abstractmethod
     def load_weights(self, weights: Weights) -> None:
         """Replaces weights of a role that is not being trained, at once."""

@@ -111,7 +111,7 @@ class Role:
     def measure(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """The terms of a loss over the whole batch, with no gradient."""
         with self.ranks.clock.phase("scoring"), self.in_use(), (self.teacher or self).on_device():
-            micro_batches = self._micro_batches(batch, lockstep=self._teacher_is_sharded)
+            micro_batches = self._micro_batches(batch.unfolded(), lockstep=self._teacher_is_sharded)
             return self._totals(self.engine.forward(micro_batches, partial(terms_of, loss)))
 
     def backward(self, batch: Batch, loss: Loss, scale: float = 1.0, update: int = 0) -> dict[str, float]:
@@ -121,7 +121,7 @@ class Role:
         """
         lockstep = self.engine.placement.stage == 2 or self._teacher_is_sharded  # stage 2 reduces in every pass
         with self._dropout(*batch.key, update), (self.teacher or self).on_device():
-            done = self.engine.forward_backward(self._micro_batches(batch, lockstep), loss, scale)
+            done = self.engine.forward_backward(self._micro_batches(batch.unfolded(), lockstep), loss, scale)
             return self._totals(done)
 
     @contextmanager
@@ -196,6 +196,7 @@ class Role:
         self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], lockstep: bool = False, columns: int = 1
     ) -> Tensor:
         found: dict[int, Tensor] = {}
+        batch = batch.unfolded()
         sizes = [columns * length for length in batch.lengths]
         with self.ranks.clock.phase("scoring"), self.in_use():
             for micro_batch, values in self.engine.forward(self._micro_batches(batch, lockstep), read):

@@ -12,6 +12,7 @@ from alignlib.data.examples import as_batch
 from alignlib.data.limits import Limits
 from alignlib.data.settings import Kind
 from alignlib.data.views import Views
+from alignlib.evaluation.samples import sample_line
 from alignlib.evaluation.settings import EvalSettings
 from alignlib.models.settings import DecodingSettings
 from alignlib.rewards.texts import ResponseTexts
@@ -138,9 +139,8 @@ class Evaluation:
         """The lines for `eval_samples.jsonl`. There are none unless a metric has read `responses`."""
         if "responses" not in vars(self):  # reading the property would sample them
             return []
-        shown = self.views.builder.template.shown_prompt
         return [
-            {"prompt": shown(row.record), "response": text, "reward": None, "seed": seed}
+            sample_line(self.views.builder.template, row, text) | {"seed": seed}
             for seed, texts in self.responses.items()
             for row, text in zip(self.prompts.rows, texts, strict=True)
         ]

@@ -15,6 +15,7 @@ from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.data.settings import Kind
 from alignlib.distributed.arrays import map_rows
+from alignlib.environments.statistics import EPISODE_NAMES, describe_episodes
 from alignlib.evaluation.evaluation import Evaluation, Metric
 from alignlib.losses.base import Outputs
 from alignlib.losses.language import cross_entropy, perplexity
@@ -131,6 +132,18 @@ class MeanReward(Metric):
         if sum(map(len, scored)) < sum(map(len, scores)):
             logger.warning("The reward gave some held-out rows no score. They are left out of mean_reward.")
         return over_seeds("mean_reward", map(fmean, filter(None, scored))) if any(scored) else {}
+
+
+@register("metric", "episodes")
+@dataclass
+class Episodes(Metric):
+    """The turns, calls, errors and endings of the sampled episodes. It needs an `environment`."""
+
+    result_names: ClassVar = tuple(f"episodes/{name}" for name in EPISODE_NAMES)
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        rows = [row for seed in evaluation.responses for row in evaluation.rollouts[seed].rows]
+        return {f"episodes/{name}": value for name, value in describe_episodes(rows).items()}
 
 
 @register("metric", "teacher-kl")

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean, pstdev
 
-from alignlib.core.batch import Batch
+from alignlib.core.batch import Batch, Row
 from alignlib.core.hashing import hash_of
+from alignlib.data.messages import is_blank
 from alignlib.distributed.arrays import map_rows
 from alignlib.distributed.ranks import Ranks
+from alignlib.environments.statistics import describe_episodes
 
 Metrics = Mapping[str, float]
 
@@ -45,20 +47,32 @@ def describe(
 
     Every rank must call this. Each reads only its share of `responses`, and the ranks compare their hashes.
     """
-    texts = map_rows(ranks, lambda index: (not responses[index].strip(), hash_of(responses[index])), len(responses))
+    texts = map_rows(ranks, lambda index: _emptiness_and_hash(rollout.rows[index], responses[index]), len(responses))
     empty, hashes = zip(*texts, strict=True)
     scored = [score for score in scores if score is not None]
     metrics = {"reward": fmean(scored)} if scored else {}
     if len(scored) > 1:
         metrics["reward_std"] = pstdev(scored)
-    return metrics | {
-        "unscored": len(scores) - len(scored),
-        "entropy": rollout["entropy"].mean().item(),
-        "length": fmean(rollout.lengths),
-        "stop_rate": fmean(row.stopped for row in rollout.rows),
-        "empty_rate": fmean(empty),
-        "repeat_rate": 1 - len(set(hashes)) / len(hashes),
-    }
+    metrics["unscored"] = len(scores) - len(scored)
+    if rollout.target_count:  # every environment may have broken before the first reply
+        metrics["entropy"] = rollout["entropy"].mean().item()
+    return (
+        metrics
+        | describe_episodes(rollout.rows)
+        | {
+            "length": fmean(rollout.lengths),
+            "stop_rate": fmean(row.stopped for row in rollout.rows),
+            "empty_rate": fmean(empty),
+            "repeat_rate": 1 - len(set(hashes)) / len(hashes),
+        }
+    )
+
+
+def _emptiness_and_hash(row: Row, response: str) -> tuple[bool, int]:
+    if not row.episode:
+        return not response.strip(), hash_of(response)
+    replies = [message for message in row.episode.turns if message["role"] == "assistant"]
+    return all(map(is_blank, replies)), hash_of(replies)
 
 
 class CollapseWatch:

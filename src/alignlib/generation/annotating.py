@@ -29,7 +29,7 @@ class Annotator:
         columns = dict(rollout.per_token)
         served = columns.pop(SERVED, None)
         is_text_only = isinstance(settings, DecodingSettings)  # no loss learns from it
-        if is_text_only and served is None:
+        if (is_text_only and served is None) or not rollout.target_count:
             return rollout
         read = partial(_statistics, settings, self.role.drawable(settings), served is not None)
         recomputed, entropy, offset = self.role.per_token(rollout, read, columns=3).T.contiguous()

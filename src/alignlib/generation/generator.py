@@ -1,14 +1,17 @@
 """The interface between training and whatever samples for it."""
 
 import io
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+import json
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy
 import torch
 
-from alignlib.core.batch import Batch, Row
+from alignlib.core.batch import Batch, Record, Row
+from alignlib.core.episode import Episode
 from alignlib.core.errors import RunError
 from alignlib.core.streams import Key
 from alignlib.distributed.arrays import gather_rows, own_rows, split_rows
@@ -30,6 +33,10 @@ class Request:
 
     prompt: list[int]
     key: Key  # of its own random stream, so its tokens depend on no other request
+    limit: int | None = None  # on its tokens, in place of that of the settings
+    # For an episode: its row of data, and the key that it shares with the rest of its group.
+    record: Record = field(default=Record(""), compare=False)
+    group: Key = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Response:
     per_token: dict[str, list[float]]
     stopped: bool  # it ended by itself, and not at the limit
     keeps_end: bool = False  # a stop string ended it
+    episode: Episode | None = None  # then `tokens` are all of its row's, and `per_token` covers its replies
 
 
 @dataclass(frozen=True)
@@ -53,23 +61,35 @@ class Responses:
     lengths: Sequence[int]
     stopped: Sequence[bool]
     keeps_end: Sequence[bool]
+    episodes: Sequence[Episode] = ()  # one for each response, if they are episodes
 
     @classmethod
     def gather(cls, ranks: Ranks, mine: Mapping[int, Response]) -> "Responses":
         """All ranks' responses, from each one's own by the request's index. Exactly one rank gives each."""
-        own = {at: (len(each.tokens), each.stopped, each.keeps_end, [*each.per_token]) for at, each in mine.items()}
-        lengths, stopped, keeps_end, names = zip(*ranks.merge(own), strict=True)
-        tokens = gather_rows(ranks, {at: each.tokens for at, each in mine.items()}, lengths, numpy.int32)
-        per_token = {
-            name: gather_rows(ranks, {at: each.per_token[name] for at, each in mine.items()}, lengths, numpy.float32)
-            for name in names[0]  # a rank with no requests could not know them
+        own = {
+            at: (len(each.tokens), each.stopped, each.keeps_end, [*each.per_token], each.episode)
+            for at, each in mine.items()
         }
-        return cls(tokens, per_token, lengths, stopped, keeps_end)
+        lengths, stopped, keeps_end, names, sent = zip(*ranks.merge(own), strict=True)
+        # A rank keeps its own records, which have the instances of their environments.
+        episodes = [(mine[at].episode if at in mine else None) or each for at, each in enumerate(sent) if each]
+        tokens = gather_rows(ranks, {at: each.tokens for at, each in mine.items()}, lengths, numpy.int32)
+        sampled = [sum(episode.turn_lengths) for episode in episodes] or lengths
+        per_token = {
+            name: gather_rows(
+                ranks, {at: each.per_token.get(name, ()) for at, each in mine.items()}, sampled, numpy.float32
+            )
+            for name in max(names, key=len)  # a rank with no requests could not know them
+        }
+        return cls(tokens, per_token, lengths, stopped, keeps_end, episodes)
 
     def to_bytes(self) -> bytes:
         """The content of an `.npz` file."""
         file = io.BytesIO()
         arrays = {name: numpy.asarray(getattr(self, name)) for name in ("tokens", *_ROW_FIELDS)} | self.per_token
+        if self.episodes:
+            text = json.dumps([episode.__getstate__() for episode in self.episodes])
+            arrays["episodes"] = numpy.frombuffer(text.encode(), numpy.uint8)
         numpy.savez(file, allow_pickle=False, **arrays)
         return file.getvalue()
 
@@ -77,7 +97,31 @@ class Responses:
     def from_bytes(cls, content: bytes) -> "Responses":
         arrays = dict(numpy.load(io.BytesIO(content), allow_pickle=False))
         per_row = {name: arrays.pop(name).tolist() for name in _ROW_FIELDS}
-        return cls(arrays.pop("tokens"), arrays, **per_row)
+        episodes = json.loads(arrays.pop("episodes").tobytes()) if "episodes" in arrays else []
+        return cls(arrays.pop("tokens"), arrays, **per_row, episodes=[Episode(**values) for values in episodes])
+
+    def each(self) -> list[tuple[numpy.ndarray, bool, bool, Episode | None]]:
+        """The `tokens`, `stopped`, `keeps_end` and `episode` of each response."""
+        episodes: Sequence[Episode | None] = self.episodes or [None] * len(self.lengths)
+        return list(zip(split_rows(self.tokens, self.lengths), self.stopped, self.keeps_end, episodes, strict=True))
+
+
+Ask = Callable[[int, Request], Future[Response]]  # samples a turn of the episode with this index in the batch
+
+
+class EpisodePlayer(Protocol):
+    """Turns each request into an episode. A generator that has one samples their turns, and returns whole episodes."""
+
+    at_once: int  # the most that a rank has open
+    fixed_order: bool  # whether turns must be admitted in an order that does not depend on timing
+
+    def context(self, settings: SamplingSettings) -> int:
+        """The most tokens in a turn's prompt and reply together."""
+
+    def start(
+        self, requests: Mapping[int, Request], settings: SamplingSettings, ask: Ask
+    ) -> dict[int, Future[Response]]:
+        """Starts an episode for each request, in the background. It calls `ask` from another thread."""
 
 
 class Pending(Protocol):
@@ -102,10 +146,8 @@ class Finished:
     ranks: Ranks
 
     def own(self) -> dict[int, Response]:
-        whole = self.finished
-        tokens = split_rows(whole.tokens, whole.lengths)
-        share = own_rows(self.ranks, len(tokens))
-        return {at: Response(tokens[at].tolist(), {}, whole.stopped[at], whole.keeps_end[at]) for at in share}
+        each = self.finished.each()
+        return {at: Response(each[at][0].tolist(), {}, *each[at][1:]) for at in own_rows(self.ranks, len(each))}
 
     def result(self) -> Responses:
         return self.finished
@@ -135,20 +177,37 @@ def sample(generator: Generator, prompts: Batch, settings: SamplingSettings, tea
 
 
 def requests_for(prompts: Batch) -> list[Request]:
-    return [Request(row.prompt, (*prompts.key, "sample", index)) for index, row in enumerate(prompts.rows)]
+    groups = prompts["group"].tolist() if "group" in prompts.per_row else range(len(prompts))
+    return [
+        Request(row.prompt, (*prompts.key, "sample", index), None, row.record, (*prompts.key, "group", group))
+        for index, (row, group) in enumerate(zip(prompts.rows, groups, strict=True))
+    ]
+
+
+def answered(asked: Row, tokens: numpy.ndarray, stopped: bool, keeps_end: bool, episode: Episode | None) -> Row:
+    """The row of a prompt with its response. An episode brings its own prompt, which has the tools in it."""
+    fields: dict[str, Any] = {"stopped": stopped, "record": asked.record, "keeps_end": keeps_end}
+    if not episode:
+        return Row.from_array(asked.prompt, tokens, **fields)
+    prompt, response = tokens[: episode.prompt_length].tolist() or asked.prompt, tokens[episode.prompt_length :]
+    return Row.from_array(
+        prompt, response, ignored=episode.ignored, restarts=episode.restarts, episode=episode, **fields
+    )
 
 
 def as_rollout(prompts: Batch, responses: Responses, settings: SamplingSettings) -> Batch:
-    tokens = split_rows(responses.tokens, responses.lengths)
-    rows = [
-        Row.from_array(row.prompt, ids, stopped=stopped, record=row.record, keeps_end=keeps_end)
-        for row, ids, stopped, keeps_end in zip(
-            prompts.rows, tokens, responses.stopped, responses.keeps_end, strict=True
-        )
-    ]
-    per_token = {}
+    rows = [answered(row, *response) for row, response in zip(prompts.rows, responses.each(), strict=True)]
+    per_token = {"turn_rewards": _turn_rewards(responses.episodes)} if responses.episodes else {}
     for name, values in responses.per_token.items():
         # A ratio divides by `old_log_probs`. They start as the sampler's, and a trainer may recompute them.
         column = "old_log_probs" if name == "sampler_log_probs" else name
         per_token[column] = torch.from_numpy(values)
     return Batch(rows, prompts.key, settings.temperature, per_token, prompts.per_row)
+
+
+def _turn_rewards(episodes: Sequence[Episode]) -> torch.Tensor:
+    """[targets]: what the environment gave for each reply, at that reply's last token."""
+    lengths = torch.tensor([length for episode in episodes for length in episode.turn_lengths], dtype=torch.long)
+    rewards = torch.zeros(int(lengths.sum()))
+    rewards[lengths.cumsum(0) - 1] = torch.tensor([reward for each in episodes for reward in each.turn_rewards])
+    return rewards

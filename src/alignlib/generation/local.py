@@ -4,9 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-import torch
-from torch import Tensor
-
 from alignlib.core.errors import UserError
 from alignlib.engines.engine import Weights
 from alignlib.engines.micro_batches import pieces, share_out
@@ -15,12 +12,14 @@ from alignlib.engines.workload import MOST_ROWS, PAGE_SIZE
 from alignlib.generation.beams import beam_search
 from alignlib.generation.choosing import Chooser
 from alignlib.generation.counts import DecodingCounts
-from alignlib.generation.generator import Finished, Request, Response, Responses
+from alignlib.generation.generator import EpisodePlayer, Finished, Request, Response, Responses
+from alignlib.generation.lockstep import Lockstep
 from alignlib.generation.pages import Pages
-from alignlib.generation.sampler import Call, Sampler, pages_of_row
+from alignlib.generation.sampler import Sampler, pages_of_row
 from alignlib.generation.scheduler import BatchScheduler, Scheduler
 from alignlib.generation.static_decoding import StaticDecoding
 from alignlib.generation.stopping import Stopping, extra_stop_tokens
+from alignlib.generation.turns import Turns
 from alignlib.models.kernels.matmul import packing
 from alignlib.models.loading import stop_tokens
 from alignlib.models.settings import DecodingSettings, SamplingSettings
@@ -34,6 +33,7 @@ class LocalGenerator:
 
     def __init__(self, role: Role, cache_size: CacheSize, counts: DecodingCounts, gpu_kernels: bool = False) -> None:
         self.role, self.cache_size, self.counts, self.version = role, cache_size, counts, 0
+        self.player: EpisodePlayer | None = None  # with one, each request becomes an episode
         network = role.engine.network
         if gpu_kernels and role.engine.mesh.tensor_parallel == 1 and not network.static_decoding:
             network.static_decoding = StaticDecoding()
@@ -44,6 +44,8 @@ class LocalGenerator:
         with self.role.ranks.clock.phase("sampling"):
             if isinstance(settings, DecodingSettings) and settings.beams > 1:
                 found = self._searched(own, settings)
+            elif self.player:
+                found = self._played(self.player, own, settings)
             else:
                 found = self._sampled(own, settings, teacher_mix)
         mine = {indices[number]: response for number, response in found.items()}
@@ -109,6 +111,16 @@ class LocalGenerator:
                 found |= sampler.advance()
         return found
 
+    def _played(self, player: EpisodePlayer, own: Sequence[Request], settings: SamplingSettings) -> dict[int, Response]:
+        """Of the ranks that split a model only the leader plays, so that no tool is called twice."""
+        engine, found = self.role.engine, dict[int, Response]()
+        largest = [Request([0], (), limit=player.context(settings))] * min(len(own), player.at_once)
+        turns = Turns(player, dict(enumerate(own)) if engine.mesh.is_tp_leader else {}, settings)
+        with self.sampler(settings, only=largest) as sampler:
+            turns.serve(sampler, engine.from_tp_leader)
+        self.role.ranks.on_each(lambda: found.update(turns.responses()))
+        return found
+
     def _searched(self, own: Sequence[Request], settings: DecodingSettings) -> dict[int, Response]:
         network, stopping = self.role.engine.network, self.stopping(settings)
         with _ready([self.role]) as call:
@@ -122,7 +134,7 @@ def _pages_for(requests: Sequence[Request], stopping: Stopping, allowed: int, de
     size, needed, longest, previous = PAGE_SIZE[device], 1, 0, None
     for request in requests:
         length = len(request.prompt)
-        own = pages_of_row(length, stopping.limit(length), size)
+        own = pages_of_row(length, request.limit or stopping.limit(length), size)
         needed += own - ((length - 1) // size if request.prompt == previous else 0)
         longest, previous = max(longest, own), request.prompt
     if device == "cuda":  # few sizes, since each compiles its own attention
@@ -131,7 +143,7 @@ def _pages_for(requests: Sequence[Request], stopping: Stopping, allowed: int, de
 
 
 @contextmanager
-def _ready(roles: Sequence[Role]) -> Iterator[Call | None]:
+def _ready(roles: Sequence[Role]) -> Iterator[Lockstep | None]:
     """Prepares the roles for sampling. Yields how to run their networks, or None if they can simply be called."""
     engines, ranks = [role.engine for role in roles], roles[0].ranks
     with ExitStack() as stack:
@@ -142,18 +154,6 @@ def _ready(roles: Sequence[Role]) -> Iterator[Call | None]:
             with packing():
                 yield None
             return
-
-        def lockstep(works: Sequence[Callable[[], Tensor]]) -> list[Tensor]:
-            ranks.any(True)
-            return [
-                work() if is_whole else engine.run(work)
-                for engine, is_whole, work in zip(engines, whole, works, strict=True)
-            ]
-
+        lockstep = Lockstep(ranks, engines, whole)
         yield lockstep
-        # Every pass gathers each layer, so ranks that have finished must go on joining in.
-        sharded = [engine for engine, is_whole in zip(engines, whole, strict=True) if not is_whole]
-        with torch.no_grad():
-            while ranks.any(False):
-                for engine in sharded:
-                    engine.run(engine.network.idle_step)
+        lockstep.finish()

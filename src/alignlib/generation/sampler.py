@@ -72,7 +72,7 @@ class Sampler:
 
     def submit(self, request: Request) -> int:
         """Queues a request. Returns its number, which counts from 0."""
-        limit, pages = self.stopping.limit(len(request.prompt)), self.scheduler.pages
+        limit, pages = request.limit or self.stopping.limit(len(request.prompt)), self.scheduler.pages
         if pages_of_row(len(request.prompt), limit, pages.size) >= pages.count:  # one more may be copied from
             raise ValueError(f"A row of {len(request.prompt)} + {limit} tokens does not fit in this sampler's cache.")
         row = Draft(next(self._numbers), request.prompt, limit, stream(*request.key))

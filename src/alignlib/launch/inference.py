@@ -11,9 +11,9 @@ from omegaconf import OmegaConf
 
 from alignlib.config.compose.request import Request
 from alignlib.config.config import as_one_job
-from alignlib.config.sections import ROLES, sections_of
+from alignlib.config.sections import EPISODE_DECODING, ROLES, sections_of
 from alignlib.core.errors import Problem, UserError
-from alignlib.core.trees import Tree, escaped
+from alignlib.core.trees import Tree, escaped, merged
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.launch.run import Run
 from alignlib.launch.target import Target, open_target
@@ -24,7 +24,17 @@ NOT_INHERITED = ("parallel", "generator", "output_dir")
 ROLE_LAYOUT_KEYS = ("zero_stage", "offload_params", "offload_optimizer", "tensor_parallel")
 # What a run's config still says when its model is scored on other data.
 CHAT_FORMAT = ("template", "template_kwargs", "system", "end_of_turn")
-KEPT_FOR_OTHER_DATA = ("model", "teacher", "reference", "reward", "reward_model", "eval", "seed", "plugins")
+KEPT_FOR_OTHER_DATA = (
+    "model",
+    "teacher",
+    "reference",
+    "reward",
+    "reward_model",
+    "environment",
+    "eval",
+    "seed",
+    "plugins",
+)
 NOTHING_HELD_OUT = {
     "eval_path": None,
     "eval_revision": None,
@@ -73,6 +83,8 @@ def _inherited_settings(target: Target, typed: set[str]) -> Tree:
     for role in ROLES:
         if role in tree:
             tree[role] = {key: value for key, value in tree[role].items() if key not in ROLE_LAYOUT_KEYS}
+    if "environment" not in tree and any(key.partition(".")[0] == "environment" for key in typed):
+        tree["eval"] = merged(tree["eval"], {"sampling": EPISODE_DECODING})
     if typed & DATA_KEYS:
         chat_format = {key: value for key, value in tree["data"].items() if key in CHAT_FORMAT}
         kept = {key: tree[key] for key in KEPT_FOR_OTHER_DATA if key in tree}

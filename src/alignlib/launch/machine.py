@@ -79,6 +79,8 @@ def find_features() -> list[Feature]:
         Feature("Offload to NVMe", compiler and has_libaio(), "libaio and a C++ compiler"),
         Feature("4 and 8 bits", _is_installed("bitsandbytes"), "`pip install bitsandbytes`"),
         Feature("generator=vllm", bool(shutil.which("vllm")), "`vllm` on the PATH, generator.command or generator.url"),
+        Feature("environment=mcp", _is_installed("mcp"), "`pip install mcp`"),
+        Feature("environment=openenv", _is_installed("websockets"), "`pip install websockets`"),
         Feature("Optuna sweeps", _is_installed(optuna), "`pip install hydra-optuna-sweeper`"),
         Feature("submitit sweeps", _is_installed(submitit), "`pip install hydra-submitit-launcher`"),
     ]

@@ -48,7 +48,7 @@ def refuse_stuck_calls(notes: Path, logs: Path | None = None) -> None:
 
 def last_call(notes: Path, pid: int) -> Call | None:
     """The call that a process was in when it ended, if it was in one."""
-    return next((call for call in running_calls(notes) if call.pid == pid), None)
+    return next((call for call in running_calls(notes) if call.pid == pid and not call.runs_beside), None)
 
 
 def ended_by(call: Call, status: int) -> RunError:
@@ -92,7 +92,7 @@ def main() -> None:
         finally:
             os.kill(stuck.pid, signal.SIGKILL)
     else:
-        if calls := running_calls(notes):
+        if calls := [call for call in running_calls(notes) if not call.runs_beside]:
             _report(RunError(f"{calls[0].title} was running when rank {rank} ended with no result."), folder, rank)
     shutil.rmtree(notes, ignore_errors=True)  # a rank that has died cannot
 

@@ -39,7 +39,7 @@ def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job
     keep_private()
     stop, quiet = StopRequest(), job.name == "generate"  # whose standard output is for the responses
     with ExitStack() as stack:
-        if is_launched() and not is_watched() and "reward" in config.component_types:
+        if is_launched() and not is_watched() and ("reward" in config.component_types or config.environment):
             stack.enter_context(watchdog.watching_this_rank(folder, ranks.rank))
         stream = (
             stack.enter_context(redirect_output(folder.log_file(ranks.rank), 2 if quiet else 1))

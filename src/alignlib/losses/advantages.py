@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from alignlib.core.batch import Batch
 from alignlib.core.bounds import NonNegative, Positive
 from alignlib.core.lazy import torch
 
@@ -122,10 +123,26 @@ class ScoreShaping:
     def __call__(self, scores: torch.Tensor, stopped: Sequence[bool]) -> torch.Tensor:
         """Adds `scores`, [rows], to the running moments, and returns them shaped."""
         self.moments.add(scores.tolist())
+        return self._at_end(scores, stopped)
+
+    def rewards(self, rollout: Batch) -> torch.Tensor:
+        """[targets]: a rollout's shaped scores, each at its row's last token.
+
+        In an episode, each turn's own reward is at that turn's last token, and is scaled and clipped by itself.
+        """
+        scores, stopped = rollout["scores"], [row.stopped for row in rollout.rows]
+        if "turn_rewards" not in rollout.per_token:
+            return rollout.at_last_token(self(scores, stopped))
+        self.moments.add(scores.tolist())
+        remainder = scores - rollout.row_sums(rollout["turn_rewards"])
+        return self._scaled(rollout["turn_rewards"]) + rollout.at_last_token(self._at_end(remainder, stopped))
+
+    def _at_end(self, scores: torch.Tensor, stopped: Sequence[bool]) -> torch.Tensor:
         if self.scaling == "mean-std":
             scores = scores - self.moments.mean
+        return self._scaled(scores) - self.missing_eos_penalty * ~torch.tensor(stopped)
+
+    def _scaled(self, rewards: torch.Tensor) -> torch.Tensor:
         if self.scaling != "none":
-            scores = scores / (self.moments.std or 1.0)
-        if self.clip is not None:
-            scores = scores.clamp(-self.clip, self.clip)
-        return scores - self.missing_eos_penalty * ~torch.tensor(stopped)
+            rewards = rewards / (self.moments.std or 1.0)
+        return rewards if self.clip is None else rewards.clamp(-self.clip, self.clip)

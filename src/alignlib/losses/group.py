@@ -53,6 +53,8 @@ class GroupLoss:
         if self.reduction == "token":
             return batch.token_mean(per_token)
         share = batch.per_row.get("kept_share", 1)  # a masked response counts as a row whose loss is 0
+        if self.reduction == "sequence" and "episode_targets" in batch.per_row:  # some rows are parts of an episode
+            return batch.row_mean(share * batch.row_sums(per_token) / batch["episode_targets"])
         if self.reduction == "sequence":
             return batch.row_mean(share * batch.row_means(per_token))
         return batch.row_mean(share * batch.row_sums(per_token) / batch["max_new_tokens"])

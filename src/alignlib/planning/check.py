@@ -21,7 +21,7 @@ from alignlib.training.plan import RunPlan
 from alignlib.training.reward_context import RewardRun
 from alignlib.training.roles import RolePlan, Sources, open_sources
 
-OPTIONAL_SECTIONS = {"reference", "critic", "reward_model", "teacher", "reward", "pretrain"}
+OPTIONAL_SECTIONS = {"reference", "critic", "reward_model", "teacher", "reward", "pretrain", "environment"}
 RECOGNISED_ROWS = 1000
 
 
@@ -118,7 +118,7 @@ def _check_data(plan: RunPlan, problems: Problems) -> None:
 def _without_broken(config: Config, broken: set[str]) -> Config:
     """The config with a harmless value in place of each broken one."""
     gone = broken & OPTIONAL_SECTIONS
-    if "reward_model" in gone:
+    if "reward_model" in gone or "environment" in gone:
         gone.add("reward")
     data, parallel = config.data, config.parallel
     if "data" in broken:

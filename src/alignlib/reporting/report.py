@@ -9,6 +9,7 @@ import yaml
 
 from alignlib.core import storage, urls
 from alignlib.core.errors import first_line
+from alignlib.evaluation.samples import shown_response, turns_in
 from alignlib.reporting.pages import is_anothers_page, render
 from alignlib.store.folder import RunFolder
 from alignlib.store.results import HEADLINES, Curve, Result, by_importance
@@ -72,8 +73,15 @@ def _first_and_last(folder: RunFolder, name: str) -> dict[int, list[dict[str, An
     kept: list[tuple[int, list[dict[str, Any]]]] = []
     samples = (line for line in folder.lines(name, warn=True) if _is_sample(line))
     for step, lines in itertools.groupby(samples, lambda line: line["step"]):
-        kept[1:] = [(step, list(itertools.islice(lines, SAMPLES)))]  # keeps the first, and replaces any later one
+        kept[1:] = [
+            (step, list(map(_as_shown, itertools.islice(lines, SAMPLES))))
+        ]  # keeps the first, and replaces any later one
     return dict(kept)
+
+
+def _as_shown(line: dict[str, Any]) -> dict[str, Any]:
+    """An episode's turns each start a line."""
+    return line | {"response": f"\n{shown_response(line)}"} if turns_in(line) else line
 
 
 def _is_sample(line: dict[str, Any]) -> bool:

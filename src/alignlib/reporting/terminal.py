@@ -11,11 +11,14 @@ from typing import Any, TextIO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from alignlib.data.messages import shown_turns
+from alignlib.evaluation.samples import turns_in
 from alignlib.reporting.pipes import LastingConsole
 
 # The metrics in the line of a step or an evaluation, in this order.
 SHOWN_IN_PROGRESS = (
     "reward",
+    "turns",
     "kl",
     "loss",
     "accuracy",
@@ -40,11 +43,14 @@ SHOWN_IN_SUMMARY = (
     "good_reward",
     "bad_reward",
     "length",
+    "tool_calls",
+    "tool_errors",
     "entropy",
     "stop_rate",
     "repeat_rate",
 )
 SAMPLES_SHOWN = 3
+TURNS_SHOWN = 6  # of an episode
 
 
 def printable(text: str) -> str:
@@ -121,11 +127,18 @@ class Terminal(logging.Handler):
         self.say(f"Held-out at step {step}: {'  '.join(figures)}", style="bold")
 
     def samples(self, samples: Sequence[Mapping[str, Any]]) -> None:
-        """Prints the first few samples, one to a line: the reward, the prompt's end and the response's start."""
+        """Prints the first few samples, with the reward, the prompt's end, and the start of each turn after it."""
         for sample in samples[:SAMPLES_SHOWN]:
             reward = "-" if sample["reward"] is None else f"{sample['reward']:.2f}"
             prompt = sample["prompt"] if len(sample["prompt"]) <= 80 else f"...{sample['prompt'][-77:]}"
-            response = sample["response"] if len(sample["response"]) <= 200 else f"{sample['response'][:197]}..."
+            if turns := turns_in(sample):
+                self.say(f"  {reward:>5}  {prompt}".replace("\n", "\\n"))
+                for turn in turns[:TURNS_SHOWN]:
+                    self.say(" " * 9 + _start_of(shown_turns([turn]).replace("\n  ", "\\n")))
+                if len(turns) > TURNS_SHOWN:
+                    self.say(" " * 9 + f"... and {len(turns) - TURNS_SHOWN} more")
+                continue
+            response = _start_of(sample["response"])
             self.say(f"  {reward:>5}  {prompt} |{response}".replace("\n", "\\n"))
 
     def comparison(self, before: Mapping[str, float], after: Mapping[str, float]) -> None:
@@ -143,6 +156,10 @@ def warnings_on_stderr() -> Iterator[None]:
     terminal.setLevel(logging.WARNING)
     with terminal.listening():
         yield
+
+
+def _start_of(text: str) -> str:
+    return text if len(text) <= 200 else f"{text[:197]}..."
 
 
 def _figure(value: float | None) -> str:

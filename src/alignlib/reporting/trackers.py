@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from alignlib.config.config import Config
 from alignlib.core.errors import first_line
 from alignlib.core.secrets import redacted
+from alignlib.evaluation.samples import shown_response
 from alignlib.store.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -112,6 +113,7 @@ class Trackers:
     def log(self, line: Mapping[str, Any], samples: Samples = ()) -> None:
         """Sends the numbers of a line of `metrics.jsonl`, and any samples, to the trackers that are open."""
         numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != "step"}
+        samples = [{**sample, "response": shown_response(sample)} for sample in samples]
         for name, tracker in list(self._open.items()):
             with self._guarded(name):
                 tracker.log(line["step"], numbers, samples)

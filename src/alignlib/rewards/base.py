@@ -11,6 +11,7 @@ from alignlib.core.batch import Record, Row
 from alignlib.core.errors import Problem, suggest
 from alignlib.core.lazy import numpy, torch
 from alignlib.core.secrets import redacted
+from alignlib.data.columns import cell as cell
 from alignlib.data.columns import nested_value
 from alignlib.data.files import Malformed
 from alignlib.distributed.arrays import own_rows
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from alignlib.models.source import ModelSource
 
 Scores = Sequence[float | None]  # one for each row, and None for a row that could not be scored
+Share = tuple[Sequence[int], list[str]]  # the indices of some rows, and their texts
 Classify = Callable[[Sequence["Sequence[int] | numpy.ndarray"]], "torch.Tensor"]
 
 
@@ -51,7 +53,15 @@ class RewardContext(Protocol):
 
     @property
     def max_new_tokens(self) -> int:
-        """The most tokens that a sampled response can have."""
+        """The most tokens that a sampled response can have, or all the replies of an episode."""
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether the run has an `environment`, so that each row has an `episode`."""
+
+    @property
+    def lag(self) -> int:
+        """The value of `generator.lag`: how many steps ahead of training the rows are sampled."""
 
     def some_records(self) -> list[Record]:
         """A sample of the training records, with which `Reward.prepare` can check the data."""
@@ -135,6 +145,8 @@ class Reward:
         `responses` are the decoded responses of `rows`. A row's prompt is `row.record.prompt`, and its data columns are
         `row.record.columns`. Every rank gets all the rows, and must return the same scores. So this work grows with
         the whole batch: where a row's score depends on no other row, extend `SharedOutReward` instead.
+
+        Of an episode the response is the last reply, and `row.episode.messages` is the whole conversation.
         """
         raise NotImplementedError
 
@@ -155,16 +167,16 @@ class SharedOutReward(Reward):
         raise NotImplementedError
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Scores:
-        share, own_responses = self._share(run, responses)
+        share, own_responses = self._share(run, rows, responses)
         scores = self.score(run, [rows[at] for at in share], own_responses) if share else []
         return self._merged(run, rows, share, scores)
 
-    def _share(self, run: RewardContext, responses: Sequence[str]) -> tuple[range, list[str]]:
+    def _share(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Share:
         """The indices of the rows that this rank scores, and their texts."""
         share = own_rows(run.ranks, len(responses))
         return share, [responses[at] for at in share]
 
-    def _merged(self, run: RewardContext, rows: Sequence[Row], share: range, scores: Any) -> Scores:
+    def _merged(self, run: RewardContext, rows: Sequence[Row], share: Sequence[int], scores: Any) -> Scores:
         return run.ranks.merge(dict(zip(share, self.checked(scores, [rows[at] for at in share]), strict=True)))
 
     def checked(self, scores: Any, rows: Sequence[Row]) -> list[float | None]:
@@ -223,17 +235,9 @@ class WaitingReward(SharedOutReward):
         self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]
     ) -> Iterator[Callable[[], Scores]]:
         """Starts a call on all the rows, and yields a function that finishes it. Every rank must call that function."""
-        share, own_responses = self._share(run, responses)
+        share, own_responses = self._share(run, rows, responses)
         with self.scoring(run, [rows[at] for at in share], own_responses) if share else nullcontext(list) as wait:
             yield lambda: self._merged(run, rows, share, wait())
-
-
-def cell(record: Record, name: str) -> Any:
-    """A record's value in a column, or None. Names are read as in `data.columns`, so dots lead into nested values."""
-    try:
-        return nested_value(record.columns, name)
-    except Malformed:
-        return None
 
 
 def check_column(key: str, name: str, columns: Collection[str], run: RewardContext | None = None) -> None:

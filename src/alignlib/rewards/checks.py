@@ -131,4 +131,4 @@ class LengthPenalty(Reward):
             raise Problem(key, f"{key} must be below the {self._end} tokens where the penalty is full. Lower it.")
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Scores:
-        return [min(0.0, max(-1.0, (self.start - row.response_length) / (self._end - self.start))) for row in rows]
+        return [min(0.0, max(-1.0, (self.start - row.target_count) / (self._end - self.start))) for row in rows]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
-from alignlib.core.batch import Record, Row
+from alignlib.core.batch import Row
 from alignlib.core.errors import Problem, suggest
 from alignlib.core.lazy import numpy
 from alignlib.core.registry import register
 from alignlib.data.encoder import Encoder
 from alignlib.data.files import Malformed
-from alignlib.data.messages import said
+from alignlib.data.messages import as_text, said, shown_turns
 from alignlib.data.template import Template
 from alignlib.distributed.arrays import gather_rows, own_rows, split_rows
 from alignlib.models.settings import FrozenModelSettings
@@ -65,7 +65,7 @@ class ClassifierReward(Reward):
         outcomes: dict[int, int | Problem] = {}  # the length before any cut
         for index in own_rows(run.ranks, len(rows)):
             try:
-                ids = self._ended(self._tokens(run.template, rows[index].record, responses[index]))
+                ids = self._ended(self._tokens(run.template, rows[index], responses[index]))
             except Problem as problem:
                 outcomes[index] = problem
             else:
@@ -104,14 +104,18 @@ class ClassifierReward(Reward):
             raise Problem(key, f"{key} must name the label of {source.path} to reward. {suggest(self.label, labels)}")
         return labels[label]
 
-    def _tokens(self, policy: Template, record: Record, response: str) -> list[int]:
-        """The prompt and the response in the classifier's own tokens."""
-        encoder = self._encoder
+    def _tokens(self, policy: Template, row: Row, response: str) -> list[int]:
+        """The prompt and the response, or all of an episode, in the classifier's own tokens."""
+        encoder, record = self._encoder, row.record
+        reply = [said("assistant", policy.reply_content(record, response))]
+        if episode := row.episode:
+            record = replace(record, prompt=as_text(episode.opening), messages=episode.opening, tools=episode.tools)
+            reply, response = episode.turns, "\n" + shown_turns(episode.turns)
         if not self._template:
             text = encoder.quoted(record.prompt, policy.formatted) + encoder.quoted(response)
             return encoder.opened(encoder.encode(text)) + encoder.closing
         try:
-            return self._template.whole(record, [said("assistant", policy.reply_content(record, response))])
+            return self._template.whole(record, reply)
         except Malformed as error:
             key = f"{self.key}.template"
             raise Problem(key, f"{key}, for {record.origin}: {error}") from error

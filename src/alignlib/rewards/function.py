@@ -2,31 +2,30 @@
 
 import copy
 import functools
-import hashlib
 import inspect
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from alignlib.core import in_memory
 from alignlib.core.batch import Record, Row
 from alignlib.core.bounds import Positive
 from alignlib.core.errors import Problem, suggest
-from alignlib.core.registry import import_source, register
+from alignlib.core.registry import register
+from alignlib.core.targets import check_target, fingerprint_of_target, load_target
 from alignlib.core.time_limit import can_interrupt
 from alignlib.core.watched_calls import is_watched
-from alignlib.rewards.base import RewardContext, WaitingReward, cell
+from alignlib.rewards.base import RewardContext, Share, WaitingReward, cell
 from alignlib.rewards.user_code import awaiting_user_code, call_user_code
 
 logger = logging.getLogger(__name__)
 
 # The arguments that a function may ask for besides the data's columns. The last three are TRL's.
 OFFERED = {"prompts", "responses", "completions", "completion_ids", "trainer_state"}
+OF_EPISODES = {"messages", "environments"}  # and these where the run has an environment
 
 
 @register("reward", "function")
@@ -44,40 +43,30 @@ class FunctionReward(WaitingReward):
     _folder = ""  # the working directory that the user's code has changed to
 
     def __post_init__(self) -> None:
-        self._source, _, self._name = self.target.rpartition(":")
+        self._name = self.target.rpartition(":")[2]
 
     @property
     def title(self) -> str:
         return f"The reward function {self.target}"
 
     def check_settings(self, key: str) -> None:
-        source, _, name = self.target.rpartition(":")
-        if not (source and name):
-            raise Problem(f"{key}.target", f"{key}.target={self.target} must look like file.py:name or module:name.")
+        check_target(self.target, f"{key}.target")
 
     @functools.cached_property
     def _function(self) -> Any:
         """Imported at first use, so that building a config runs none of the user's code."""
         self.check_settings(self.key)  # a plugin may have built this reward directly, with no check
-        key = f"{self.key}.target"
-        if self._source == in_memory.SOURCE:
-            if self._name not in in_memory.functions:
-                raise Problem(key, f"{key}: {self._name} was given from Python. Give it again, or name its file.")
-            return in_memory.functions[self._name]
         with self._in_own_folder():
-            module = import_source(self._source, key)
-        functions = {name: value for name, value in vars(module).items() if callable(value)}
-        if self._name not in functions:
-            raise Problem(key, f"{key}: {self._source} has no function {self._name}. {suggest(self._name, functions)}")
-        return functions[self._name]
+            return load_target(self.target, f"{self.key}.target")
 
     def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
         parameters = inspect.signature(self._function).parameters.values()
-        offered = OFFERED | {name.strip().lower() for name in columns}
+        own = OFFERED | OF_EPISODES if run.has_episodes else OFFERED
+        offered = own | {name.strip().lower() for name in columns}
         self._arguments = set()
         for parameter in parameters:
             if parameter.kind is parameter.VAR_KEYWORD:
-                self._arguments |= OFFERED | set(columns)
+                self._arguments |= own | set(columns)
             elif parameter.kind is parameter.VAR_POSITIONAL:
                 continue
             elif parameter.name.lower() in offered:
@@ -88,6 +77,14 @@ class FunctionReward(WaitingReward):
                     f"{self.key}.target: {self._name} takes {parameter.name}, which is not a column of the data. "
                     + suggest(parameter.name, offered),
                 )
+        if run.has_episodes and run.lag:
+            if any(parameter.name == "environments" for parameter in parameters):
+                raise Problem(
+                    "generator.lag",
+                    f"{self._name} takes environments, which a checkpoint cannot hold for the steps that generator.lag "
+                    "plays ahead. Give the class a method get_reward instead, or set generator.lag=0.",
+                )
+            self._arguments.discard("environments")
         self._written_for_trl = any(parameter.name == "completions" for parameter in parameters)
 
     def check_environment(self) -> None:
@@ -98,12 +95,8 @@ class FunctionReward(WaitingReward):
             )
 
     def fingerprint(self) -> str:
-        function = self._function  # raises if there is none, which `alignlib check` relies on
-        if self._source == in_memory.SOURCE:
-            return in_memory.fingerprint(function)
-        file = import_source(self._source, f"{self.key}.target").__file__
-        content = Path(file).read_bytes() if file else b""
-        return f"{self._name}:{hashlib.sha256(content).hexdigest()}"
+        _ = self._function  # raises if there is none, which `alignlib check` relies on
+        return fingerprint_of_target(self.target, f"{self.key}.target")
 
     @property
     def can_start_early(self) -> bool:
@@ -113,6 +106,13 @@ class FunctionReward(WaitingReward):
     @property
     def _is_async(self) -> bool:
         return any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+
+    def _share(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Share:
+        """An environment's instance is only on the rank that played it."""
+        if not ("environments" in self._arguments and all(row.episode for row in rows)):
+            return super()._share(run, rows, responses)
+        share = [at for at, row in enumerate(rows) if row.episode and row.episode.rank == run.ranks.rank]
+        return share, [responses[at] for at in share]
 
     @contextmanager
     def scoring(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> Iterator[Callable[[], Any]]:
@@ -160,6 +160,14 @@ class FunctionReward(WaitingReward):
             "completion_ids": [list(row.response) for row in rows],
             "trainer_state": SimpleNamespace(global_step=run.steps_done, max_steps=run.total_steps),
         }
+        if episodes := [row.episode for row in rows if row.episode]:
+            offered |= {
+                "messages": [copy.deepcopy(episode.messages) for episode in episodes],
+                "completions": [copy.deepcopy(episode.turns) for episode in episodes],
+                "environments": [episode.environment for episode in episodes],
+            }
+            if self._written_for_trl:
+                offered["prompts"] = [copy.deepcopy(episode.opening) for episode in episodes]
         return {
             name: offered[name] if name in offered else [copy.deepcopy(cell(row.record, name)) for row in rows]
             for name in self._arguments

@@ -78,6 +78,8 @@ class HTTPReward(RemoteReward):
             request = {name: [cell(row.record, name) for row in part] for name in self.columns}
             request["prompts"] = [row.record.prompt for row in part]
             request["responses"] = responses[start : start + len(part)]
+            if episodes := [row.episode for row in part if row.episode]:
+                request["messages"] = [episode.messages for episode in episodes]
             return self._read_rewards(endpoint, endpoint.post(request), part)
 
         with endpoint.asking(ask, range(0, len(rows), self.batch_size), at_once=1) as results:

@@ -13,7 +13,8 @@ from alignlib.core.bounds import Count, Natural, NonNegative, Positive, Real
 from alignlib.core.errors import Problem, UserError
 from alignlib.core.hashing import hash_of
 from alignlib.core.registry import register
-from alignlib.rewards.base import RewardContext, Scores, cell, check_column
+from alignlib.data.messages import shown_turns
+from alignlib.rewards.base import RewardContext, Scores, Share, cell, check_column
 from alignlib.rewards.endpoint import Endpoint
 from alignlib.rewards.http import RemoteReward
 from alignlib.rewards.texts import all_texts
@@ -76,7 +77,7 @@ class Judge(RemoteReward):
         if "reference" in self._fields() and not any(_reference(Row([], record=each)) for each in run.some_records()):
             raise Problem(key, f"{key} has {{reference}}, and these rows have no reply. Name a column in its place.")
 
-    def _share(self, run: RewardContext, responses: Sequence[str]) -> tuple[range, list[str]]:
+    def _share(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> Share:
         """The main rank asks for all, which keeps the run within `concurrency` on any number of ranks."""
         texts = all_texts(responses)
         return (range(len(texts)), texts) if run.ranks.is_main else (range(0), [])
@@ -84,7 +85,9 @@ class Judge(RemoteReward):
     @contextmanager
     def scoring(self, run: RewardContext, rows: Sequence[Row], responses: list[str]) -> Iterator[Callable[[], Scores]]:
         endpoint = self.endpoint(_chat_url(self.url))
-        cases = [(self._filled(run, row, response), response) for row, response in zip(rows, responses, strict=True)]
+        cases = [
+            (self._filled(run, row, text), _judged_text(row, text)) for row, text in zip(rows, responses, strict=True)
+        ]
         with endpoint.asking(lambda case: self._judged(endpoint, *case), cases, self.concurrency) as results:
             yield lambda: self._scores(endpoint, results())
 
@@ -100,7 +103,8 @@ class Judge(RemoteReward):
                 return f"{{{found['text']}}}"
             if name == "response_after_reasoning":
                 return run.template.after_reasoning(row, response) or ""
-            own = {"prompt": row.record.prompt, "response": response, "reference": _reference(row)}
+            prompt = _opening_text(row.episode.opening) if row.episode else row.record.prompt
+            own = {"prompt": prompt, "response": _judged_text(row, response), "reference": _reference(row)}
             held = own[name] if name in own else cell(row.record, name.removeprefix("columns."))
             if held is None:
                 return ""
@@ -154,6 +158,15 @@ class Judge(RemoteReward):
                 + endpoint.quoted(unread[0])
             )
         return [score for score, _ in judged]
+
+
+def _opening_text(messages: Sequence[Message]) -> str:
+    return messages[0]["content"] if len(messages) == 1 else shown_turns(messages)
+
+
+def _judged_text(row: Row, response: str) -> str:
+    """A response, or every turn of an episode after its prompt."""
+    return shown_turns(row.episode.turns) if row.episode else response
 
 
 def _reference(row: Row) -> Any:

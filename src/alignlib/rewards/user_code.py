@@ -2,10 +2,8 @@
 
 import asyncio
 import concurrent.futures
-import functools
 import logging
 import os
-import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
@@ -13,6 +11,7 @@ from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from alignlib.core.errors import RunError, UserError
+from alignlib.core.event_loop import event_loop
 from alignlib.core.signals import interruption_kept
 from alignlib.core.time_limit import TimeIsUp, call_within, can_interrupt
 from alignlib.core.watched_calls import Note, is_watched
@@ -81,7 +80,7 @@ def awaiting_user_code(
             return result
 
     with closing(Note(title, limit_key, seconds)) as note:
-        future = asyncio.run_coroutine_threadsafe(outcome(), _event_loop())
+        future = asyncio.run_coroutine_threadsafe(outcome(), event_loop())
         try:
             yield wait
         finally:
@@ -101,18 +100,3 @@ def _explained(note: Note) -> Iterator[None]:
         raise UserError(
             f"{note.call.title} raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})."
         ) from error
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """The event loop of async reward functions.
-
-    All calls share it, because async clients bind to a loop. It has its own thread, because a notebook is already
-    running a loop in the main one.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-os.register_at_fork(after_in_child=_event_loop.cache_clear)  # a fork has the loop, but not its thread

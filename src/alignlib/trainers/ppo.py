@@ -61,7 +61,7 @@ class PPO(OnPolicyTrainer):
         if not rollout:
             return rollout
         rewards = self.kl.rewards(rollout["log_ratio"], full=partial(run.policy.kl_to, run.reference, rollout))
-        rewards += rollout.at_last_token(self.score(rollout["scores"], [row.stopped for row in rollout.rows]))
+        rewards += self.score.rewards(rollout)
         values = run.critic.values(rollout)
         advantages = gae(rewards, values, rollout.lengths, self.gamma, self.lam)
         returns = advantages + values

@@ -19,11 +19,13 @@ from alignlib.core.streams import Key, stream
 from alignlib.data.examples import as_batch
 from alignlib.engines.role import Role
 from alignlib.evaluation.rollouts import describe
+from alignlib.evaluation.samples import sample_line
 from alignlib.losses.base import Loss
 from alignlib.losses.language import cross_entropy
 from alignlib.reporting.terminal import SAMPLES_SHOWN
 from alignlib.rewards.base import Scores
-from alignlib.rewards.texts import ResponseTexts, texts_for
+from alignlib.rewards.episodes import score_rows
+from alignlib.rewards.texts import ResponseTexts
 from alignlib.trainers.base import Statistics
 from alignlib.training.models import Models
 from alignlib.training.rollouts import FreshRollouts, RolloutSource
@@ -149,7 +151,9 @@ class TrainerRun:
                 scores = self.scores(rollout.rows, responses)
         scored = [index for index, score in enumerate(scores) if score is not None]
         if len(scored) < len(scores):
-            logger.warning("The reward gave some rows no score. They are left out, and counted as `unscored`.")
+            left_out = [row for row, score in zip(rollout.rows, scores, strict=True) if score is None]
+            if not all(row.episode and row.episode.reward is None for row in left_out):  # those have had their warning
+                logger.warning("The reward gave some rows no score. They are left out, and counted as `unscored`.")
             rollout = rollout.select(scored)
         return rollout.with_rows(scores=torch.tensor([scores[index] for index in scored]))
 
@@ -162,7 +166,7 @@ class TrainerRun:
         with self.ranks.clock.phase("scoring"), chdir(os.curdir), torch.set_grad_enabled(torch.is_grad_enabled()):
             scores = self.rollouts.early_scores(rows)
             if scores is None:
-                scores = reward(self.plan.reward_context, rows, texts_for(reward, responses))
+                scores = score_rows(reward, self.plan.reward_context, rows, responses)
         for row, score in zip(rows, scores, strict=True):
             if score is not None and not math.isfinite(score):
                 raise RunError(f"reward={self.config.tree['reward']['name']} gave {score} for {row.record.origin}.")
@@ -188,10 +192,7 @@ class TrainerRun:
     def _log_samples(self, rows: Sequence[Row], responses: ResponseTexts) -> list[dict[str, Any]]:
         """Logs the first rows, as far as there is room among the samples, and returns their lines."""
         room = None if self._most_samples is None else max(self._most_samples - len(self.metrics.samples), 0)
-        lines = [
-            {"prompt": self.template.shown_prompt(row.record), "response": response, "reward": None}
-            for row, response in zip(rows, responses.gathered(room), strict=False)
-        ]
+        lines = [sample_line(self.template, *each) for each in zip(rows, responses.gathered(room), strict=False)]
         self.metrics.samples += lines
         return lines
 

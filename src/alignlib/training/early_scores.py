@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 
+import numpy
 import torch
 
-from alignlib.core.batch import Batch, Row
+from alignlib.core.batch import Batch
 from alignlib.distributed.ranks import Ranks
-from alignlib.generation.generator import Pending
+from alignlib.generation.generator import Pending, answered
 from alignlib.rewards.ahead import for_scoring_ahead
 from alignlib.rewards.base import Reward, Scores
+from alignlib.rewards.episodes import score_rows
 from alignlib.training.plan import RunPlan
 from alignlib.training.step_metrics import Progress
 
@@ -55,11 +57,12 @@ class EarlyScorer:
     def _score(self, step: int, prompts: Batch, pending: Pending) -> _Share:
         own = pending.own()
         rows = [
-            Row(prompts.rows[at].prompt, each.tokens, each.stopped, prompts.rows[at].record, keeps_end=each.keeps_end)
+            answered(prompts.rows[at], numpy.asarray(each.tokens, int), each.stopped, each.keeps_end, each.episode)
             for at, each in own.items()
         ]
         context = replace(self.plan.reward_context, ranks=Ranks(torch.device("cpu")), progress=Progress(step - 1))
-        scores = self.reward(context, rows, list(map(self.plan.template.response_text, rows))) if rows else []
+        texts = list(map(self.plan.template.response_text, rows))
+        scores = score_rows(self.reward, context, rows, texts) if rows else []
         return _Share(dict(zip(own, scores, strict=True)), context.progress.metrics.values())
 
     def _merged(self, shares: Sequence[_Share]) -> Scores:

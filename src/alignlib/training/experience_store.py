@@ -20,7 +20,7 @@ from alignlib.training.plan import RunPlan
 logger = logging.getLogger(__name__)
 
 # The settings that shape experience, and so must be the same in the job that trains on it.
-SHAPING_KEYS = ("algorithm", "loss", "sampling", "reward", "data", "seed", "train.batch_size")
+SHAPING_KEYS = ("algorithm", "loss", "sampling", "reward", "environment", "data", "seed", "train.batch_size")
 # The components whose state changes as experience is made. It travels in the file, to reach the next checkpoint.
 CARRIED_STATE = ("algorithm", "reward")
 

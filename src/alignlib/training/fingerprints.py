@@ -31,6 +31,8 @@ def fingerprints_of(plan: RunPlan) -> Fingerprints:
     reward = plan.components.reward
     if reward and is_compared("reward") and (code := reward.fingerprint()):
         found["reward"] = code
+    if plan.episodes and is_compared("environment"):
+        found["environment"] = plan.episodes.catalogue.fingerprint()
     for key, component in components_by_key(plan.components):
         if is_compared(key) and (file := _plugin_file(component)):
             found[f"{key}.code"] = hashlib.sha256(file.read_bytes()).hexdigest()
@@ -38,8 +40,8 @@ def fingerprints_of(plan: RunPlan) -> Fingerprints:
 
 
 def is_for_rollouts(key: str) -> bool:
-    """Whether a fingerprint is of the reward or the reference, which a job that trains on stored rollouts lacks."""
-    return key.startswith(("reward", "reference"))
+    """Whether a fingerprint is of something that a job which trains on stored rollouts lacks."""
+    return key.startswith(("reward", "reference", "environment"))
 
 
 def _plugin_file(component: object) -> Path | None:

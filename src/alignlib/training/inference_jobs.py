@@ -5,9 +5,11 @@ import json
 from typing import Any
 
 from alignlib.core import storage
-from alignlib.core.batch import Batch
+from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
+from alignlib.data.messages import template_kwargs_of
 from alignlib.data.settings import DEMO
+from alignlib.data.template import Template
 from alignlib.reporting.terminal import Terminal
 from alignlib.store.folder import RunFolder
 from alignlib.training.context import TrainerRun
@@ -87,13 +89,17 @@ def generate(models: Models, folder: RunFolder) -> None:
             return
         answered = run.policy.sample(Batch(prompts, (config.seed, "generate", number)), settings).rows
         if plan.ranks.is_main:
-            lines = (
-                {
-                    "prompt": template.shown_prompt(row.record),
-                    "response": template.reply_content(row.record, template.response_text(row)),
-                    "stopped": row.stopped,
-                    "row": row.record.columns,
-                }
-                for row in answered
-            )
-            folder.append("responses.jsonl", lines)
+            folder.append("responses.jsonl", (_line(template, row) for row in answered))
+
+
+def _line(template: Template, row: Row) -> dict[str, Any]:
+    """A line of responses.jsonl, which is also a row of data for `algorithm=sft`."""
+    if not (episode := row.episode):
+        response = template.reply_content(row.record, template.response_text(row))
+        line: dict[str, Any] = {"prompt": template.shown_prompt(row.record), "response": response}
+    else:  # with no `response`, which SFT would take for one more reply
+        line = {"messages": episode.messages, "tools": episode.tools, "first_reply": episode.first_reply}
+        line |= {"ending": episode.ending, "environment_reward": episode.reward}
+        if kwargs := template_kwargs_of(row.record.columns):
+            line["chat_template_kwargs"] = kwargs
+    return line | {"stopped": row.stopped, "row": row.record.columns}

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from alignlib.config.changeable import may_change_on_resume
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import RunError
 from alignlib.core.hashing import hash_of
+from alignlib.core.trees import flatten
 from alignlib.generation.generator import Finished, Pending, Responses, as_rollout, requests_for
 from alignlib.models.settings import SamplingSettings
 from alignlib.rewards.base import Scores
@@ -126,6 +128,7 @@ class LaggedRollouts(FreshRollouts):
     def _identity(self, prompts: Batch) -> str:
         """A hash of what is asked for. It can change in a resume with `checkpoint.allow_changes`."""
         settings = self.plan.config.tree["sampling"] | {"cache_tokens": None}
+        settings |= {key: value for key, value in flatten(self.plan.config.tree).items() if _shapes_episodes(key)}
         return f"{hash_of([[row.prompt_id for row in prompts.rows], prompts.key, sorted(settings.items())]):016x}"
 
     def _hand_over(self, step: _Step, prompts: Batch, settings: SamplingSettings, teacher_mix: float) -> Batch:
@@ -137,10 +140,14 @@ class LaggedRollouts(FreshRollouts):
                 "With generator.lag, the trainer's `experience` must sample exactly once, and that must be "
                 "`prompts.repeated(responses_per_prompt)` with the run's own settings. Set generator.lag=0."
             )
-        assert step.pending and models.annotator
-        rollout = models.annotator(as_rollout(prompts, step.pending.result(), settings), settings)
+        assert step.pending
+        rollout = models.received(as_rollout(prompts, step.pending.result(), settings), settings)
         step.rows = rollout.rows
         return rollout
+
+
+def _shapes_episodes(key: str) -> bool:
+    return key.startswith("environment.") and not may_change_on_resume(key)
 
 
 def _file_name(step: int) -> str:

@@ -10,6 +10,7 @@ from alignlib.data.limits import Limits
 from alignlib.data.settings import Kind, PretrainSettings
 from alignlib.data.stats import NoRoom
 from alignlib.models.source import ModelSource
+from alignlib.training.job import Job
 
 USUAL_LENGTH = 1024  # of a block of text, and of a row where the model sets no limit
 
@@ -38,6 +39,16 @@ def row_limits(config: Config, context: float, kind: Kind) -> Limits:
     else:
         room = math.inf
     return Limits(row, min(data.max_prompt_length or math.inf, room))
+
+
+def episode_context(config: Config, job: Job, longest_prompt: int, context: float) -> int:
+    """The value of `environment.max_context`, which is refused if it exceeds the context."""
+    assert config.environment
+    sampling = config.eval.sampling if job.is_inference else config.sampling or config.eval.sampling
+    if (config.environment.max_context or 0) > context:
+        raise NoRoom(f"environment.max_context is more than the {context} tokens that the models read. Lower it.")
+    row = context if config.only_measures("environment") else config.data.max_length or context
+    return config.environment.context(longest_prompt, sampling.max_new_tokens, row)
 
 
 @contextmanager

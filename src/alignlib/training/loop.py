@@ -99,8 +99,8 @@ class Loop:
 
     @contextmanager
     def _saving_if_sampling_fails(self, **state: Any) -> Iterator[None]:
-        """If vLLM fails in the block, this saves the run as it was before. `state` goes into that checkpoint."""
-        if not self.plan.served:
+        """If vLLM or the environment fails in the block, this saves the run as it was before, with `state`."""
+        if not (self.plan.served or self.plan.episodes):
             yield
             return
         learners = self.models.learners.values()

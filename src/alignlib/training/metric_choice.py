@@ -7,6 +7,7 @@ from alignlib.core.errors import UserError
 from alignlib.core.registry import registered
 from alignlib.data.loading import Data
 from alignlib.evaluation.evaluation import Metric
+from alignlib.evaluation.metrics import Episodes, ExposureBias
 from alignlib.evaluation.settings import ALL_METRICS
 
 
@@ -22,6 +23,10 @@ def choose_metrics(config: Config, data: Data, generates: bool, teacher_has_own_
             return None if name == "perplexity" else "needs prompts, and these rows are plain text. Remove it"
         if not generates and name != "preference-accuracy":
             return "needs a model that writes text, and this one is a reward model. Remove it"
+        if isinstance(metric, Episodes) and not config.environment:
+            return "needs an environment"
+        if isinstance(metric, ExposureBias) and config.environment:
+            return "compares single responses, not episodes. Remove it"
         for section in metric.sections:
             if section not in config.component_types and not getattr(config, section, None):
                 return f"needs {section}"

@@ -9,6 +9,7 @@ from typing import Any
 
 from alignlib.config.config import Config
 from alignlib.core.registry import registered
+from alignlib.environments.statistics import BY_TOOL, EPISODE_NAMES
 from alignlib.evaluation import rollouts
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation import counts
@@ -28,6 +29,7 @@ class MetricNames:
 
     known: frozenset[str]
     open_prefix: str | None  # a plugin may log any name that starts with this
+    has_tools: bool = False  # each has metrics in its own name
 
     @classmethod
     def of(cls, config: Config) -> "MetricNames":
@@ -38,9 +40,13 @@ class MetricNames:
         step, held_out = _logged_in_training(config, trainer, loss)
         held_out += [name for metric in filter(_is_built_in, measured) for name in metric.result_names]
         known = frozenset([*step, *(EVAL + name for name in held_out)])
-        return cls(known, open_prefix=None if all(map(_is_built_in, measured)) else EVAL)
+        return cls(
+            known, open_prefix=None if all(map(_is_built_in, measured)) else EVAL, has_tools=bool(config.environment)
+        )
 
     def may_include(self, name: str) -> bool:
+        if self.has_tools and name.removeprefix(EVAL).removeprefix("episodes/").startswith(BY_TOOL):
+            return True
         return name in self.known or (self.open_prefix is not None and name.startswith(self.open_prefix))
 
     @staticmethod
@@ -65,7 +71,7 @@ def _logged_in_training(config: Config, trainer: Any, loss: Any) -> tuple[list[s
         step.append("staleness")
     if "reward" in trainer.sections:
         parts = [f"{name}/{label}" for label in _parts(config) for name in EACH_REWARD]
-        scored = ["tokens", *rollouts.DESCRIBED, *EACH_REWARD, *parts]
+        scored = ["tokens", *rollouts.DESCRIBED, *EACH_REWARD, *parts, *(EPISODE_NAMES if config.environment else ())]
         step, held_out = step + scored, held_out + scored
     if "reward" in step:
         step.append("reward_smoothed")

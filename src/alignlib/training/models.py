@@ -15,6 +15,7 @@ from alignlib.engines.factory import EngineFactory
 from alignlib.engines.learner import Learner
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.role import Role
+from alignlib.environments.player import Player
 from alignlib.generation.annotating import Annotator
 from alignlib.generation.counts import DecodingCounts
 from alignlib.generation.generator import Generator, sample
@@ -47,6 +48,7 @@ class Models:
         self.stored_reference: StoredReference | None = None
         self.stored_responses: list[StoredResponses] = []  # the teacher's first
         self.annotator: Annotator | None = None  # of the policy's rollouts, where the sampler's numbers will not do
+        self.player: Player | None = None  # of the policy's episodes
         self._engines = EngineFactory(plan.layout, plan.ranks)
         self._servers = ExitStack()
 
@@ -54,6 +56,8 @@ class Models:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self.player:
+            self.player.close()
         self._servers.close()
         self._engines.close()
         # A role and its generator refer to each other, which would keep the weights until the next garbage collection.
@@ -71,6 +75,9 @@ class Models:
         roles = self.plan.roles
         absent = {*roles.not_resident, *leave_out}
         self._warn_of_memory()
+        if episodes := self.plan.episodes:
+            self.player = Player(episodes.catalogue, episodes.reader, self.plan.episode_context, self.plan.ranks)
+            self.player.connect()
         # Stored outputs are computed first, so that the model behind them is freed before the policy loads.
         if roles.stores_reference:
             self.store_reference()
@@ -103,18 +110,24 @@ class Models:
 
     def _choose_sampler(self, policy: Role) -> None:
         """Has vLLM sample for the policy if the run says so, and the trainer go over what it did not sample itself."""
-        plan = self.plan
+        plan, local = self.plan, self.generators["policy"]
+        assert isinstance(local, LocalGenerator)
+        local.player = self.player
         if plan.served:
             self.generators["policy"] = self._servers.enter_context(self._served("policy"))
-        sampler = policy.sampler = partial(sample, self.generators["policy"])
         correction = correction_of(plan.config, plan.components)
         if plan.job.name != "generate" and (plan.served or plan.config.generator.lag or correction.kind != "none"):
-            annotator = self.annotator = Annotator(policy, correction, plan.reward_context.progress.log_in_training)
+            self.annotator = Annotator(policy, correction, plan.reward_context.progress.log_in_training)
+        policy.sampler = self._sample
 
-            def annotated(prompts: Batch, settings: SamplingSettings, teacher_mix: float) -> Batch:
-                return annotator(sampler(prompts, settings, teacher_mix), settings)
+    def _sample(self, prompts: Batch, settings: SamplingSettings, teacher_mix: float) -> Batch:
+        return self.received(sample(self.generators["policy"], prompts, settings, teacher_mix), settings)
 
-            policy.sampler = annotated
+    def received(self, rollout: Batch, settings: SamplingSettings) -> Batch:
+        """A rollout from the policy's generator, with its episodes checked and any columns of the trainer's own."""
+        if self.player:
+            self.player.watch(rollout.rows)
+        return self.annotator(rollout, settings) if self.annotator else rollout
 
     def _served(self, name: str) -> closing[VllmGenerator]:
         plan, local = self.plan, self.generators[name]
@@ -124,6 +137,8 @@ class Models:
             longest = int(
                 min(plan.example_lengths.longest_prompt + sampling.max_new_tokens, local.role.spec.source.context)
             )
+        if self.player:
+            longest = plan.episode_context
         log = plan.reward_context.progress.log_in_training
         serving = Serving(settings, self.folder / "logs", weights_folder(settings, self.folder), longest, log)
         return closing(VllmGenerator(local, self.learners.get(name), serving))

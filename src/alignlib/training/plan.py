@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -29,6 +30,7 @@ from alignlib.models.loading import ModelSpec
 from alignlib.trainers.base import OnPolicyTrainer
 from alignlib.trainers.nothing import NoTraining
 from alignlib.training import lengths, serving, templates
+from alignlib.training.episodes import EpisodePlan
 from alignlib.training.job import Job
 from alignlib.training.metric_choice import choose_metrics
 from alignlib.training.reward_context import RewardRun
@@ -91,7 +93,8 @@ class RunPlan:
 
     def checks_of_data(self) -> list[Check]:
         """The checks that need all the rows to have been read."""
-        checks: list[Check] = [self._check_validation, lambda: self.reward_context, lambda: self.layout]
+        checks: list[Check] = [self._check_validation, lambda: self.episodes, lambda: self.reward_context]
+        checks.append(lambda: self.layout)
         if self.job.name in ("train", "rollout"):
             checks += [self._check_best, self._check_profile_step]
         if self.job.name in ("train", "rollout", "eval"):
@@ -104,7 +107,7 @@ class RunPlan:
         if self.served:
             serving.check_machine(self.config.generator, self.ranks, self.hardware)
         for key, url in urls.lost_queries(self.config.given_tree).items():
-            if self.uses_reward or not key.startswith("reward."):
+            if {"reward": self.uses_reward, "environment": self.plays_episodes}.get(key.partition(".")[0], True):
                 raise Problem(key, urls.ask_again(key, url))
         if self.uses_reward and (check := getattr(self.components.reward, "check_environment", None)):
             check()
@@ -136,6 +139,8 @@ class RunPlan:
         lengths_of_data = self.example_lengths
         if self.corpus:
             lengths_of_data = lengths_of_data.with_rows_of(self._block_length)
+        if self.config.environment:
+            lengths_of_data = replace(lengths_of_data, longest_episode=self.episode_context)
         return workload_of(self.config, self.components, self.roles, self.job, lengths_of_data, self.step_size)
 
     @cached_property
@@ -251,6 +256,27 @@ class RunPlan:
         in_last_step = buffer.updates(rest * responses) if rest else 0
         return (epochs * full_steps + more_steps) * in_full_step + epochs * in_last_step
 
+    # The environment
+
+    @property
+    def plays_episodes(self) -> bool:
+        return bool(self.config.environment) and not self.job.from_stored_rollouts and self.job.name != "precompute"
+
+    @cached_property
+    def episodes(self) -> EpisodePlan | None:
+        """Reading this imports the user's tools and environments."""
+        if not (self.config.environment and self.plays_episodes):
+            return None
+        return EpisodePlan.of(self.config.environment, self.template, self.data, self.episode_context, self.ranks.size)
+
+    @cached_property
+    def episode_context(self) -> int:
+        """The most tokens that the model reads at once in an episode."""
+        with self._naming_model():
+            return lengths.episode_context(
+                self.config, self.job, self.example_lengths.longest_prompt, self.roles.context(self.trainer)
+            )
+
     # The reward and the metrics
 
     @property
@@ -260,9 +286,18 @@ class RunPlan:
     @cached_property
     def reward_context(self) -> RewardRun:
         """What the reward is called with. Reading this prepares the reward, which may ask for models."""
+        environment = self.config.environment
         new_tokens = (self.config.sampling or self.config.eval.sampling).max_new_tokens
         context = RewardRun(
-            self.ranks, self.template, self.total_steps, new_tokens, self.data, self.roles.sources, Progress()
+            self.ranks,
+            self.template,
+            self.total_steps,
+            environment.most_sampled(new_tokens) if environment else new_tokens,
+            self.data,
+            self.roles.sources,
+            Progress(),
+            has_episodes=bool(environment),
+            lag=self.config.generator.lag,
         )
         self._prepare_reward(context)
         return context
@@ -280,7 +315,9 @@ class RunPlan:
 
     def _warn_of_settings(self) -> None:
         for warning in self.config.warnings:
-            is_of_any_job = warning.key.startswith(("eval.", "parallel.", "generator."))  # the rest is the run's
+            is_of_any_job = warning.key.startswith(
+                ("eval.", "parallel.", "generator.", "environment.")
+            )  # the rest is the run's
             if is_of_any_job or not self.job.is_inference:
                 logger.warning(str(warning))
         sampling = self.config.sampling

@@ -32,6 +32,8 @@ class RewardRun:
     data: Data
     sources: dict[str, ModelSource]
     progress: Progress
+    has_episodes: bool = False
+    lag: int = 0
     classifier_specs: list[ModelSpec] = field(default_factory=list)  # those that the reward has asked for
     classifiers: dict[str, Role] = field(default_factory=dict)  # by their source's key, once `Models` has loaded them
 

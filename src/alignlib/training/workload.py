@@ -31,6 +31,11 @@ class ExampleLengths:
     longest_row: int
     longest_prompt: int
     group: int  # the rows of an example
+    longest_episode: int = 0  # the context of one, where the run has an environment
+
+    def room_after_prompt(self, new_tokens: int) -> int:
+        """The most tokens that follow the longest prompt: those of a response, or the rest of an episode."""
+        return max(self.longest_episode - self.longest_prompt, 1) if self.longest_episode else new_tokens
 
     @classmethod
     def of(cls, data: Data, max_length: int | None) -> "ExampleLengths":
@@ -79,7 +84,9 @@ def trained_lengths(config: Config, trainer: Trainer, lengths: ExampleLengths) -
     if not config.sampling:
         return lengths
     if trainer.takes == "prompts":
-        return lengths.answered(responses_per_prompt(trainer), config.sampling.max_new_tokens)
+        return lengths.answered(
+            responses_per_prompt(trainer), lengths.room_after_prompt(config.sampling.max_new_tokens)
+        )
     return lengths.with_rows_of(lengths.longest_prompt + config.sampling.max_new_tokens)  # in place of some replies
 
 
@@ -127,7 +134,7 @@ def _samplings(
     """The rollouts of a step. For a job that only runs a model it is one row, as their number is not known yet."""
     if job.is_inference:
         decoding = config.eval.sampling
-        length = min(decoding.max_length, lengths.longest_prompt + decoding.max_new_tokens)
+        length = min(decoding.max_length, lengths.longest_prompt + lengths.room_after_prompt(decoding.max_new_tokens))
         return (Sampling(("model",), 1, length, math.inf, decoding.cache_tokens),) if roles.policy.generates else ()
     if not config.sampling or job.from_stored_rollouts:
         return ()
@@ -137,6 +144,6 @@ def _samplings(
         teacher_mix = getattr(trainer, "teacher_mix", 0)
         groups = [("model", "teacher") if teacher_mix and roles.teacher else ("model",)]
         rows *= responses_per_prompt(trainer)
-    length = lengths.longest_prompt + config.sampling.max_new_tokens
+    length = lengths.longest_prompt + lengths.room_after_prompt(config.sampling.max_new_tokens)
     prompt_tokens = step_size * lengths.mean_prompt
     return tuple(Sampling(keys, rows, length, prompt_tokens, config.sampling.cache_tokens) for keys in groups)

@@ -38,6 +38,8 @@ def compose(
     data: Any = None,
     eval_data: Any = None,
     reward: Callable[..., Any] | Sequence[Callable[..., Any] | str | Mapping[str, Any]] | None = None,
+    tools: Sequence[Callable[..., Any]] = (),
+    environment: Callable[..., Any] | None = None,
 ) -> DictConfig:
     """Returns the complete, checked config for the arguments of a command, to be given to `Run`.
 
@@ -48,6 +50,8 @@ def compose(
         eval_data: A `datasets.Dataset` to evaluate on, in place of `data.eval_path`.
         reward: A reward function, in place of `reward=function` and `reward.target`. A list of functions, rewards'
             names and dicts of a part's keys makes a `reward=mix`, whose parts are labelled by their names.
+        tools: Functions that the model may call, in place of `environment.tools`.
+        environment: A class, in place of `environment=custom` and `environment.target`.
     """
     parts = mix_parts(reward) if isinstance(reward, list | tuple) else None
     if parts:
@@ -61,6 +65,8 @@ def compose(
     request = Request.parse(arguments, config_dir)
     if parts:
         request = request.with_values({"reward": {"parts": parts}})
+    if tools or environment:
+        request = request.with_values({"environment": _environment_section(tools, environment)})
     for key, argument, rows in (("path", "data", data), ("eval_path", "eval_data", eval_data)):
         if rows is not None:
             from alignlib.data.in_memory import stored
@@ -76,6 +82,13 @@ def compose(
         config = build_config(tree)
     request.check_size(config)
     return OmegaConf.create(escaped(config.given_tree))
+
+
+def _environment_section(tools: Sequence[Callable[..., Any]], environment: Callable[..., Any] | None) -> Tree:
+    if not (isinstance(tools, list | tuple) and all(map(callable, [*tools, *filter(None, [environment])]))):
+        raise UserError("tools must be a list of functions, and environment a class. Put other kinds in the arguments.")
+    section: Tree = {"tools": list(map(in_memory.remember, tools))} if tools else {}
+    return section | ({"name": "custom", "target": in_memory.remember(environment)} if environment else {})
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,8 @@ from alignlib.config.sections import COMPONENTS, ROLES
 from alignlib.core.errors import Problem
 from alignlib.core.trees import Tree
 
-GROUPS = (*COMPONENTS, *ROLES, "parallel", "data", "generator")  # the sections for which `SECTION=NAME` picks a preset
+# The sections for which `SECTION=NAME` picks a preset.
+GROUPS = (*COMPONENTS, *ROLES, "parallel", "data", "generator", "environment")
 STAGE_RESULT = re.compile(r"stage:([\w-]+)(?:/(.+))?")  # a path to an earlier stage's result: stage:NAME[/FOLDER]
 
 Key = tuple[str, ...]

@@ -15,6 +15,7 @@ from alignlib.data.files import Malformed
 from alignlib.data.messages import REASONING, said, template_kwargs_of
 
 CONTINUED = "@continued here@"  # marks where a begun reply ends
+OBSERVED = "observed_from"  # in a message: where the part of its content starts that an environment gave
 
 
 @dataclass
@@ -95,6 +96,12 @@ class Adapter:
 
     def _message(self, message: Message, notes: list[str]) -> Message:
         """One message, quoted, with its reasoning where the template looks for it."""
+        if OBSERVED in message:
+            start, text = message[OBSERVED], message["content"]
+            others = {key: value for key, value in message.items() if key not in (OBSERVED, "content")}
+            return self.quoted(others) | {
+                "content": self.quoted(text[:start]) + self.encoder.quoted_strictly(text[start:])
+            }
         if message["role"] != "assistant":
             return self.quoted(message)
         content, thought = self._content_and_thought(message, notes)

@@ -67,6 +67,8 @@ class Traits:
         self.writes_results = self._writes(probes.RESULT, used)
         self.writes_calls = self.writes_results and self._writes("called_tool", used)
         self.writes_results = self.writes_results and (self.writes_calls or self.lists_tools)
+        unasked = Chat([ASKED, ANSWERED, said("tool", probes.RESULT)], TOOLS)  # as after a call that cannot be read
+        self.takes_unasked_results = not self.writes_results or self._writes(probes.RESULT, unasked)
         # A template that refuses these chats loses nothing, so only a silent omission counts.
         both = probes.calling(probes.call(), probes.call("second_tool", "call00002"))
         self.omits_later_calls = self._omits("second_tool", Chat([ASKED, both], TOOLS))

@@ -154,6 +154,13 @@ class DeepSpeedEngine(Engine):
         else:
             set_state(weight, value, slot)
 
+    def from_tp_leader(self, value: Result) -> Result:
+        held = [value]
+        if self.ways > 1:
+            leader, group = self.mesh.data_rank * self.ways, groups.get_tensor_model_parallel_group()
+            torch.distributed.broadcast_object_list(held, leader, group)
+        return held[0]
+
     def load_weights(self, weights: Weights) -> None:
         for name, whole in weights:
             weight = self.network.get_parameter(name)

@@ -76,7 +76,7 @@ class VllmGenerator:
             return Finished(self.local.generate(requests, settings), self.ranks)
         order = Order(self._catch_up(), self.local.stopping(settings), self.role.drawable(settings))
         self._in_flight = [each for each in self._in_flight if each.finished is None]
-        self._in_flight.append(self._client.submit(requests, order))
+        self._in_flight.append(self._client.submit(requests, order, self.local.player))
         return self._in_flight[-1]
 
     def load_weights(self, weights: Weights, version: int) -> None:
@@ -157,7 +157,11 @@ class VllmGenerator:
                 raise GeneratorFailure(
                     f"The vLLM server at {server.url} takes rows of {model.context:,} tokens, and the run has some of "
                     f"{self.serving.longest_row:,}. Give it a higher --max-model-len or more GPUs, or lower "
-                    "sampling.max_new_tokens or data.max_prompt_length."
+                    + (
+                        "environment.max_context."
+                        if self.local.player
+                        else "sampling.max_new_tokens or data.max_prompt_length."
+                    )
                 )
 
     def _sync(self, weights: Weights | None) -> None:

@@ -15,7 +15,7 @@ from alignlib.core.streams import stream
 from alignlib.distributed.arrays import own_rows
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines.micro_batches import pieces, share_out
-from alignlib.generation.generator import SERVED, GeneratorFailure, Pending, Request, Response, Responses
+from alignlib.generation.generator import SERVED, EpisodePlayer, GeneratorFailure, Pending, Request, Response, Responses
 from alignlib.generation.stopping import Stopping
 from alignlib.generation.vllm.api import ADAPTER, Completion, ServedModel, Server, ServerError
 from alignlib.generation.vllm.fleet import Fleet
@@ -55,10 +55,17 @@ class RowClient:
         """Every server's answer to one question."""
         return [self.patiently(at, partial(ask, server)) for at, server in enumerate(self.fleet.servers)]
 
-    def submit(self, requests: Sequence[Request], order: Order) -> Pending:
+    def submit(self, requests: Sequence[Request], order: Order, player: EpisodePlayer | None = None) -> Pending:
+        """With a `player`, all the turns of an episode go to one server, which has their prefix in its cache."""
         servers = servers_of(requests, len(self.fleet.servers))
-        rows = {at: self.start(servers[at], requests[at], order) for at in own_rows(self.ranks, len(requests))}
-        return _RowsInFlight(self.ranks, rows)
+        own = {at: requests[at] for at in own_rows(self.ranks, len(requests))}
+
+        def ask(at: int, request: Request) -> Future[Response]:
+            return self.start(servers[at], request, order)
+
+        if player:
+            return _RowsInFlight(self.ranks, player.start(own, order.stopping.settings, ask))
+        return _RowsInFlight(self.ranks, {at: ask(at, request) for at, request in own.items()})
 
     def start(self, server: int, request: Request, order: Order) -> Future[Response]:
         return self._threads[server].submit(self._sample, server, request, order)
@@ -71,7 +78,8 @@ class RowClient:
     def _sample(self, server: int, request: Request, order: Order) -> Response:
         """One response. Where it ends is decided here, as for the local sampler, and the server only stops early."""
         prompt, stopping = request.prompt, order.stopping
-        limit, seeds, width = stopping.limit(len(prompt)), stream(*request.key), order.width or math.inf
+        limit = request.limit or stopping.limit(len(prompt))
+        seeds, width = stream(*request.key), order.width or math.inf
         banned: dict[int, int] = {}
         tokens: list[int] = []
         log_probs: list[float] = []
