@@ -61,7 +61,7 @@ def test_an_episode_counts_once_and_its_gradient_is_a_naive_one(loss, experiment
             advantage = own["scores"] - (scores.sum() - own["scores"]) / (len(scores) - 1)
         else:
             advantage = (own["scores"] - scores.mean()) / (scores.std() + 1e-4)
-        assert [row["advantages"] for row in episode] == pytest.approx([advantage] * len(episode), abs=1e-5)
+        assert [row["advantages"] for row in episode] == pytest.approx([advantage.item()] * len(episode), abs=1e-5)
         targets = sum(len(column(each, "old_log_probs")) for each in episodes)
         divisor = {"grpo": targets, "gspo": len(log_probs) * len(episodes), "rloo": len(episodes)}[loss]
         total = total - advantage * log_probs.sum() / divisor

@@ -137,5 +137,5 @@ def assert_same_run(actual, expected, tolerance=1e-4):
 def _close_to(key, value, tolerance):
     """A small metric, such as an early KL, must also agree within 2%, down to fp32's rounding of a sum."""
     if not isinstance(value, float) or key in ("lr", "critic_lr"):  # no rounding enters a schedule
-        return value if not isinstance(value, list) else pytest.approx(value, abs=tolerance)
+        return value if not isinstance(value, list) or key == "messages" else pytest.approx(value, abs=tolerance)
     return pytest.approx(value, abs=min(tolerance, 0.02 * abs(value) + tolerance / 20))
