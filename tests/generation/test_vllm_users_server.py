@@ -163,6 +163,19 @@ def test_every_kind_of_trainer_runs_unchanged(arguments, served, train, llama, p
         assert not any(stop in text[:-1] for text in texts for stop in ("ab", "e", "c"))
 
 
+@pytest.mark.parametrize("lag", [0, 1])
+def test_episodes_are_played_on_the_server(lag, served, train, prompts_file):
+    game = [
+        f"environment.target={tiny.SUPPORT}/environments.py:Vowels",
+        "environment=custom",
+        "environment.max_turns=3",
+    ]
+    game += [f"data.template={tiny.SUPPORT.parent}/data/templates/forgetful.jinja", f"data.path={prompts_file}"]
+    lines = tiny.steps(train(*served, *WATCHED, *game, f"generator.lag={lag}", "train.max_steps=3"))
+    assert all(line["turns"] > 1 and line["rows_per_episode"] > 1 and line["grad_norm"] > 0 for line in lines)
+    assert [line["largest_gap"] < 1e-3 for line in lines] == [True, not lag, not lag]
+
+
 def test_a_served_teacher_answers_for_seqkd(served, train, llama, model, url, tmp_path):
     roles = [f"model.path={model('gpt2', max_position_embeddings=256)}", f"teacher.path={llama}"]
     with proxy(url) as seen:

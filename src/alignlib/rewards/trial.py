@@ -29,7 +29,8 @@ def try_reward(reward: Reward, run: RewardContext, any_reward: bool) -> Iterator
     for part in reward.rewards.values() if isinstance(reward, Mix) else [reward]:
         is_built_in_check = isinstance(part, AgainstAnswers) and type(part).__module__.startswith(f"{__package__}.")
         ignores_answers = isinstance(part, Regex | LengthPenalty | ClassifierReward)  # or needs weights
-        if is_built_in_check or (any_reward and not ignores_answers):
+        # A user's reward may read the conversation, which a bare answer lacks.
+        if is_built_in_check or (any_reward and not ignores_answers and not run.has_episodes):
             yield from _try_part(part, run)
 
 
