@@ -25,8 +25,8 @@ from alignlib.sweeps.request import SweepRequest
 def users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("adapter").mkdir()
-    names = "prompts.jsonl pairs.jsonl corpus.jsonl held-out.jsonl rewards.py tools.py game.py task.jinja ds_config.json"
-    for name in [*names.split(), "adapter/adapter_model.safetensors"]:
+    names = "prompts.jsonl pairs.jsonl corpus.jsonl held-out.jsonl rewards.py task.jinja ds_config.json"
+    for name in [*names.split(), "tools.py", "game.py", "adapter/adapter_model.safetensors"]:
         Path(name).touch()
 
 

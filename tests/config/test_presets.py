@@ -43,6 +43,16 @@ NEEDS |= {"reward=http": ["reward.url=http://127.0.0.1:8000"], "reward=mix": ["r
 NEEDS |= {"loss=kto": ["algorithm=kto"], "buffer=replay": ["algorithm=distillm"]}
 
 
+NEEDS |= {
+    "environment=tools": ["environment.tools=[module:name]", "reward=length"],
+    "environment=custom": ["environment.target=module:Name"],
+    "environment=mcp": ["environment.command=server", "reward=length"],
+    "environment=openenv": ["environment.url=http://127.0.0.1:8000"],
+    "environment=by-column": ["environment.choices.a.tools=[module:name]"],
+    "reward=environment": ["environment=custom", "environment.target=module:Name"],
+}
+
+
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")

@@ -64,8 +64,10 @@ def test_a_row_comes_back_from_json_unchanged(row):
     assert Row.from_dict(json.loads(json.dumps(row.to_dict())), record) == replace(row, record=record)
 
 
-def test_the_serialiser_has_a_value_for_every_field_but_the_record():
-    assert len(TURNS.to_dict()) == len(fields(Row)) - 1
+def test_the_serialiser_has_a_value_for_every_field_but_the_record_and_the_episode():
+    restarted = replace(TURNS, restarts=[1])
+    assert len(restarted.to_dict()) == len(fields(Row)) - 2
+    assert Row.from_dict(restarted.to_dict()) == restarted
 
 
 def test_an_extended_row_trains_its_replies_and_only_reads_the_rest():

@@ -15,7 +15,7 @@ from alignlib.rewards.episodes import EnvironmentAlone
 def environment_contradictions(config: Config, components: Components) -> Iterator[Problem]:
     environment, sections = config.environment, components.algorithm.sections
     if not environment:
-        if isinstance(components.reward, EnvironmentAlone):
+        if isinstance(components.reward, EnvironmentAlone) and "environment" not in config.tree:
             yield Problem("reward.name", "reward=environment needs one. Choose an environment, or another reward.")
         return
     if "sampling" in sections and "reward" not in sections:

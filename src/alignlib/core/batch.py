@@ -122,11 +122,15 @@ class Row:
         """The number of targets."""
         return self.response_length - sum(end - start for start, end in self.ignored)
 
-    @cached_property
+    @property
     def sequences(self) -> list[Row]:
         """The row cut at its `restarts`, as rows that a model can run. An episode with no reply gives none."""
-        if not self.restarts:
-            return [self] if self.response_length or not self.episode else []
+        if self.restarts:
+            return self._parts
+        return [self] if self.response_length or not self.episode else []
+
+    @cached_property
+    def _parts(self) -> list[Row]:
         held, rows = numpy.asarray(self._response_as_held), []
         for start, end in itertools.pairwise([0, *self.restarts, len(held)]):
             spans = [span for span in self.ignored if start <= span[0] < end]

@@ -11,6 +11,7 @@ from alignlib.config.config import Config
 from alignlib.core.registry import registered
 from alignlib.environments.statistics import BY_TOOL, EPISODE_NAMES
 from alignlib.evaluation import rollouts
+from alignlib.evaluation.metrics import Episodes
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation import counts
 from alignlib.generation.settings import SYNC_NAMES
@@ -80,7 +81,8 @@ def _logged_in_training(config: Config, trainer: Any, loss: Any) -> tuple[list[s
 
 def _measured(config: Config) -> list[Any]:
     known, names = registered("metric"), config.eval.metrics
-    return [kind for name, kind in known.items() if name in names or ALL_METRICS in names]
+    chosen = [kind for name, kind in known.items() if name in names or ALL_METRICS in names]
+    return [kind for kind in chosen if kind is not Episodes or config.environment]
 
 
 def _parts(config: Config) -> dict[str, Any]:
