@@ -87,6 +87,17 @@ def test_a_call_that_is_cut_off_is_never_run_and_the_model_reads_why(name):
     assert "it was cut off" in template.tokenizer.decode(played.requests[1].prompt)
 
 
+def test_mistrals_calls_are_read():
+    source = (
+        "{{ tools | tojson if tools }}{% for m in messages %}{{ '[INST]' if m.role != 'assistant' }}{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}"
+        "{% endfor %}{{ '</s>' if m.role == 'assistant' else '[/INST]' }}{% endfor %}"
+    )
+    template = chats.Family(source, "</s>", ("[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]")).template()
+    played = play(tools("add"), '[TOOL_CALLS]add[ARGS]{"x": 1}[TOOL_CALLS]add[ARGS]{"x": 2}', ".", template=template)
+    assert (played.observations, played.row.restarts) == (["2", "3"], [])
+
+
 def test_a_template_without_tools_gets_them_as_text_and_one_row():
     template = CHATML.template()
     played = play(tools("add"), called("add", '{"x": 1}'), "Two.", template=template)

@@ -174,6 +174,14 @@ def test_many_broken_episodes_in_a_row_save_and_stop_the_run(experiment, tmp_pat
     assert (steps[3]["ended/broken"], steps[3]["turns"], steps[3]["loss"]) == (1, 0, None)
 
 
+def test_dynamic_sampling_goes_on_after_a_rollout_in_which_no_episode_began(experiment, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "stars": 5}, {"prompt": "b", "stars": 0}])
+    words = [*experiment("grpo-episodes"), "~data.eval_path", f"data.path={rows}", "data.shuffle=false"]
+    words += ["loss=dapo", "loss.resample=8", "train.batch_size=1", "train.max_steps=1"]
+    (step,) = tiny.steps(tiny.train(*words, f"output_dir={tmp_path / 'run'}"))
+    assert (step["ended/broken"], step["trained_groups"], step["grad_norm"] > 0) == (1, 1, True)
+
+
 def test_a_resume_refuses_an_environment_that_is_new_or_whose_code_has_changed(experiment, ppo, tmp_path):
     (code := tmp_path / "game.py").write_text(CODE.read_text())
     words = [*experiment("ppo-episodes"), f"environment.target={code}:Vowels", f"output_dir={tmp_path / 'game'}"]

@@ -363,6 +363,8 @@ class Batch:
 
     def __add__(self, other: Batch) -> Batch:
         """This batch's rows, then those of `other`, which must have every tensor that this one has."""
+        if not (self.rows and other.rows):  # an empty one may lack them, as when no episode got to its first reply
+            return replace(other, key=self.key, group=self.group) if other.rows else self
         return replace(
             self,
             rows=[*self.rows, *other.rows],

@@ -76,10 +76,7 @@ class Play:
         except CallFailed as error:
             ending, failure = "broken", str(error)
         finally:
-            try:
-                await self._timed(self.session.close())
-            except CallFailed as error:  # what was earned stands
-                failure = failure or f"In closing: {error}"
+            failure_in_closing = await self._close()
         transcript = self.transcript
         episode = Episode(
             transcript.as_json(),
@@ -92,12 +89,23 @@ class Play:
             self.turn_rewards,
             final_reward,
             {**self.counts, "seconds/environment": self.seconds},
-            redacted(failure),
+            redacted(failure or failure_in_closing),
             self.seed,
             self.rules.rank,
             self.session.instance,
         )
         return Response(transcript.tokens, dict(self.per_token), self.last.stopped, self.last.keeps_end, episode)
+
+    async def _close(self) -> str:
+        """Closes the session, even if the run is given up meanwhile. Returns any failure; what was earned stands."""
+        closing = asyncio.ensure_future(self._timed(self.session.close()))
+        try:
+            await asyncio.shield(closing)
+        except CallFailed as error:
+            return f"In closing: {error}"
+        finally:
+            await asyncio.wait([closing])
+        return ""
 
     async def _take_turns(self) -> str:
         """Returns why the episode has ended."""

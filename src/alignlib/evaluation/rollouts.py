@@ -33,6 +33,9 @@ SYMPTOMS: dict[str, Callable[[Metrics], bool]] = {
     "Every response is cut off and masked, so nothing is trained. Raise sampling.max_new_tokens.": (
         lambda metrics: "reward" in metrics and metrics.get("loss") is None and metrics.get("trained_groups") != 0
     ),
+    "Most replies are cut off, and no tool call in such a reply is run. Raise sampling.max_new_tokens.": (
+        lambda metrics: metrics.get("cut_replies", 0) > metrics.get("turns", 0) / 2
+    ),
     "The KL to the reference is clearly negative: the samples do not come from the policy. Check sampling.top_k "
     "and sampling.top_p.": lambda metrics: metrics.get("kl", 0) < -1,
 }
