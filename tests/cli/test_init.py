@@ -30,9 +30,9 @@ def test_the_starters_files_pass_the_check_from_another_folder(repo, model, tmp_
     assert not (copy / "runs").exists()
 
 
-def test_the_starter_exports_in_the_precision_of_training(repo, capsys):
-    assert main([str(repo / "experiment.yaml"), "--cfg", "job"]) == 0
-    assert "export:\n  dtype: auto\n" in capsys.readouterr().out
+def test_the_starter_exports_in_the_precision_of_training(repo):
+    # In a process of its own, since another test's copy of the starter may have registered its loss here.
+    assert "export:\n  dtype: auto\n" in tiny.command(repo / "experiment.yaml", "--cfg", "job").stdout
 
 
 def test_init_overwrites_nothing(repo, capsys):

@@ -61,7 +61,8 @@ class FunctionReward(WaitingReward):
 
     def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
         parameters = inspect.signature(self._function).parameters.values()
-        own = OFFERED | OF_EPISODES if run.has_episodes else OFFERED
+        has_episodes = getattr(run, "has_episodes", False)  # a plugin may pass a context of its own
+        own = OFFERED | OF_EPISODES if has_episodes else OFFERED
         offered = own | {name.strip().lower() for name in columns}
         self._arguments = set()
         for parameter in parameters:
@@ -77,7 +78,7 @@ class FunctionReward(WaitingReward):
                     f"{self.key}.target: {self._name} takes {parameter.name}, which is not a column of the data. "
                     + suggest(parameter.name, offered),
                 )
-        if run.has_episodes and run.lag:
+        if has_episodes and run.lag:
             if any(parameter.name == "environments" for parameter in parameters):
                 raise Problem(
                     "generator.lag",
