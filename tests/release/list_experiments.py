@@ -7,7 +7,7 @@ import json
 
 from support.experiments import DROPOUT, EXPERIMENTS, UNSHARDED, WIDE
 
-SINCE_THE_RELEASE = {"grpo-lagged"}
+SINCE_THE_RELEASE = {"grpo-lagged", "grpo-episodes", "ppo-episodes"}
 
 
 def test_write_the_list(experiment, tmp_path_factory):
