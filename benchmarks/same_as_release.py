@@ -144,6 +144,8 @@ class Comparison:
     def is_close(self, before, now):
         if isinstance(before, float) and isinstance(now, float):
             return math.isclose(before, now, rel_tol=self.tolerance, abs_tol=self.tolerance)
+        if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+            return all(map(self.is_close, before, now))
         return before == now
 
     def add_weights(self, released, current):
