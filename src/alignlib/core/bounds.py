@@ -23,4 +23,9 @@ PositiveFraction = Annotated[float, Field(gt=0, le=1), _NotBool]
 BelowHalf = Annotated[float, Field(ge=0, lt=0.5), _NotBool]
 BelowOne = Annotated[float, Field(ge=0, lt=1), _NotBool]
 
+# A list of texts, which may be given as a single one, or as null for none.
+Texts = Annotated[
+    list[str], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value] if value else [])
+]
+
 GIB = 2**30  # bytes

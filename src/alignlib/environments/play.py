@@ -79,20 +79,20 @@ class Play:
             failure_in_closing = await self._close()
         transcript = self.transcript
         episode = Episode(
-            transcript.as_json(),
-            transcript.first_reply,
-            ending,
-            transcript.prompt_length,
-            transcript.ignored,
-            transcript.restarts,
-            transcript.turn_lengths,
-            self.turn_rewards,
-            final_reward,
-            {**self.counts, "seconds/environment": self.seconds},
-            redacted(failure or failure_in_closing),
-            self.seed,
-            self.rules.rank,
-            self.session.instance,
+            chat=transcript.as_json(),
+            first_reply=transcript.first_reply,
+            ending=ending,
+            prompt_length=transcript.prompt_length,
+            ignored=transcript.ignored,
+            restarts=transcript.restarts,
+            turn_lengths=transcript.turn_lengths,
+            turn_rewards=self.turn_rewards,
+            final_reward=final_reward,
+            counts={**self.counts, "seconds/environment": self.seconds},
+            failure=redacted(failure or failure_in_closing),
+            seed=self.seed,
+            rank=self.rules.rank,
+            environment=self.session.instance,
         )
         return Response(transcript.tokens, dict(self.per_token), self.last.stopped, self.last.keeps_end, episode)
 

@@ -7,13 +7,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from alignlib.core.bounds import Count, Positive
+from alignlib.core.bounds import Count, Positive, Texts
 from alignlib.core.errors import Problem
 from alignlib.core.targets import check_target
 
 LEAST_CONTEXT = 4096  # of the default `max_context`, so that the descriptions of tools fit
 
-_OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value] if value else [])
 _AsWords = BeforeValidator(lambda value: shlex.split(value) if isinstance(value, str) else value or [])
 
 # The keys that each kind reads, besides `tools`.
@@ -31,14 +30,14 @@ class SourceSettings:
     """The keys that describe one environment. Each of `environment.choices` has them too."""
 
     name: Literal["tools", "custom", "mcp", "openenv", "by-column"] = "tools"
-    tools: Annotated[list[str], _OneOrMany] = field(default_factory=list)  # functions as file.py:name, with any kind
+    tools: Texts = field(default_factory=list)  # functions as file.py:name, with any kind
     target: str | None = None  # custom: the class as file.py:name, or a dict of classes by the values of `column`
     arguments: dict[str, Any] = field(default_factory=dict)  # custom: what the class is called with
     command: Annotated[list[str], _AsWords] = field(default_factory=list)  # mcp: starts a server that uses stdio
     url: str | None = None  # mcp and openenv: a server that is running
     token_variable: str | None = None  # the environment variable that holds its bearer token
     isolated: bool = False  # mcp: each episode has a connection of its own, and with `command` a server
-    columns: Annotated[list[str], _OneOrMany] = field(default_factory=list)  # openenv: sent to `reset`; no other is
+    columns: Texts = field(default_factory=list)  # openenv: sent to `reset`; no other is
 
     def check_source(self, key: str) -> None:
         for target in self.tools:

@@ -8,6 +8,7 @@ from alignlib.core.batch import Row
 from alignlib.core.episode import ENDINGS
 
 COUNTED = (
+    *(f"ended/{ending}" for ending in ENDINGS),
     "tool_calls",
     "tool_errors",
     "malformed_calls",
@@ -23,7 +24,6 @@ EPISODE_NAMES = (
     "rows_per_episode",
     "seconds/slowest_environment",
     *COUNTED,
-    *(f"ended/{ending}" for ending in ENDINGS),
 )
 BY_TOOL = ("tool_calls/", "tool_errors/")  # each is followed by a tool's name
 
@@ -32,7 +32,7 @@ def describe_episodes(rows: Sequence[Row]) -> dict[str, float]:
     """The metrics in `EPISODE_NAMES` and `BY_TOOL`, as means over the episodes. There are none for plain rows."""
     if not (episodes := [row.episode for row in rows if row.episode]):
         return {}
-    totals = Counter(dict.fromkeys((*COUNTED, *(f"ended/{ending}" for ending in ENDINGS)), 0))
+    totals = Counter(dict.fromkeys(COUNTED, 0))
     for episode in episodes:
         totals.update(episode.counts)
         totals.update({"turns": len(episode.turn_lengths), "rows_per_episode": 1 + len(episode.restarts)})

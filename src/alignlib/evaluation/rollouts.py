@@ -59,16 +59,13 @@ def describe(
     metrics["unscored"] = len(scores) - len(scored)
     if rollout.target_count:  # every environment may have broken before the first reply
         metrics["entropy"] = rollout["entropy"].mean().item()
-    return (
-        metrics
-        | describe_episodes(rollout.rows)
-        | {
-            "length": fmean(rollout.lengths),
-            "stop_rate": fmean(row.stopped for row in rollout.rows),
-            "empty_rate": fmean(empty),
-            "repeat_rate": 1 - len(set(hashes)) / len(hashes),
-        }
-    )
+    metrics |= describe_episodes(rollout.rows)
+    return metrics | {
+        "length": fmean(rollout.lengths),
+        "stop_rate": fmean(row.stopped for row in rollout.rows),
+        "empty_rate": fmean(empty),
+        "repeat_rate": 1 - len(set(hashes)) / len(hashes),
+    }
 
 
 def _emptiness_and_hash(row: Row, response: str) -> tuple[bool, int]:

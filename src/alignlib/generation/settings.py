@@ -5,12 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from alignlib.core.bounds import Count, Natural, Positive
+from alignlib.core.bounds import Count, Natural, Positive, Texts
 from alignlib.core.errors import Problem
 
 SYNC_NAMES = ("seconds/syncing", "mismatch/probe")  # the metrics of a step that gave vLLM new weights
 
-_OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value] if value else [])
 _AsText = BeforeValidator(lambda values: list(map(str, values)) if isinstance(values, list) else values)
 
 
@@ -21,9 +20,7 @@ class GeneratorSettings:
     name: Literal["local", "vllm"] = "local"
     lag: Natural = 0  # step n learns from samples of the weights after step n - 1 - lag
 
-    url: Annotated[list[str], _OneOrMany] = field(
-        default_factory=list
-    )  # of your servers; by default the run has its own
+    url: Texts = field(default_factory=list)  # of your servers; by default the run has its own
     token_variable: str | None = None  # the environment variable that holds their API key
     replace_model: bool = False  # load the policy into your servers even if they were started on another model
 

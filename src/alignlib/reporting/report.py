@@ -73,9 +73,8 @@ def _first_and_last(folder: RunFolder, name: str) -> dict[int, list[dict[str, An
     kept: list[tuple[int, list[dict[str, Any]]]] = []
     samples = (line for line in folder.lines(name, warn=True) if _is_sample(line))
     for step, lines in itertools.groupby(samples, lambda line: line["step"]):
-        kept[1:] = [
-            (step, list(map(_as_shown, itertools.islice(lines, SAMPLES))))
-        ]  # keeps the first, and replaces any later one
+        shown = list(map(_as_shown, itertools.islice(lines, SAMPLES)))
+        kept[1:] = [(step, shown)]  # keeps the first, and replaces any later one
     return dict(kept)
 
 

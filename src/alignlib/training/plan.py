@@ -314,10 +314,8 @@ class RunPlan:
     # Checks that no part above needs
 
     def _warn_of_settings(self) -> None:
-        for warning in self.config.warnings:
-            is_of_any_job = warning.key.startswith(
-                ("eval.", "parallel.", "generator.", "environment.")
-            )  # the rest is the run's
+        for warning in self.config.warnings:  # an inference job leaves out those that are about training
+            is_of_any_job = warning.key.startswith(("eval.", "parallel.", "generator.", "environment."))
             if is_of_any_job or not self.job.is_inference:
                 logger.warning(str(warning))
         sampling = self.config.sampling

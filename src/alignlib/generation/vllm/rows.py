@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 5.0  # seconds between two attempts
-MOST_FRUITLESS = 20
+MOST_FRUITLESS = 20  # draws in a row that start with an id which is no token, before such ids are banned
 MOST_BANNED, BAN = 1024, -100  # vLLM's limits on the number of logit biases, and on each
 
 
