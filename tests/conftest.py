@@ -22,7 +22,7 @@ pytest.register_assert_rewrite("support")
 
 import peft
 import torch
-from support import experiments, tiny
+from support import experiments, tiny, vision
 from support.hub import serving_hub, use_hub
 
 
@@ -39,7 +39,9 @@ def model(tmp_path_factory):
         key = repr((architecture, options))
         if key not in made:
             folder = tmp_path_factory.mktemp(architecture)
-            if architecture in ("t5", "bytes"):
+            if architecture in vision.FAMILIES:
+                made[key] = vision.save_model(folder, architecture, **options)
+            elif architecture in ("t5", "bytes"):
                 made[key] = (tiny.save_t5 if architecture == "t5" else tiny.save_byte_model)(folder, **options)
             else:
                 made[key] = tiny.save_model(folder, architecture, **options)

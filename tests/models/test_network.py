@@ -12,7 +12,6 @@ from torch.testing import assert_close
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
 from alignlib.models import head
-from alignlib.models.architectures import architecture_of
 
 CAUSAL = [name for name in tiny.ARCHITECTURES if name != "bert"]
 EQUAL = {"atol": 1e-5, "rtol": 1e-5}
@@ -22,7 +21,7 @@ EQUAL = {"atol": 1e-5, "rtol": 1e-5}
 def test_rows_together_match_transformers_row_by_row(architecture, model, ppo, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 5 * len(tiny.TOKENS))
     policy = tiny.session(*ppo, f"model.path={model(architecture)}").policy
-    assert policy.engine.network.packs == architecture_of(architecture).packs
+    assert policy.engine.network.packs == (architecture not in ("rwkv", "bloom"))
     plain, batch = tiny.plain_model(model(architecture)), Batch(random_rows(), temperature=0.7)
     expected = torch.cat([tiny.at_targets(tiny.plain_log_probs(plain, row, 0.7), row) for row in batch.rows])
     assert_close(policy.log_probs(batch), expected.detach(), **EQUAL)

@@ -33,6 +33,9 @@ SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "m
 MODERN = {**SHAPE, "intermediate_size": 48, "num_key_value_heads": 2}
 GEMMA = {**MODERN, "head_dim": 8}
 MIXED_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 ARCHITECTURES = {
     "gpt2": {**SHAPE, "scale_attn_by_inverse_layer_idx": True},  # with its default dropout of 0.1
     "opt": {**SHAPE, "ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2},
@@ -50,11 +53,13 @@ ARCHITECTURES = {
     "phi": MODERN,  # its head has a bias
     "phi3": {**MODERN, "sliding_window": 4},
     "smollm3": {**MODERN, "use_sliding_window": True, **MIXED_WINDOWS},
-    # These cannot be packed.
+    "qwen3_moe": {**GEMMA, **EXPERTS},
+    "qwen3_next": {**GEMMA, **EXPERTS, **DELTA_NET, "shared_expert_intermediate_size": 16},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "lfm2": {**MODERN, "layer_types": ["conv", "full_attention"]},
+    # These cannot be packed.
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "context_length": 128},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
-    "lfm2": {**MODERN, "layer_types": ["conv", "full_attention"]},
     "bert": {**SHAPE, "intermediate_size": 48, "max_position_embeddings": 40},
 }
 
@@ -140,8 +145,11 @@ def save_model(folder, architecture, labels=0, seed=0, tokenizer=None, **overrid
     return folder
 
 
-def plain_model(folder, kind=transformers.AutoModelForCausalLM):
+def plain_model(folder, kind=None):
     """transformers' own forward pass, with nothing of ours in it."""
+    if not kind:
+        saved = transformers.AutoConfig.from_pretrained(folder).architectures[0]
+        kind = getattr(transformers, saved) if "ForConditional" in saved else transformers.AutoModelForCausalLM
     return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
 
 

@@ -14,7 +14,6 @@ from torch.nn.functional import logsigmoid
 
 from alignlib import UserError
 from alignlib.core.batch import Batch, Row
-from alignlib.models.architectures import types_that
 
 
 @pytest.mark.parametrize(("architecture", "options"), MODELS)
@@ -39,7 +38,7 @@ def test_dpo_and_kto_equal_plain_transformers(algorithm, architecture, options, 
         assert first_step(*offline, *arguments) == loss_and_norm(policy, loss)
 
 
-@pytest.mark.parametrize("architecture", types_that(lambda each: each.packs))
+@pytest.mark.parametrize("architecture", ["gpt2", "opt", "mistral", "gemma2", "lfm2", "qwen3_moe"])
 def test_a_shared_prompt_runs_once_and_changes_nothing(architecture, offline, model):
     run = tiny.session(*offline, "algorithm=dpo", "loss=simpo", f"model.path={model(architecture)}")
     network, seen = run.policy.engine.network, []

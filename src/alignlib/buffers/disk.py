@@ -21,11 +21,14 @@ from alignlib.core.storage import atomic_file, check_version
 # A file is marked with the oldest version that reads it correctly. Version 2 is needed only by rows with ignored spans:
 # a reader of version 1 would take those tokens for targets, and misalign every per-token column.
 # Version 3 is needed only by episodes that have several rows, which an older reader would shuffle and count apart.
-FORMAT_VERSION = 3
+# Version 4 is needed only by rows with images.
+FORMAT_VERSION = 4
+VERSION_WITHOUT_IMAGES = 3
 VERSION_WITHOUT_RESTARTS = 2
 VERSION_WITHOUT_SPANS = 1
 METADATA_KEY = b"alignlib"
 EPISODE = "episode_number"  # the column that the rows of one episode agree in
+IMAGES = "images"  # the column with the digest, path and size of each of a row's images, as JSON
 
 
 @register("buffer", "disk")
@@ -76,6 +79,8 @@ class ExperienceFile:
             "response": arrow.array([responses[index] for index in origins], arrow.string()),
         }
         if version == FORMAT_VERSION:
+            columns[IMAGES] = arrow.array([json.dumps([each.to_list() for each in row.images]) for row in rows])
+        if version == VERSION_WITHOUT_IMAGES:
             columns[EPISODE] = arrow.array(origins, arrow.int64())
         serialised = [row.to_dict(as_array=True) for row in rows]
         for name, column_type in _row_columns().items():
@@ -117,14 +122,14 @@ class ExperienceFile:
             table = parquet.read_table(self.path, partitioning=None, page_checksum_verification=True)
             facts = json.loads((table.schema.metadata or {})[METADATA_KEY])
             check_version(self.path, facts["format_version"], FORMAT_VERSION)
-            present = [name for name in _row_columns() if name in table.column_names]  # older files have fewer
+            present = [name for name in (*_row_columns(), IMAGES) if name in table.column_names]  # older files have fewer
             rows = _rows(table.select(["prompt", *present]))
             per_token = {
                 name: torch.tensor(table[name].combine_chunks().flatten().to_numpy(zero_copy_only=False))
                 for name in facts["per_token"]
             }
             per_row = {name: torch.tensor(table[name].to_numpy()) for name in facts["per_row"]}
-            if facts["format_version"] == FORMAT_VERSION:
+            if EPISODE in table.column_names:
                 numbers = table[EPISODE].to_pylist()
                 episodes = [list(own) for _, own in itertools.groupby(range(len(rows)), numbers.__getitem__)]
                 rows = [Row.joined([rows[at] for at in own]) for own in episodes]
@@ -138,8 +143,10 @@ class ExperienceFile:
 
 
 def _version_for(rows: Sequence[Row]) -> int:
-    if any(row.restarts for row in rows):
+    if any(row.images for row in rows):
         return FORMAT_VERSION
+    if any(row.restarts for row in rows):
+        return VERSION_WITHOUT_IMAGES
     return VERSION_WITHOUT_RESTARTS if any(row.ignored for row in rows) else VERSION_WITHOUT_SPANS
 
 
@@ -152,6 +159,7 @@ def _rows(table: Any) -> list[Row]:
     for values, response in zip(table.drop_columns("response_ids").to_pylist(), table["response_ids"], strict=True):
         if rows and values["prompt_ids"] == rows[-1].prompt:
             values["prompt_ids"] = rows[-1].prompt
+        values[IMAGES] = json.loads(values.get(IMAGES, "[]"))
         rows.append(Row.from_dict(values | {"response_ids": response.values.to_numpy()}, Record(values["prompt"])))
     return rows
 

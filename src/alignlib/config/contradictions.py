@@ -42,6 +42,11 @@ def _lora(role: str, settings: TrainedModelSettings) -> Iterator[Problem]:
             f"{role}.adapter",
             f"{role}.adapter brings its own rank and modules. Of the {role}.lora keys, keep only lr and dropout.",
         )
+    if lora.dora and lora.target_parameters:
+        yield Problem(f"{role}.lora.dora", f"peft has no DoRA for {role}.lora.target_parameters. Remove one of them.")
+    if settings.adapter and (settings.train_vision or settings.freeze_router):
+        key = f"{role}.train_vision" if settings.train_vision else f"{role}.freeze_router"
+        yield Problem(key, f"{role}.adapter goes on training what it adapts, and nothing else. Remove {key}.")
     if not settings.uses_lora and lora != LoraSettings():
         yield Problem(rank, f"The {role}.lora keys act only with a rank. Set {rank}=16.")
     if settings.uses_lora and settings.frozen_layers:

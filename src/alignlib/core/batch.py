@@ -18,6 +18,25 @@ Message = dict[str, Any]  # a turn of a chat: `role`, `content`, and perhaps `to
 
 
 @dataclass(frozen=True)
+class Image:
+    """An image of a row, by where it lies. Its pixels are read only by the rank that runs the row, for that pass.
+
+    Attributes:
+        digest: The SHA-256 of the file. Two images are equal if theirs are.
+        path: The file. An image that came as bytes has one in alignlib's cache.
+        size: Its width and height in pixels.
+    """
+
+    digest: str
+    path: str = field(compare=False)
+    size: Sequence[int] = field(compare=False)
+
+    def to_list(self) -> list[Any]:
+        """The fields as JSON values, which `Image(*values)` takes back."""
+        return [self.digest, self.path, list(self.size)]
+
+
+@dataclass(frozen=True)
 class Record:
     """One row of a data source, as text: its prompt, its columns and its reference answers.
 
@@ -32,6 +51,7 @@ class Record:
         tools: The tools that the model may call, in OpenAI's format.
         references: The replies that the row gives as right: its completion, each of a list of completions, or the
             chosen side of a pair. It is empty if the row has none, is labelled bad, or has a malformed reply.
+        images: Those that the model sees, in order. A message's `images` says where in its content each one stands.
     """
 
     prompt: str
@@ -40,6 +60,7 @@ class Record:
     messages: Sequence[Message] = ()
     tools: Sequence[Any] = ()
     references: Sequence[str] = ()
+    images: tuple[Image, ...] = ()
 
     @property
     def conversation(self) -> list[Message]:
@@ -99,6 +120,15 @@ class Row:
     def _response_as_held(self) -> list[int] | numpy.ndarray:
         held = vars(self)
         return held["response"] if "response" in held else held["_array"]
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        """The images whose tokens the row has. They travel in its `record`, so keep that when you make a new row."""
+        return self.record.images
+
+    def has_prompt_of(self, other: Row) -> bool:
+        """Whether both rows have the same prompt, with the same images."""
+        return self.prompt == other.prompt and self.images == other.images
 
     @property
     def response_length(self) -> int:
@@ -179,16 +209,17 @@ class Row:
 
     @property
     def id(self) -> int:
-        """An unsigned 64-bit hash of the prompt, the response and the ignored spans.
+        """An unsigned 64-bit hash of the prompt, the response, the ignored spans and any images.
 
         It is the same in every process and every release, so stored log-probabilities are looked up by it.
         """
-        return hash_of([self.prompt, self.response, [list(span) for span in self.ignored], *self.restarts])
+        spans, images = [list(span) for span in self.ignored], [image.digest for image in self.images]
+        return hash_of([self.prompt, self.response, spans, *self.restarts, *images])
 
     @property
     def prompt_id(self) -> int:
         """A hash like `id`, of the prompt alone. All responses to one prompt have the same."""
-        return hash_of(self.prompt)
+        return hash_of([*self.prompt, *(image.digest for image in self.images)])
 
     def extended(self, tokens: Sequence[int], *, trained: bool, stopped: bool = False) -> Row:
         """A new row whose response goes on with `tokens`.
@@ -204,27 +235,32 @@ class Row:
         return replace(self, response=response, stopped=stopped, ignored=ignored, keeps_end=False)
 
     def to_dict(self, as_array: bool = False) -> dict[str, Any]:
-        """Every field except `record` and `episode`, as plain JSON values. Buffers store rows in this form.
+        """The images, and every field but `record` and `episode`, as JSON values. Buffers store rows in this form.
 
         With `as_array`, the response is an int32 array instead, and no list is built for it.
         """
-        return {
+        values = {
             "prompt_ids": self.prompt,
             "response_ids": numpy.array(self._response_as_held, numpy.int32) if as_array else self.response,
             "stopped": self.stopped,
             "ignored_spans": [list(span) for span in self.ignored],
             "keeps_end": self.keeps_end,
-        } | ({"restarts": list(self.restarts)} if self.restarts else {})
+        }
+        rare = {"restarts": list(self.restarts), "images": [image.to_list() for image in self.images]}
+        return values | {name: value for name, value in rare.items() if value}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], record: Record | None = None) -> Row:
         """The inverse of `to_dict`. Older files lack `ignored_spans` and `keeps_end`, which get their defaults."""
         make: Callable[..., Row] = cls.from_array if isinstance(values["response_ids"], numpy.ndarray) else cls
+        record = record or Record("")
+        if images := values.get("images"):
+            record = replace(record, images=tuple(Image(*each) for each in images))
         return make(
             prompt=values["prompt_ids"],
             response=values["response_ids"],
             stopped=values["stopped"],
-            record=record or Record(""),
+            record=record,
             ignored=[tuple(span) for span in values.get("ignored_spans", ())] or (),
             keeps_end=values.get("keeps_end", False),
             restarts=values.get("restarts", ()),
@@ -288,7 +324,13 @@ class Batch:
     @cached_property
     def runs(self) -> list[list[int]]:
         """The row indices, split into runs of consecutive rows with one prompt. A run can share a pass over it."""
-        return [list(run) for _, run in itertools.groupby(range(len(self)), lambda index: self.rows[index].prompt)]
+        prompts = [(row.prompt, row.images) for row in self.rows]
+        return [list(run) for _, run in itertools.groupby(range(len(self)), prompts.__getitem__)]
+
+    @cached_property
+    def has_images(self) -> bool:
+        """Whether any row has an image."""
+        return any(row.images for row in self.rows)
 
     @property
     def token_count(self) -> int:
@@ -354,7 +396,7 @@ class Batch:
             )
         for index, row in enumerate(self.rows):
             first = index - index % size
-            if row.prompt != self.rows[first].prompt:
+            if not row.has_prompt_of(self.rows[first]):
                 raise UserError(
                     f"Batch.grouped({size}): rows {first} and {index} would be in one group, but their prompts differ. "
                     "Put the rows of each prompt next to each other, as in chosen, rejected, chosen, rejected."

@@ -9,6 +9,7 @@ import mmap
 import multiprocessing
 import os
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -18,7 +19,7 @@ from typing import Any
 
 import numpy
 
-from alignlib.core.batch import Record, Row
+from alignlib.core.batch import Image, Record, Row
 from alignlib.core.errors import UserError
 from alignlib.core.signals import die_with_parent
 from alignlib.core.storage import atomic_folder, check_version, one_at_a_time
@@ -27,7 +28,7 @@ from alignlib.data.example_builder import ExampleBuilder
 from alignlib.data.examples import Example
 from alignlib.data.files import Rows
 from alignlib.data.schemas import References
-from alignlib.data.settings import Columns, DataSettings
+from alignlib.data.settings import Columns, cache_folder
 from alignlib.data.sources import Reader
 from alignlib.data.stats import DataStats
 
@@ -45,7 +46,8 @@ INDEX = numpy.dtype([("bytes", "<u4"), ("length", "<u4"), ("key", "<u8")])
 _COMPACT_JSON = json.JSONEncoder(separators=(",", ":"), default=str)
 
 Chunk = Sequence[tuple[str, Any]]  # consecutive raw rows, each after its origin
-Packed = tuple[bytes, bytes, bytes, DataStats]  # a chunk's lines, index entries, content hash and stats
+# A chunk's lines, index entries, content hash and stats, and the size and time of each of its image files.
+Packed = tuple[bytes, bytes, bytes, DataStats, dict[str, list[int]]]
 
 
 class Table:
@@ -75,6 +77,9 @@ class Table:
             is_intact = self.entries["length"].all() and all(each.isascii() and b"\0" not in each for each in blocks)
         if not is_intact:
             raise ValueError("its files are damaged")
+        self.has_images = "images" in facts
+        if any(_stamp(path) != stamp for path, stamp in facts.get("images", {}).items()):
+            raise ValueError("an image has changed")
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -82,7 +87,7 @@ class Table:
     def __getitem__(self, at: int) -> Example:
         end, entry = int(self._ends[at]), self.entries[at]
         try:
-            origin, (rows, values, prompt, columns, messages, tools) = json.loads(
+            origin, (rows, values, prompt, columns, messages, tools, *_), *images = json.loads(
                 self._lines[end - int(entry["bytes"]) : end]
             )
         except (ValueError, TypeError) as error:  # between the blocks that were checked
@@ -93,7 +98,7 @@ class Table:
                 "from the last checkpoint."
             ) from error
         references = References(columns, self._columns, self._as_written)
-        record = Record(prompt, columns, origin, messages, tools, references)
+        record = Record(prompt, columns, origin, messages, tools, references, tuple(Image(*each) for each in images))
         return Example(
             [Row(ids, response, stopped, record, ignored) for ids, response, stopped, ignored in rows],
             int(entry["key"]),
@@ -129,13 +134,7 @@ def content_of(example: Example) -> str:
     record = example.rows[0].record
     rows = [[row.prompt, row.response, row.stopped, row.ignored] for row in example.rows]
     parts = [rows, example.values, record.prompt, record.columns, record.messages, record.tools]
-    return _COMPACT_JSON.encode(parts)
-
-
-def cache_folder(settings: DataSettings) -> Path:
-    """The root of alignlib's cache: `data.cache_dir`, or `$ALIGNLIB_CACHE`, or the user's cache folder."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "alignlib"
-    return Path(settings.cache_dir or os.environ.get("ALIGNLIB_CACHE") or usual).expanduser()
+    return _COMPACT_JSON.encode([*parts, *(image.digest for image in record.images)])
 
 
 def load_table(reader: Reader, builder: ExampleBuilder) -> Table:
@@ -213,24 +212,29 @@ def _folder(version: int, content: list[str], reader: Reader, builder: ExampleBu
     if version > released.BUILDER_VERSION:
         parts += [settings.system, template.identity, template.traits.render.source_for_tools, template.stops]
         parts += [builder.columns.images, builder.model_takes_images]
+    if builder.model_takes_images:
+        parts.append(builder.image_settings)
     name = hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
     return cache_folder(settings) / f"tokens-v{FORMAT_VERSION}" / name
 
 
 def _write(folder: Path, reader: Reader, builder: ExampleBuilder) -> None:
     """Tokenises a source into the three files of a table."""
-    stats, digest = DataStats(), hashlib.sha256()
+    stats, digest, images = DataStats(), hashlib.sha256(), {}
     with (folder / "examples.jsonl").open("wb") as lines, (folder / "index.bin").open("wb") as index:
-        for text, entries, content, part in _in_parallel(builder, chunks(reader.rows(), CHUNK)):
+        for text, entries, content, part, files in _in_parallel(builder, chunks(reader.rows(), CHUNK)):
             lines.write(text)
             index.write(entries)
             digest.update(content)
             stats.add(part)
+            images |= files
             if stats.read % (100 * CHUNK) == 0:
                 logger.info(f"Tokenised {stats.read:,} rows of {reader.name}")
     if not stats.examples:
         raise stats.refusal(reader.key, reader.name)
     facts = {"format_version": FORMAT_VERSION, "fingerprint": digest.hexdigest(), "account": stats.to_dict()}
+    if images:
+        facts["images"] = images
     with _mapped(folder / "examples.jsonl") as written:
         facts["checksum"] = _checksum(numpy.fromfile(folder / "index.bin", INDEX), written)
     (folder / "table.json").write_text(json.dumps(facts, indent=1))
@@ -254,15 +258,24 @@ def _pack(builder: ExampleBuilder, chunk: Chunk) -> Packed:
     """Tokenises one chunk, and serialises it for the table's files."""
     examples, stats = builder(chunk)
     contents = [content_of(example) for example in examples]
-    lines = [
-        f"[{json.dumps(each.rows[0].record.origin)},{text}]\n" for each, text in zip(examples, contents, strict=True)
-    ]
+    lines = [_line(each.rows[0].record, text) for each, text in zip(examples, contents, strict=True)]
+    files = {image.path: _stamp(image.path) for each in examples for image in each.rows[0].images}
     counted = slice(1 if builder.kind == "labelled replies" else None)  # KTO's mismatched row is left out
     index = [
         (len(line), max(map(len, each.rows[counted])), each.key) for line, each in zip(lines, examples, strict=True)
     ]
     digest = hashlib.sha256("".join(contents).encode()).digest()
-    return "".join(lines).encode(), numpy.array(index, INDEX).tobytes(), digest, stats
+    return "".join(lines).encode(), numpy.array(index, INDEX).tobytes(), digest, stats, files
+
+
+def _line(record: Record, content: str) -> str:
+    parts = [json.dumps(record.origin), content, *(json.dumps(image.to_list()) for image in record.images)]
+    return f"[{','.join(parts)}]\n"
+
+
+def _stamp(path: str) -> list[int]:
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns]
 
 
 def _in_parallel(builder: ExampleBuilder, work: Iterator[Chunk]) -> Iterator[Packed]:
@@ -288,6 +301,8 @@ _worker_builder: list[ExampleBuilder] = []  # in a worker, the one builder that 
 
 def _start_worker(builder: ExampleBuilder) -> None:
     die_with_parent()
+    if "torch" in sys.modules:  # an image processor may use it, and its threads do not survive a fork
+        sys.modules["torch"].set_num_threads(1)
     _worker_builder.append(builder)
 
 

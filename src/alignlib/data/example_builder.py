@@ -12,10 +12,12 @@ from alignlib.core.errors import UserError
 from alignlib.core.hashing import hash_of
 from alignlib.data.examples import Example, as_blocks, with_mismatches
 from alignlib.data.files import Malformed, Passage, RepeatedHeader
+from alignlib.data.image_places import with_images
+from alignlib.data.images import ImageFiles
 from alignlib.data.limits import Limits
 from alignlib.data.messages import Unusable, is_blank, said
 from alignlib.data.schemas import Item, Reply, shared_start
-from alignlib.data.settings import Columns, DataSettings, Kind, Stage
+from alignlib.data.settings import Columns, DataSettings, Kind, Stage, cache_folder
 from alignlib.data.stats import DataStats, count
 from alignlib.data.template import Template
 
@@ -40,7 +42,12 @@ class ExampleBuilder:
     settings: DataSettings
     columns: Columns = field(default_factory=Columns)
     stage: Stage | None = None  # under `data.shares`, the stage whose rows are taken; None takes all
-    model_takes_images: bool = False
+    image_token: int | None = None  # the id that stands for a part of an image, if the model takes any
+    image_settings: str = ""  # all that its image processor depends on
+
+    @property
+    def model_takes_images(self) -> bool:
+        return self.image_token is not None
 
     def __call__(self, rows: Sequence[tuple[str, Any]]) -> tuple[list[Example], DataStats]:
         """The examples of some consecutive `(origin, raw row)` pairs, and the counts of what was kept and dropped."""
@@ -85,7 +92,7 @@ class ExampleBuilder:
             record, schema, turns = Record(row.text, origin=origin), "plain text", [said("user", row.text)]
             made = [self._document(record, row.opens, row.closes)]
         else:
-            item = Item(origin, row, self.columns, self.settings.reads_as_written, self.settings.system)
+            item = self._item(origin, row)
             record, schema = item.record, item.schema
             made = self._examples(item, notes)
             notes += self._warnings(item)
@@ -101,6 +108,24 @@ class ExampleBuilder:
             notes.append("with characters that the tokenizer lacks, and reads as unknown")
         return made, detailed | dict.fromkeys(notes, ""), schema
 
+    def _item(self, origin: str, row: Any) -> Item:
+        """A row as its schema reads it, with any images found and checked."""
+        settings = self.settings
+        item = Item(origin, row, self.columns, settings.reads_as_written, settings.system)
+        if not (item.has_images or item.has_image_parts):
+            return item
+        if not self.model_takes_images:
+            if item.has_image_parts:
+                raise Malformed("a message has an image, and the model takes none. data.columns.images=false takes the text alone.")
+            return item
+        if self.kind == "text":
+            raise Malformed("blocks of text cannot hold images. Use algorithm=sft, or data.columns.images=false.")
+        files = ImageFiles(cache_folder(settings) / "images-v1")
+        row = files.without_bytes(row, item.names.get("images"))
+        item = Item(origin, row, self.columns, settings.reads_as_written, settings.system)
+        item.record = with_images(item.record, item.listed_images, files, settings.formatted)
+        return item
+
     def _has_unknown_tokens(self, examples: list[Example]) -> bool:
         if (unknown := self.template.encoder.unknown_id) is None:
             return False
@@ -112,7 +137,7 @@ class ExampleBuilder:
         replies = [] if self.kind == "prompts" else [reply[0]["content"] for reply in item.replies if reply]
         if item.schema != "chats" and any(map(_PRINTED_VALUE.fullmatch, (prompt, *replies))):
             warnings.append("whose prompt or reply looks like a printed list or a missing value, and is read as text")
-        if item.has_images:
+        if item.has_images and not self.model_takes_images:
             warnings.append("whose images are not read, as the model takes none (data.columns.images=false says so)")
         if self.template.name == "plain" and self.settings.template == "auto" and len(item.record.messages) == 1:
             warnings.append("with nothing between prompt and reply, as the template is plain (see data.template)")
@@ -123,8 +148,8 @@ class ExampleBuilder:
         return warnings
 
     def _key(self, record: Record) -> int:
-        """The hash of the prompt's text. It also decides the row's share, and another stage's raises `_Elsewhere`."""
-        key = hash_of(record.prompt)
+        """The hash of the prompt's text and images. It decides the row's share: another stage's raises `_Elsewhere`."""
+        key = hash_of(record.prompt + "".join(image.digest for image in record.images))
         if self.stage and (shares := self.settings.shares):
             place = key / 2**64 * sum(shares)
             index = sum(place >= edge for edge in itertools.accumulate(shares[:2]))
@@ -135,11 +160,6 @@ class ExampleBuilder:
     def _examples(self, item: Item, notes: list[str]) -> list[Example]:
         """What this kind of algorithm takes from one row, before the length limits apply. Warnings go to `notes`."""
         record, template = item.record, self.template
-        if item.has_images and self.model_takes_images:
-            raise Malformed(
-                f"the model takes images, but those in {item.names['images']} cannot be read yet. "
-                "data.columns.images=false trains on the text alone."
-            )
         if self.kind == "text" and item.is_text:
             if not record.prompt.strip():
                 raise Unusable("with no text")
@@ -244,7 +264,7 @@ class ExampleBuilder:
             return examples, []
         if self.settings.too_long == "drop":
             raise Unusable(reason)
-        examples = [replace(example, rows=self.limits.cut(example.rows, self.template)) for example in examples]
+        examples = [replace(example, rows=self.limits.cut(example.rows, self.template, self.image_token)) for example in examples]
         if self.kind != "replies":  # there, two rows are two turns of a chat and not a pair
             _check_sides_differ([row for example in examples for row in example.rows], " once cut")
         return examples, [f"{reason} by cutting them"]

@@ -7,7 +7,7 @@ a note of the commit's Arrow files in the cache of `datasets`, and all later one
 import hashlib
 import json
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,23 @@ def load_splits(name: str, subset: str | None, commit: str | None, streaming: bo
         with suppress(OSError):
             storage.replace_text(note, json.dumps(noted))
         return splits
+
+
+def with_images_undecoded(rows: Any) -> Any:
+    """The rows with each image as its path and bytes. `datasets` would decode it, and fetch one that is a URL."""
+    import datasets
+
+    def undecoded(feature: Any) -> Any:
+        if isinstance(feature, datasets.Image):
+            return datasets.Image(decode=False)
+        if isinstance(feature, dict):
+            return {name: undecoded(inner) for name, inner in feature.items()}
+        return replace(feature, feature=undecoded(feature.feature)) if hasattr(feature, "feature") else feature
+
+    for name, feature in (getattr(rows, "features", None) or {}).items():
+        if undecoded(feature) != feature:
+            rows = rows.cast_column(name, undecoded(feature))
+    return rows
 
 
 def _prepared(name: str, subset: str | None, commit: str | None) -> dict[str, HubSplit]:

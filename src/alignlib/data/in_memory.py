@@ -9,8 +9,7 @@ import datasets
 
 from alignlib.core.errors import UserError, first_line
 from alignlib.core.storage import atomic_file
-from alignlib.data.cache import cache_folder
-from alignlib.data.settings import DataSettings
+from alignlib.data.settings import DataSettings, cache_folder
 
 
 def stored(rows: Any, argument: str, cache_dir: str | None) -> Path:

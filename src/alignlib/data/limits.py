@@ -3,9 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from alignlib.core.batch import Row
+from alignlib.data.messages import Unusable
 from alignlib.data.template import Template
+
+KEPT_ENDING = 16  # tokens after a prompt's images, enough for those that ask for the reply
+NO_ROOM = "whose images do not fit the limits, and are never cut (data.max_length, data.image_kwargs)"
 
 
 @dataclass(frozen=True)
@@ -24,17 +29,25 @@ class Limits:
             return f"with a prompt of more than {self.prompt} tokens (data.max_prompt_length, data.max_length)"
         return f"of more than {self.row} tokens (data.max_length)" if max(map(len, rows)) > self.row else None
 
-    def cut(self, rows: Sequence[Row], template: Template) -> list[Row]:
+    def cut(self, rows: Sequence[Row], template: Template, image_token: int | None = None) -> list[Row]:
         """Cuts rows that share a prompt to the limits, so that they still share it.
 
         The prompt is cut first, but keeps at least half of the row's limit. The responses are cut to what remains.
+        Only text is cut, so a row whose images do not fit is `Unusable`.
         """
         prompt = rows[0].prompt
         longest_response = max(len(row.response) for row in rows)
         room = self.row if math.isinf(self.row) else max(self.row - longest_response, self.row // 2)
         if len(prompt) > (size := min(self.prompt, room)):
-            prompt = _cut_prompt(prompt, int(size), template)
-        return [self.cut_response(replace(row, prompt=prompt)) for row in rows]
+            if rows[0].images and image_token in prompt:
+                prompt = _cut_around_images(prompt, int(size), int(min(self.prompt, self.row - 1)), template, image_token)
+            else:
+                prompt = _cut_prompt(prompt, int(size), template)
+        cut = [self.cut_response(replace(row, prompt=prompt)) for row in rows]
+        for row, whole in zip(cut, rows, strict=True):
+            if row.images and row.response.count(image_token) < whole.response.count(image_token):  # type: ignore[arg-type]
+                raise Unusable(NO_ROOM)
+        return cut
 
     def cut_response(self, row: Row) -> Row:
         """Cuts a response's end to fit the row's limit. It then has no stop token, since it has not ended."""
@@ -45,6 +58,22 @@ class Limits:
         end = next((start for start, stop in row.ignored if start < end <= stop), end)
         ignored = [span for span in row.ignored if span[1] < end]
         return replace(row, response=row.response[:end], stopped=False, ignored=ignored)
+
+
+def _cut_around_images(ids: list[int], size: int, most: int, template: Template, token: Any) -> list[int]:
+    """Cuts the text before a prompt's images, and then the start of that after them. It may keep up to `most` tokens."""
+    start, end, special = ids.index(token), len(ids) - ids[::-1].index(token), template.encoder.special_ids
+    while start and ids[start - 1] in special:  # the marks around an image belong to it
+        start -= 1
+    while end < len(ids) and ids[end] in special:
+        end += 1
+    opening = ids[:1] if start and ids[0] == template.tokenizer.bos_token_id else []
+    needed = len(opening) + end - start + min(len(ids) - end, KEPT_ENDING)
+    if needed > most:
+        raise Unusable(NO_ROOM)
+    room = max(size, needed) - len(opening) - (end - start)
+    after = min(len(ids) - end, room)
+    return opening + ids[max(start - (room - after), len(opening)) : end] + ids[len(ids) - after :]
 
 
 def _cut_prompt(ids: list[int], size: int, template: Template) -> list[int]:

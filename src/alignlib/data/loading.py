@@ -52,6 +52,13 @@ class Data:
         """The held-out examples, in the form that the algorithm trains on."""
         return self.views.of_kind(self.views.builder.kind)
 
+    @property
+    def has_images(self) -> bool:
+        """Whether any row is known to have an image. Of a stream, only the start has been read."""
+        cursors = self.train.cursors if isinstance(self.train, StreamedRows) else ()
+        streamed = (example.rows[0].images for cursor in cursors for example in cursor.window)
+        return any(table.has_images for table in self.tables) or any(streamed)
+
     def steps_per_epoch(self, batch_size: int) -> int:
         """The number of steps that take every training example once. The last may be short."""
         assert self.train.size, "a stream has no epochs"

@@ -10,7 +10,7 @@ from alignlib.core.batch import Message
 from alignlib.core.errors import suggest
 from alignlib.data.cells import looks_nested, parse_nested
 from alignlib.data.files import Malformed
-from alignlib.data.messages import REASONING, ROLES, nested, said, within_limit
+from alignlib.data.messages import IMAGES, REASONING, ROLES, nested, said, within_limit
 
 # The keys by which trainers mark a turn, each with the value that means "do not train it".
 TRAINING_MARKS = {
@@ -24,7 +24,8 @@ _READ = {"role", "from", "content", "value", "tool_calls", "function_call", *_KE
 _WITHOUT_MEANING = {"id", "index", "timestamp", "created_at", "model", "finish_reason", "eot", "metadata"}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning", "think", "reasoning_text")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+IMAGE_SOURCES = ("bytes", "path", "url", "image", "image_url", "base64", "data", "source")
 _ARGUMENTS = ("arguments", "parameters", "params", "args", "input")
 _TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
@@ -90,8 +91,9 @@ class MessageReader:
             raise Malformed(f"{name} has neither content nor tool_calls, only {', '.join(fields)}. Fix the row.")
         if role == "function_call":
             content, calls = "", content
-        text, thought = self._texts(content, ROLES[role], name)
-        message = said(ROLES[role], text)
+        images: list[list[Any]] = []
+        text, thought = self._texts(content, ROLES[role], name, images)
+        message = said(ROLES[role], text) | ({IMAGES: images} if images else {})
         if calls and (calls := nested(calls, name)):
             message["tool_calls"] = [_call(call, name) for call in (calls if isinstance(calls, list) else [calls])]
         if len(fields) > 2:
@@ -102,8 +104,11 @@ class MessageReader:
             message["reasoning_content"] = thought
         return message
 
-    def _texts(self, content: Any, role: str, name: str) -> tuple[str, str]:
-        """A message's text and its reasoning, from a content that may be a number, an object or a list of parts."""
+    def _texts(self, content: Any, role: str, name: str, images: list[list[Any]]) -> tuple[str, str]:
+        """A message's text and its reasoning, from a content that may be a number, an object or a list of parts.
+
+        Each image is added to `images`, as its place in the text and its source, which is None if a column has it.
+        """
         if content is None or isinstance(content, str):
             return content or "", ""
         parts = content if isinstance(content, list) else [content]
@@ -118,13 +123,14 @@ class MessageReader:
                 inner = next((part[key] for key in (kind, *REASONING, "text") if part.get(key) is not None), None)
                 if inner is None:
                     raise Malformed(f"{name} has a {kind} part with no text: {part!r:.60}. Fix the row.")
-                thoughts.append(self._texts(inner, "user", name)[0])
-            elif kind not in _IMAGE_PARTS:
-                raise Malformed(f"{name} must hold text or reasoning alone, not {part!r:.60}. Fix the row.")
+                thoughts.append(self._texts(inner, "assistant", name, images)[0])
+            elif kind not in IMAGE_PARTS:
+                raise Malformed(f"{name} must hold text, images or reasoning alone, not {part!r:.60}. Fix the row.")
             elif not self.skips_images:
-                raise Malformed(
-                    f"{name} has an image, which cannot be read. data.columns.images=false takes the text alone."
-                )
+                if role not in ("user", "tool"):
+                    raise Malformed(f"{name} has an image, which only a turn of the user or of a tool may. Move it.")
+                source = {key: value for key, value in part.items() if key in IMAGE_SOURCES and value}
+                images.append([sum(map(len, texts)), source or None])
         return "".join(texts), "\n\n".join(thoughts)
 
     def _other_keys(self, fields: dict[str, Any], role: str, name: str) -> Message:
@@ -173,7 +179,7 @@ def _is_text_part(part: Any) -> bool:
 def _are_typed_parts(parts: list[Any]) -> bool:
     """Whether a tool's result is a list of parts, and not a JSON value that happens to hold texts."""
     kinds = [part.get("type") if isinstance(part, Mapping) else None for part in parts]
-    return bool(kinds) and all(kind and kind in (*_TEXT_PARTS, *_IMAGE_PARTS) for kind in kinds)
+    return bool(kinds) and all(kind and kind in (*_TEXT_PARTS, *IMAGE_PARTS) for kind in kinds)
 
 
 def _call(call: Any, name: str) -> dict[str, Any]:

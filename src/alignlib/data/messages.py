@@ -17,6 +17,8 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 REASONING = ("reasoning_content", "reasoning", "thinking")  # the keys under which a message may hold its reasoning
+IMAGES = "images"  # in a message: the places in its content at which images stand
+IMAGE = "\ud801"  # marks such a place on the way to a template. It is a lone surrogate, which no accepted text has.
 ASSISTANT = "\n\nAssistant:"  # opens a reply in a transcript
 
 
@@ -33,8 +35,8 @@ def said(role: str, content: str) -> Message:
 
 
 def is_blank(message: Message) -> bool:
-    """Whether a message has neither text nor tool calls."""
-    return not (message["content"].strip() or message.get("tool_calls"))
+    """Whether a message has no text, image or tool call."""
+    return not (message["content"].strip() or message.get("tool_calls") or message.get(IMAGES))
 
 
 def is_text_alone(message: Message) -> bool:

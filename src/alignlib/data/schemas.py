@@ -72,6 +72,18 @@ class Item(RawRow):
         return "images" in self.names and unread.is_filled(self.value("images"))
 
     @property
+    def listed_images(self) -> list[Any]:
+        """The entries of the row's column of images."""
+        value = self.value("images") if self.has_images else []
+        if isinstance(value, str) and value.startswith("["):
+            value = messages.nested(value, self.names["images"])
+        return value if isinstance(value, list) else [value]
+
+    @property
+    def has_image_parts(self) -> bool:
+        return any(messages.IMAGES in turn for turn in self.record.messages)
+
+    @property
     def is_pair(self) -> bool:
         """Whether the row has a chosen reply, and so is meant as a preference pair."""
         return "chosen" in self.names

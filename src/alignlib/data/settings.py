@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
@@ -110,6 +111,7 @@ class DataSettings:
     template: str = "auto"  # a name, a Jinja file, or Jinja itself
     system: str | None = None  # a system text for the rows that have none
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the template's variables, such as enable_thinking
+    image_kwargs: dict[str, Any] = field(default_factory=dict)  # the image processor's, such as do_image_splitting
     end_of_turn: str | None = None  # a token that ends replies in place of EOS; added to the vocabulary if it is new
     formatted: bool = False  # the text is already in its template, and its special tokens are real
     max_length: Count | None = None  # tokens of prompt and response; by default the models' context
@@ -211,3 +213,9 @@ class DataSettings:
         is_demo = self.path == DEMO and not self.sources and not self.eval_fraction
         split = self.eval_split or ("eval" if is_demo else None)
         return [replace(each, split=split, weight=None, limit=None) for each in self.train_sources if split]
+
+
+def cache_folder(settings: DataSettings) -> Path:
+    """The root of alignlib's cache: `data.cache_dir`, or `$ALIGNLIB_CACHE`, or the user's cache folder."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "alignlib"
+    return Path(settings.cache_dir or os.environ.get("ALIGNLIB_CACHE") or usual).expanduser()

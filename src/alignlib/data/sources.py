@@ -17,7 +17,7 @@ from alignlib.data.files import COMPRESSIONS, Reading, Rows, folded, numbered, s
 from alignlib.data.folders import Choice, choose_files, choose_table, partition_of, twins
 from alignlib.data.formats.arrow import tidied
 from alignlib.data.formats.by_suffix import READERS, blamed, parts_of, read_file
-from alignlib.data.hub_splits import HubSplit, load_splits
+from alignlib.data.hub_splits import HubSplit, load_splits, with_images_undecoded
 from alignlib.data.settings import DEMO, Columns, Source
 from alignlib.data.splits import TRAIN, Splits
 
@@ -194,7 +194,7 @@ class Reader:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     def _hub_rows(self) -> Rows:
-        name, rows = self.name, self._hub.rows
+        name, rows = self.name, with_images_undecoded(self._hub.rows)
         with blamed(name):
             for place, row in numbered(rows):
                 yield f"{name}, {place}", {column: tidied(value) for column, value in row.items()}

@@ -1,8 +1,8 @@
 """From a prompt and its reply to rows of tokens. `data.chat` finds their texts, and they are tokenised here."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,8 @@ from alignlib.data.chat.stops import find_stops
 from alignlib.data.chat.traits import Traits
 from alignlib.data.encoder import CUT, Encoder
 from alignlib.data.files import Malformed
-from alignlib.data.messages import Unusable, is_blank, is_text_alone, said, shown_text
+from alignlib.data.image_processor import ImageProcessor
+from alignlib.data.messages import IMAGE, IMAGES, Unusable, is_blank, is_text_alone, said, shown_text
 from alignlib.data.tokenizer_changes import NAMED
 
 TRANSCRIPTS = ("hh", "plain")  # the templates that write a chat as `Human:` and `Assistant:`, with one final EOS
@@ -45,6 +46,7 @@ class Template:
         key: The setting that error messages name.
         kwargs: The value of `data.template_kwargs`.
         stop_ids: The tokens at which the model's own config says that it stops.
+        image_processor: Returns the model's processor. It is called only for a record that has images.
         source: The template's Jinja text.
         name: That of a built-in template, or "the chat template".
         lead: The space that the template puts between the prompt and a reply, if it has one.
@@ -57,6 +59,7 @@ class Template:
     key: str = "data.template"
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     stop_ids: Collection[int] = ()
+    image_processor: Callable[[], ImageProcessor] | None = None
 
     def __post_init__(self) -> None:
         self.encoder = Encoder(self.tokenizer)
@@ -96,7 +99,8 @@ class Template:
 
     def prompt(self, record: Record, notes: list[str] | None = None) -> list[int]:
         """The ids of a prompt as sampling needs it, up to where the model starts to write."""
-        return self._opening(self.prompt_text(record, notes), self._is_bare(record))
+        (text,), _ = self._with_images([self.prompt_text(record, notes)], record)
+        return self._opening(text, self._is_bare(record))
 
     def prompt_text(self, record: Record, notes: list[str] | None = None) -> str:
         """The text of `prompt`, with its marks for the encoder."""
@@ -146,12 +150,12 @@ class Template:
     def whole(self, record: Record, reply: Sequence[Message], notes: list[str] | None = None) -> list[int]:
         """The ids that a reward model reads: the whole rendered chat, tokenised in one piece as transformers would."""
         if text := self._bare_reply(record, reply):
-            return self._opening(self.adapter.quoted(record.prompt) + text, bare=True)
+            return self._opening(self._with_images([self.adapter.quoted(record.prompt) + text], record)[0][0], bare=True)
         chat = self._chat(record, reply, False, notes)
         text = self.traits.render(chat)
         if notes is not None and self.exchanges.thought_of(chat.messages[-1]) not in text:
             notes.append("whose reasoning the template leaves out of what a reward model reads")
-        return self._opening(text, bare=False)
+        return self._opening(self._with_images([text], record)[0][0], bare=False)
 
     def response(self, record: Record, text: str) -> list[int]:
         """The ids, with a stop, of a text that another model wrote in answer to a record's prompt.
@@ -232,11 +236,40 @@ class Template:
         return CUT in self.adapter.quoted(found[1].thought + found[1].answer if found else text)
 
     def _chat(self, record: Record, reply: Sequence[Message], every_turn: bool, notes: list[str] | None) -> Chat:
-        return self.adapter.chat(record, reply, every_turn, [] if notes is None else notes)
+        if any(IMAGES in turn for turn in reply):
+            raise Malformed("an image comes after the start of the reply. Put it into the prompt.")
+        if not self.image_processor and (record.images or any(IMAGES in turn for turn in record.messages)):
+            turns = [{key: turn[key] for key in turn if key != IMAGES} for turn in record.messages]
+            record = replace(record, messages=turns, images=())  # this reader of the run's rows takes text alone
+        chat = self.adapter.chat(record, reply, every_turn, [] if notes is None else notes)
+        if not record.images or self._writes_images:
+            return chat
+        mark = self._processor.placeholder
+        return chat.with_messages(*(turn | {"content": turn["content"].replace(IMAGE, mark)} for turn in chat.messages))
+
+    @property
+    def _processor(self) -> ImageProcessor:
+        assert self.image_processor
+        return self.image_processor()
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        """Whether the template writes an image's placeholder itself. Any other is given it in the text."""
+        return self._processor.placeholder in self.traits.render.attempt(Chat([said("user", f"{IMAGE}?")]), True)
+
+    def _with_images(self, texts: list[str], record: Record, may_end_early: bool = False) -> tuple[list[str], Record]:
+        """A row's texts with the tokens of its images written out, and its record with those images alone."""
+        if not (record.images and self.image_processor):
+            return texts, record
+        count = sum(text.count(self._processor.placeholder) for text in texts)
+        if count > len(record.images) or (count < len(record.images) and not may_end_early):
+            raise Malformed(f"the row has {len(record.images)} images, and its text has places for {count}. Fix the row.")
+        images = record.images[:count]
+        return self._processor.expanded(texts, images) if images else texts, replace(record, images=images)
 
     def _is_bare(self, record: Record) -> bool:
         """Whether the prompt is *bare*: it goes to the tokenizer as it is, without being rendered."""
-        if record.tools or len(record.messages) > 1:
+        if record.tools or len(record.messages) > 1 or (record.images and record.messages and self.image_processor):
             return False
         if self.name == "plain" and not has_defaults(self.source):
             return record.conversation[0]["content"] == record.prompt
@@ -284,6 +317,7 @@ class Template:
 
     def _row(self, pieces: list[str], record: Record, bare: bool) -> Row:
         """Tokenises the alternating texts of `_pieces`. The first is the prompt, and the last is a reply."""
+        pieces, record = self._with_images(pieces, record, may_end_early=not bare)
         row = Row(self._opening(pieces[0], bare), record=record)
         for number, (before, piece) in enumerate(itertools.pairwise(pieces)):
             trained = number % 2 == 0

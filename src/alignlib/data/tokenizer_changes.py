@@ -4,7 +4,7 @@ Each template is a Jinja chat template, so that it can be saved with the trained
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,7 @@ class TokenizerChanges:
     eos_token: str | None = None
     stop_token: str | None = None  # the token with which the template ends a reply
     call_stop_token: str | None = None  # and a tool call, if that is another
+    image_kwargs: dict[str, Any] = field(default_factory=dict)  # for the image processor that goes with it
 
     def apply(self, tokenizer: Any) -> None:
         """Changes a transformers tokenizer in place."""

@@ -16,10 +16,12 @@ from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
 from alignlib.engines.torch_engine import TorchEngine
 from alignlib.models.blocks import blocks_of, checkpoint_blocks, compile_blocks
+from alignlib.models.classes import decoder_of
 from alignlib.models.kernels.flex import Flex, Survey
 from alignlib.models.kernels.llama_layers import fuse_llama_layers
 from alignlib.models.kernels.matmul import use_fast_matmul
 from alignlib.models.loading import ModelSpec
+from alignlib.models.stretches import Stretch
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +64,7 @@ class EngineFactory:
         if self.layout.uses_gpu_kernels(spec):
             use_flex_attention(engine)
         if settings.compile and spec.packs:
-            compile_blocks(engine.network.model, "parallel.compile")
+            compile_blocks(decoder_of(engine.network.model), "parallel.compile")
             return
         if settings.compile:
             logger.warning(f"parallel.compile leaves {spec.source.path} as it is: only packed models are compiled.")
@@ -107,6 +109,6 @@ def use_flex_attention(engine: Engine) -> None:
     """Turns FlexAttention on if it passes its self-check. Ranks may differ in this, as it uses no collectives."""
     network, survey = engine.network, Survey()
     with torch.no_grad():
-        engine.run(lambda: network.packed([[network.pad_id]], survey))
+        engine.run(lambda: network.packed([Stretch([network.pad_id])], survey))
     if survey.flex_works(engine.spec.learns):
         network.packed_pattern = Flex

@@ -126,7 +126,7 @@ class Learner:
             read += [outputs.values] if spec.task != "lm" else []
             return {"loss": batch.token_mean(sum(read[1:], read[0])) * 0}
 
-        self.role.backward(Batch([Row([0], [0])]), nothing)
+        self.role.backward(Batch([Row([0], [0])]), nothing, scale=0.0)
         self.engine.step(lambda _: None)
 
 

@@ -10,10 +10,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from alignlib.core.batch import Batch
+from alignlib.core.batch import Batch, Image, Record, Row
 from alignlib.core.streams import stream
 from alignlib.distributed.arrays import gather_rows, split_rows
 from alignlib.distributed.ranks import Ranks
+from alignlib.engines.balancing import Balancing, load_of
 from alignlib.engines.engine import Engine, MicroBatch, Terms, terms_of
 from alignlib.engines.micro_batches import pieces, plan
 from alignlib.losses.base import Logits, Loss
@@ -40,6 +41,7 @@ class Role:
     sampling: SamplingSettings
     at_start: bool = False  # it is another role's network, as that was before it learnt anything
     teacher: "Role | None" = None  # whose logits its losses may read
+    router_loss_coef: float = 0.0
     # From prompts, settings and the teacher's share to a rollout. `Models` connects it to a `Generator`.
     sampler: Callable[[Batch, SamplingSettings, float], Batch] = field(init=False, repr=False)
 
@@ -96,12 +98,13 @@ class Role:
         return self._per_token(batch, lambda outputs: read(outputs).flatten(), columns=columns).view(-1, columns)
 
     @torch.no_grad()
-    def classify(self, rows: Sequence[Sequence[int] | numpy.ndarray]) -> Tensor:
-        """[rows, labels]: a classifier's logits for rows of its own tokens, each a list or an array."""
+    def classify(self, rows: Sequence[Sequence[int] | numpy.ndarray], images: Sequence[tuple[Image, ...]] = ()) -> Tensor:
+        """[rows, labels]: a classifier's logits for rows of its own tokens, each a list or an array, and any images."""
         found: dict[int, Tensor] = {}
-        with self.ranks.clock.phase("scoring"), self.in_use():
+        records = [Record("", images=each) for each in images or [()] * len(rows)]
+        with self.ranks.clock.phase("scoring"), self.in_use(), self._seeing(any(images)):
             for indices, counts in self._own_share([len(row) for row in rows]):
-                own = [numpy.asarray(rows[index]).tolist() for index in indices]
+                own = [Row(numpy.asarray(rows[index]).tolist(), record=records[index]) for index in indices]
                 logits = self.engine.run(partial(self.engine.network.classify, own))
                 if counts:
                     found.update(zip(indices, logits, strict=True))
@@ -110,7 +113,7 @@ class Role:
     @torch.no_grad()
     def measure(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """The terms of a loss over the whole batch, with no gradient."""
-        with self.ranks.clock.phase("scoring"), self.in_use(), (self.teacher or self).on_device():
+        with self.ranks.clock.phase("scoring"), self.in_use(), (self.teacher or self).on_device(), self._seeing(batch.has_images):
             micro_batches = self._micro_batches(batch.unfolded(), lockstep=self._teacher_is_sharded)
             return self._totals(self.engine.forward(micro_batches, partial(terms_of, loss)))
 
@@ -120,9 +123,38 @@ class Role:
         A trainer calls `run.update`, which does this and steps the optimizer. `update` seeds the dropout.
         """
         lockstep = self.engine.placement.stage == 2 or self._teacher_is_sharded  # stage 2 reduces in every pass
-        with self._dropout(*batch.key, update), (self.teacher or self).on_device():
-            done = self.engine.forward_backward(self._micro_batches(batch.unfolded(), lockstep), loss, scale)
-            return self._totals(done)
+        micro_batches = partial(self._micro_batches, batch.unfolded(), lockstep)
+        with (self.teacher or self).on_device(), self._seeing(batch.has_images, learning=True):
+            if not self.engine.network.routers:
+                with self._dropout(*batch.key, update):
+                    return self._totals(self.engine.forward_backward(micro_batches(), loss, scale))
+            balancing = Balancing(self.router_loss_coef)
+            if balancing.coefficient and not self._is_one_pass(batch.unfolded()):
+                with self._dropout(*batch.key, update), torch.no_grad():
+                    counted = [self._counts(each) for each, _ in self.engine.forward(micro_batches(), balancing.count)]
+                balancing.whole, balancing.tokens = balancing.add_up(counted, self.ranks)
+            with self._dropout(*batch.key, update):
+                done = self.engine.forward_backward(micro_batches(), partial(balancing.terms, loss), scale)
+            chosen, _ = balancing.add_up([self._counts(each) for each, _ in done], self.ranks)
+            return self._totals(done) | load_of(chosen)
+
+    def _is_one_pass(self, batch: Batch) -> bool:
+        return self.ranks.size == 1 and len(list(self._own_share([self._cost(batch, unit) for unit in self._units(batch)]))) == 1
+
+    def _counts(self, micro_batch: MicroBatch) -> bool:
+        """Whether this rank reports a micro-batch's results. It does not for a filler, or if another has the same."""
+        return micro_batch.counts and self.engine.mesh.is_tp_leader
+
+    @contextmanager
+    def _seeing(self, has_images: bool, learning: bool = False) -> Iterator[None]:
+        """Has every pass run the tower, where ranks would otherwise wait for each other's use of it."""
+        network, stage, trained = self.engine.network, self.engine.placement.stage, self.spec.trained
+        tower_learns = learning and bool(trained and (trained.train_vision or trained.adapter))
+        network.always_sees = has_images and (stage == 3 or (stage is not None and tower_learns))
+        try:
+            yield
+        finally:
+            network.always_sees = False
 
     @contextmanager
     def on_device(self) -> Iterator[None]:
@@ -158,8 +190,11 @@ class Role:
                 hidden, head.detached().narrowed(None if whole else min(len(each.tokenizer) for each in sources))
             )
 
-        with self.in_use():
-            return work() if self.engine is reader.engine else self.engine.run(work)
+        if self.engine is reader.engine:
+            with self.in_use():
+                return work()
+        with self.in_use(), self._seeing((part.whole or part).has_images):
+            return self.engine.run(work)
 
     @contextmanager
     def _dropout(self, *key: int | str) -> Iterator[None]:
@@ -182,7 +217,7 @@ class Role:
         """Each term, summed over the micro-batches of all ranks."""
         sums: dict[str, Tensor | float] = defaultdict(float)
         for micro_batch, terms in done:
-            counts = micro_batch.counts and self.engine.mesh.is_tp_leader
+            counts = self._counts(micro_batch)
             for name, value in terms.items():
                 sums[name] += value if counts else 0.0
         totals: dict[str, float] = defaultdict(float)
@@ -198,7 +233,7 @@ class Role:
         found: dict[int, Tensor] = {}
         batch = batch.unfolded()
         sizes = [columns * length for length in batch.lengths]
-        with self.ranks.clock.phase("scoring"), self.in_use():
+        with self.ranks.clock.phase("scoring"), self.in_use(), self._seeing(batch.has_images):
             for micro_batch, values in self.engine.forward(self._micro_batches(batch, lockstep), read):
                 if micro_batch.counts:
                     rows = values.split([sizes[index] for index in micro_batch.indices])

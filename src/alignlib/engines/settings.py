@@ -7,6 +7,9 @@ from alignlib.core.bounds import Count, Positive
 from alignlib.core.errors import Problem
 from alignlib.models.settings import Offload, Precision
 
+LOAD_NAMES = ("experts/max_load", "experts/unused")
+ROUTING_NAMES = ("router_loss", *LOAD_NAMES)  # the metrics of a mixture of experts
+
 
 @dataclass
 class ParallelSettings:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from alignlib.core.errors import UserError
-from alignlib.models.architectures import types_that
+from alignlib.models.architectures import SPLITTABLE
 from alignlib.models.source import ModelSource
 
 BY_OUTPUT = r".*\.(q_proj|k_proj|v_proj|gate_proj|up_proj|fc1)\."
@@ -25,7 +25,7 @@ def check_splittable(source: ModelSource, ways: int, frozen: bool) -> None:
     if not source.architecture.splits:
         raise UserError(
             f"{source.key}: {config.model_type} models cannot be split by parallel.tensor_parallel, only "
-            f"{', '.join(types_that(lambda each: each.splits))}. {instead}."
+            f"{', '.join(SPLITTABLE)}. {instead}."
         )
     for name in ("num_attention_heads", "num_key_value_heads", "intermediate_size", "ffn_dim"):
         if (size := getattr(config, name, None)) and size % ways:

@@ -12,7 +12,8 @@ from alignlib.data.template import Template
 def sample_line(template: Template, row: Row, response: str) -> dict[str, Any]:
     """The line of a row that has not been scored yet."""
     if not (episode := row.episode):
-        return {"prompt": template.shown_prompt(row.record), "response": response, "reward": None}
+        images = {"images": [image.path for image in row.images]} if row.images else {}
+        return {"prompt": template.shown_prompt(row.record), **images, "response": response, "reward": None}
     record = replace(row.record, prompt=as_text(episode.opening), messages=episode.opening)
     line: dict[str, Any] = {"prompt": template.shown_prompt(record), "response": response, "reward": None}
     line |= {"messages": episode.messages, "first_reply": episode.first_reply, "ending": episode.ending}

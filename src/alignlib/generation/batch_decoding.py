@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
-from transformers import Cache
 
 from alignlib.core.batch import Row
 from alignlib.generation.scheduler import Draft
 from alignlib.models.encoder_decoder import EncoderDecoderNetwork
 from alignlib.models.network import Network, Tokens
+from alignlib.models.own_cache import OwnCache
 
 
 class Batched(Protocol):
@@ -31,7 +30,7 @@ class BatchDecoder:
 
     def __init__(self, network: Network, lockstep: bool) -> None:
         self.network, self.rows = network, list[Draft]()
-        self._kind: Callable[[Any], Batched] = NativeBatch
+        self._kind: Callable[[Any], Batched] = OwnCache
         if isinstance(network, EncoderDecoderNetwork):
             self._kind = RereadingBatch if lockstep else CrossBatch
 
@@ -53,36 +52,6 @@ class BatchDecoder:
         if len(owners) > len(numbers):
             self._batch.keep(owners)
         return hidden.index_select(0, self.network.tensor(owners))
-
-
-class NativeBatch:
-    """A batch of a causal model. It takes prompts of one length, and uses the model's own cache."""
-
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self.cache: dict[str, Any] = {}
-
-    def prefill(self, prompts: Tokens) -> Tensor:
-        self.ids = self.network.tensor(prompts)
-        return self._run()
-
-    def step(self, tokens: Tensor) -> Tensor:
-        self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
-        return self._run()
-
-    def keep(self, slots: Sequence[int]) -> None:
-        kept = self.network.tensor(slots)
-        self.ids = self.ids[kept]
-        for cache in self.cache.values():
-            cache.reorder_cache(kept)
-
-    def _run(self) -> Tensor:
-        # A model that returns no cache of transformers' common kind reads the whole row again.
-        ids = self.ids[:, -1:] if self.cache else self.ids
-        model = self.network.model
-        outputs = model.base_model(input_ids=ids, use_cache=model._supports_default_dynamic_cache(), **self.cache)
-        self.cache = {name: value for name, value in outputs.items() if isinstance(value, Cache)}
-        return outputs.last_hidden_state[:, -1]
 
 
 class CrossBatch:

@@ -5,6 +5,7 @@ from transformers import GenerationConfig
 
 from alignlib.generation.generator import Response
 from alignlib.generation.stopping import Stopping
+from alignlib.models.classes import decoder_of
 from alignlib.models.kernels.attention import IMPLEMENTATION
 from alignlib.models.network import Network
 from alignlib.models.settings import DecodingSettings
@@ -24,15 +25,16 @@ def beam_search(network: Network, settings: DecodingSettings, stopping: Stopping
         decoder_start_token_id=getattr(model.config, "decoder_start_token_id", None),
         suppress_tokens=list(range(len(stopping.tokenizer), model.config.get_text_config().vocab_size)) or None,
     )
+    text_config = decoder_of(model).config
     if network.packs:
-        model.set_attn_implementation("eager")
+        text_config._attn_implementation = "eager"
     try:
         ids = network.tensor([prompt])
         tokens = model.generate(ids, attention_mask=torch.ones_like(ids), synced_gpus=False)[0].tolist()
     finally:
         model.generation_config = own
         if network.packs:
-            model.set_attn_implementation(IMPLEMENTATION)
+            text_config._attn_implementation = IMPLEMENTATION
     tokens = tokens[1 if model.config.is_encoder_decoder else len(prompt) :]
     end = next((at + 1 for at, token in enumerate(tokens) if token in stopping.tokens), None)
     return Response(tokens[:end], {}, stopped=end is not None)

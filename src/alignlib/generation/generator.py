@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy
 import torch
 
-from alignlib.core.batch import Batch, Record, Row
+from alignlib.core.batch import Batch, Image, Record, Row
 from alignlib.core.episode import Episode
 from alignlib.core.errors import RunError
 from alignlib.core.streams import Key
@@ -37,6 +37,11 @@ class Request:
     # For an episode: its row of data, and the key that it shares with the rest of its group.
     record: Record = field(default=Record(""), compare=False)
     group: Key = ()
+
+    @property
+    def opening(self) -> tuple[list[int], tuple[Image, ...]]:
+        """What requests must agree in to share their prompt's pass."""
+        return self.prompt, self.record.images
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from alignlib.generation.stopping import Stopping, extra_stop_tokens
 from alignlib.generation.turns import Turns
 from alignlib.models.kernels.matmul import packing
 from alignlib.models.loading import stop_tokens
+from alignlib.models.long_rope import check_one_side
 from alignlib.models.settings import DecodingSettings, SamplingSettings
 
 # From the keys of the models that decode to the default size of the key-value cache, in tokens.
@@ -35,10 +36,12 @@ class LocalGenerator:
         self.role, self.cache_size, self.counts, self.version = role, cache_size, counts, 0
         self.player: EpisodePlayer | None = None  # with one, each request becomes an episode
         network = role.engine.network
-        if gpu_kernels and role.engine.mesh.tensor_parallel == 1 and not network.static_decoding:
+        is_recordable = role.engine.mesh.tensor_parallel == 1 and not network.architecture.is_recurrent
+        if gpu_kernels and is_recordable and not network.static_decoding:
             network.static_decoding = StaticDecoding()
 
     def generate(self, requests: Sequence[Request], settings: SamplingSettings, teacher_mix: float = 0.0) -> Responses:
+        self._check(requests, settings)
         indices = self._own_share(requests, self.stopping(settings))
         own = [requests[index] for index in indices]
         with self.role.ranks.clock.phase("sampling"):
@@ -76,10 +79,11 @@ class LocalGenerator:
         allowed = tokens // PAGE_SIZE[device]
         count = allowed if only is None else _pages_for(only, stopping, allowed, device)
         pages = Pages(count, PAGE_SIZE[device])
-        if all(network.architecture.has_packed_cache for network in networks):
-            scheduler = Scheduler(pages, MOST_ROWS[device])
+        if all(network.packs for network in networks):
+            scheduler = Scheduler(pages, MOST_ROWS[device], any(each.architecture.is_recurrent for each in networks))
         else:
             scheduler = BatchScheduler(pages, MOST_ROWS[device], tokens, role.micro_batch_tokens, stopping.is_causal)
+            scheduler.keeps_states = any(each.architecture.is_recurrent for each in networks)
         chooser = Chooser(settings, teacher_mix if len(roles) > 1 else None)
         width = role.drawable(settings) if isinstance(settings, DecodingSettings) else None
         with _ready(roles) as call:
@@ -89,13 +93,22 @@ class LocalGenerator:
 
     def stopping(self, settings: SamplingSettings) -> Stopping:
         source = self.role.spec.source
-        tokens = stop_tokens(source, self.role.engine.network) + extra_stop_tokens(settings, source.tokenizer)
+        tokens = stop_tokens(source, self.role.engine.network.model) + extra_stop_tokens(settings, source.tokenizer)
         return Stopping(settings, tokens, source.tokenizer, source.is_causal)
+
+    def _check(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
+        """Refuses what cannot be sampled. All ranks have all requests, and so refuse together."""
+        source, stopping = self.role.spec.source, self.stopping(settings)
+        for length in {len(request.prompt) for request in requests}:
+            end = self.player.context(settings) if self.player else length + stopping.limit(length)
+            check_one_side(source.config, source.path, length, end)
+        if isinstance(settings, DecodingSettings) and settings.beams > 1 and any(each.record.images for each in requests):
+            raise UserError("Beam search cannot read images. Set eval.sampling.beams=1.")
 
     def _own_share(self, requests: Sequence[Request], stopping: Stopping) -> list[int]:
         """The indices of this rank's requests, longest prompt first. A group is split only for an idle rank."""
         mesh, prompts = self.role.engine.mesh, [request.prompt for request in requests]
-        runs = [list(run) for _, run in itertools.groupby(range(len(prompts)), prompts.__getitem__)]
+        runs = [list(run) for _, run in itertools.groupby(range(len(prompts)), lambda at: requests[at].opening)]
         units = pieces(runs, lambda _: True, mesh.data_size)
         lengths = [len(prompts[unit[0]]) for unit in units]
         costs = [len(unit) * (length + stopping.limit(length)) for unit, length in zip(units, lengths, strict=True)]
@@ -135,8 +148,8 @@ def _pages_for(requests: Sequence[Request], stopping: Stopping, allowed: int, de
     for request in requests:
         length = len(request.prompt)
         own = pages_of_row(length, request.limit or stopping.limit(length), size)
-        needed += own - ((length - 1) // size if request.prompt == previous else 0)
-        longest, previous = max(longest, own), request.prompt
+        needed += own - ((length - 1) // size if request.opening == previous else 0)
+        longest, previous = max(longest, own), request.opening
     if device == "cuda":  # few sizes, since each compiles its own attention
         needed = 1 << (needed - 1).bit_length()
     return max(min(needed, allowed), longest + 1)

@@ -1,18 +1,22 @@
 """Running a packed model one token at a time, on a paged key-value cache. `Scheduler` says which page holds what."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy
 import torch
 from torch import Tensor
 
 from alignlib.generation.pages import SCRATCH
-from alignlib.generation.scheduler import Draft
-from alignlib.models.kernels.attention import Kernel, Packed
+from alignlib.generation.scheduler import Arrivals, Draft
+from alignlib.models.kernels.attention import Kernel, Mix, Packed
 from alignlib.models.kernels.sparse_attention import SparseAttention
 from alignlib.models.network import Network
+from alignlib.models.recurrent import RecurrentStates
+from alignlib.models.stretches import Stretch
 
 # Rows of like length attend in one call. Another call costs about as much as so many tokens of padding.
 MOST_PADDING = 256
@@ -25,16 +29,22 @@ class PagedCache:
     def __init__(self, pages: int, page_size: int) -> None:
         self.pages, self.page_size = pages + 1, page_size  # with `SCRATCH`
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+        self.rewind()
 
-    def store(self, layer: Any, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Writes [1, key heads, tokens, size] at `slots`, which count tokens over all pages. Returns the layer's."""
-        if layer.layer_idx not in self.layers:
+    def rewind(self) -> None:
+        """Starts a pass. Layers are told apart by the order of their calls, since some models call one twice."""
+        self._calls = itertools.count()
+
+    def store(self, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Writes the next layer's [1, key heads, tokens, size] at `slots`, which count tokens over all pages."""
+        layer = next(self._calls)
+        if layer not in self.layers:
             # Zeros, since a masked NaN still spoils attention.
             keys, values = (new.new_zeros(self.pages, self.page_size, *new.shape[1::2]) for new in (key, value))
-            self.layers[layer.layer_idx] = keys, values
-        for stored, new in zip(self.layers[layer.layer_idx], (key, value), strict=True):
+            self.layers[layer] = keys, values
+        for stored, new in zip(self.layers[layer], (key, value), strict=True):
             stored.flatten(0, 1).index_copy_(0, slots, new[0].transpose(0, 1))
-        return self.layers[layer.layer_idx]
+        return self.layers[layer]
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         for pair in self.layers.values():
@@ -61,9 +71,16 @@ class Prefill:
     fresh: Packed
     continued: Sequence[tuple[int, int, Tensor]]  # a row's first position here, its end, and its pages as [1, pages]
     read: Tensor
+    states: RecurrentStates | None = None
+    rows: Sequence[Draft] = ()
+
+    def mix(self, layer: Any, run: Mix, hidden: Tensor) -> Tensor:
+        assert self.states and not self.continued
+        parts = zip(self.rows, hidden.split(list(self.fresh.lengths), dim=1), strict=True)
+        return torch.cat([self.states.prefill(row, layer, run, own) for row, own in parts], dim=1)
 
     def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        stored = self.cache.store(layer, self.slots, key, value)
+        stored = self.cache.store(self.slots, key, value)
         at, results = sum(self.fresh.lengths), []
         if at:
             results.append(self.fresh.attend(layer, kernel, query[:, :, :at], key[:, :, :at], value[:, :, :at]))
@@ -83,9 +100,14 @@ class Step:
     positions: Tensor
     buckets: Sequence[tuple[slice, Tensor]]  # some rows, and their pages
     masks: dict[int | None, list[Tensor]] = field(default_factory=dict)  # by window, shared by all layers
+    states: RecurrentStates | None = None
+
+    def mix(self, layer: Any, run: Mix, hidden: Tensor) -> Tensor:
+        assert self.states
+        return self.states.step(layer, run, hidden)
 
     def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = self.cache.store(layer, self.slots, key, value)
+        keys, values = self.cache.store(self.slots, key, value)
         if kernel.window not in self.masks:
             self.masks[kernel.window] = [
                 kernel.visible(self.positions[rows], table.shape[1] * self.cache.page_size)[:, None, None]
@@ -108,9 +130,14 @@ class SparseStep:
     positions: Tensor
     table: Tensor  # [rows, pages]
     attentions: dict[tuple, SparseAttention] = field(default_factory=dict)  # shared by the layers that are alike
+    states: RecurrentStates | None = None
+
+    def mix(self, layer: Any, run: Mix, hidden: Tensor) -> Tensor:
+        assert self.states
+        return self.states.step(layer, run, hidden)
 
     def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys, values = (each.flatten(0, 1) for each in self.cache.store(layer, self.slots, key, value))
+        keys, values = (each.flatten(0, 1) for each in self.cache.store(self.slots, key, value))
         heads, key_heads = query.shape[1], key.shape[1]
         if (kind := (kernel.window, heads, key_heads)) not in self.attentions:
             size = self.cache.page_size
@@ -128,6 +155,7 @@ class Places(NamedTuple):
     slots: Tensor  # [steps, rows]: where in the cache each step writes
     table: Tensor  # [rows, pages], padded with `SCRATCH`
     widths: list[int]  # the number of pages that each row has
+    shifts: Tensor  # [rows]: what the model is told of a position, less the position
 
 
 class PagedDecoder:
@@ -136,19 +164,27 @@ class PagedDecoder:
     def __init__(self, network: Network, pages: int, page_size: int) -> None:
         self.network, self.cache = network, PagedCache(pages, page_size)
         self.is_sparse = network.device.type == "cpu" and network.model.dtype == torch.float32
+        self.states = RecurrentStates(network.model.config) if network.architecture.is_recurrent else None
+        self._shifts: WeakKeyDictionary[Draft, int] = WeakKeyDictionary()
 
     def prefill(self, rows: Sequence[tuple[Draft, int]]) -> Tensor:
         """Caches each row's tokens from the given position up to its last. Returns [1, hidden] of no meaning."""
         network, size = self.network, self.cache.page_size
         rows = sorted(rows, key=lambda each: each[1] > 0)
         slots = [row.pages[at // size] * size + at % size for row, start in rows for at in range(start, row.position)]
-        fresh = network.packed_pattern([row.position for row, start in rows if not start])
+        stretches = [Stretch(row.tokens[:-1], start, row.images, network.is_long(len(row.prompt))) for row, start in rows]
+        fresh = network.pattern_of([each for each in stretches if not each.start])
         continued = [(start, row.position, network.tensor([row.pages])) for row, start in rows if start]
-        pattern = Prefill(self.cache, network.tensor(slots), fresh, continued, read=network.tensor([0]))
-        return network.packed([row.tokens[:-1] for row, _ in rows], pattern, [start for _, start in rows])[:1]
+        pattern = Prefill(self.cache, network.tensor(slots), fresh, continued, network.tensor([0]), self.states, [row for row, _ in rows])
+        self.cache.rewind()
+        return network.packed(stretches, pattern)[:1]
 
-    def copy_pages(self, copies: Sequence[tuple[int, int]]) -> None:
-        self.cache.copy(*self.network.tensor(copies).T)
+    def copy(self, arrivals: Arrivals) -> None:
+        """Gives the rows that were not prefilled what they need of those that were."""
+        if arrivals.copies:
+            self.cache.copy(*self.network.tensor(arrivals.copies).T)
+        for source, target in arrivals.twins if self.states else ():
+            self.states.copy(source, target)  # type: ignore[union-attr]
 
     def begin(self, rows: Sequence[Draft], steps: int) -> None:
         size, order = self.cache.page_size, sorted(range(len(rows)), key=lambda at: -len(rows[at].pages))
@@ -161,8 +197,15 @@ class PagedDecoder:
         positions = numpy.array([row.position for row in rows]) + numpy.minimum(ahead, remaining - 1)
         pages = numpy.where(ahead < remaining, table[numpy.arange(len(rows)), positions // size], SCRATCH)
         slots, tensor = pages * size + positions % size, self.network.tensor
-        widths = [len(row.pages) for row in rows]
-        self.places = Places(tensor(order), tensor(positions), tensor(slots), tensor(table), widths)
+        widths, shifts = [len(row.pages) for row in rows], tensor([self._shift(row) for row in rows])
+        self.places = Places(tensor(order), tensor(positions), tensor(slots), tensor(table), widths, shifts)
+        if self.states:
+            self.states.begin(rows)
+
+    def _shift(self, row: Draft) -> int:
+        if row.images and row not in self._shifts:
+            self._shifts[row] = self.network.sight().shift(self.network.trunk, row.prompt, row.images)
+        return self._shifts[row] if row.images else 0
 
     def step(self, index: int, tokens: Tensor) -> Tensor:
         order = self.places.order
@@ -171,12 +214,15 @@ class PagedDecoder:
 
     def _run(self, index: int, tokens: Tensor) -> Tensor:
         """A step of the rows in the order of `places`."""
-        _, positions, slots, table, widths = self.places
+        _, positions, slots, table, widths, shifts = self.places
+        self.cache.rewind()
+        pattern: Step | SparseStep
         if self.is_sparse:
-            pattern = SparseStep(self.cache, slots[index], positions[index], table)
-            return self.network.trunk(tokens, positions[index], pattern)
-        buckets = [(rows, table[rows, : widths[rows.start]].contiguous()) for rows in self._buckets(widths)]
-        return self.network.trunk(tokens, positions[index], Step(self.cache, slots[index], positions[index], buckets))
+            pattern = SparseStep(self.cache, slots[index], positions[index], table, states=self.states)
+        else:
+            buckets = [(rows, table[rows, : widths[rows.start]].contiguous()) for rows in self._buckets(widths)]
+            pattern = Step(self.cache, slots[index], positions[index], buckets, states=self.states)
+        return self.network.step(tokens, positions[index] + shifts, pattern)
 
     def _buckets(self, widths: Sequence[int]) -> list[slice]:
         starts, padding, size = [0], 0, self.cache.page_size

@@ -59,24 +59,24 @@ class Pages:
                 del self._users[page]
                 self._idle[page] = None
 
-    def remember(self, tokens: Sequence[int], pages: Sequence[int]) -> None:
-        """Notes that a row's pages hold its first `tokens`."""
-        for digest, page in zip(self._digests(tokens), pages, strict=False):
+    def remember(self, tokens: Sequence[int], pages: Sequence[int], salt: bytes = b"") -> None:
+        """Notes that a row's pages hold its first `tokens`. `salt` stands for all else that their keys depend on."""
+        for digest, page in zip(self._digests(tokens, salt), pages, strict=False):
             if digest not in self._page_of:
                 self._page_of[digest] = page
                 self._digests_of[page].append(digest)
 
-    def find(self, tokens: Sequence[int]) -> list[int]:
+    def find(self, tokens: Sequence[int], salt: bytes = b"") -> list[int]:
         """The pages that hold the longest known start of `tokens`. Only if that is all of them may one be part full."""
         found = []
-        for digest in self._digests(tokens):
+        for digest in self._digests(tokens, salt):
             if digest not in self._page_of:
                 break
             found.append(self._page_of[digest])
         return found
 
-    def _digests(self, tokens: Sequence[int]) -> Iterator[bytes]:
-        digest = hashlib.sha256()
+    def _digests(self, tokens: Sequence[int], salt: bytes) -> Iterator[bytes]:
+        digest = hashlib.sha256(salt)
         for start in range(0, len(tokens), self.size):
             digest.update(array("q", tokens[start : start + self.size]))
             yield digest.digest()

@@ -76,6 +76,7 @@ class Sampler:
         if pages_of_row(len(request.prompt), limit, pages.size) >= pages.count:  # one more may be copied from
             raise ValueError(f"A row of {len(request.prompt)} + {limit} tokens does not fit in this sampler's cache.")
         row = Draft(next(self._numbers), request.prompt, limit, stream(*request.key))
+        row.images, row.is_long = request.record.images, any(each.is_long(len(row.prompt)) for each in self.networks)
         self.scheduler.waiting.append(row)
         return row.number
 
@@ -95,7 +96,7 @@ class Sampler:
         return ended
 
     def _decoder(self, network: Network) -> Decoder:
-        if not network.architecture.has_packed_cache:
+        if not network.packs:
             return BatchDecoder(network, lockstep=bool(self.call))
         kind = StaticDecoder if network.static_decoding and not self.call else PagedDecoder
         return kind(network, self.scheduler.pages.count, self.scheduler.pages.size)
@@ -111,8 +112,8 @@ class Sampler:
             else:
                 for decoder in paged:
                     decoder.prefill(rows)
-        for decoder in paged if arrivals.copies else ():
-            decoder.copy_pages(arrivals.copies)
+        for decoder in paged:
+            decoder.copy(arrivals)
 
     def _prefill_in_step(self, at: int, rows: Sequence[tuple[Draft, int]]) -> Tensor:
         """A prefill that gathers the same weights as the steps which other ranks take meanwhile."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy
 
+from alignlib.core.batch import Image
 from alignlib.generation.pages import Pages
 
 
@@ -23,6 +24,13 @@ class Draft:
     response: list[int] = field(default_factory=list)
     records: list[list[float]] = field(default_factory=list)  # for each token of the response
     pages: list[int] = field(default_factory=list)
+    images: tuple[Image, ...] = ()
+    is_long: bool = False  # whether it takes LongRoPE's long frequencies
+
+    @property
+    def salt(self) -> bytes:
+        """All that its keys depend on besides its tokens."""
+        return "".join(["long" * self.is_long, *(image.digest for image in self.images)]).encode()
 
     @property
     def tokens(self) -> list[int]:
@@ -44,6 +52,7 @@ class Arrivals:
 
     prefills: list[tuple[Draft, int]] = field(default_factory=list)  # a row, and the first position to compute
     copies: list[tuple[int, int]] = field(default_factory=list)  # from a page to a page
+    twins: list[tuple[Draft, Draft]] = field(default_factory=list)  # from a row to one with its recurrent states
 
 
 class Scheduler:
@@ -52,8 +61,9 @@ class Scheduler:
     If the running rows then outgrow the cache, the latest are set aside. They keep their tokens, and wait in front.
     """
 
-    def __init__(self, pages: Pages, most_rows: int) -> None:
-        self.pages, self.most_rows = pages, most_rows
+    def __init__(self, pages: Pages, most_rows: int, keeps_states: bool = False) -> None:
+        """`keeps_states` is for a recurrent model, whose state is known only at the end of a prefill."""
+        self.pages, self.most_rows, self.keeps_states = pages, most_rows, keeps_states
         self.waiting: deque[Draft] = deque()
         self.running: list[Draft] = []
         self.set_aside = 0  # how often a row has been
@@ -76,7 +86,7 @@ class Scheduler:
     def release(self, row: Draft) -> None:
         """Takes a row out of `running`. Its tokens stay cached for as long as their pages are not needed."""
         self.running.remove(row)
-        self.pages.remember(row.tokens[:-1], row.pages)
+        self.pages.remember(row.tokens[:-1], row.pages, row.salt)
         self.pages.release(row.pages)
         row.pages = []
 
@@ -93,7 +103,7 @@ class Scheduler:
     def _admit(self, row: Draft, steps: int, reserved: int, arrivals: Arrivals) -> bool:
         """Gives a row its pages, if that leaves `reserved` others free."""
         pages, known = self.pages, row.tokens[:-1]
-        found = pages.find(known)
+        found, twin = self._cached(row, arrivals)
         shared = found[: len(known) // pages.size]  # a page that is part full will be written to, so it is copied
         lacking = self._pages_after(row, steps) - len(shared)
         pages.share(found)
@@ -101,12 +111,26 @@ class Scheduler:
             pages.release(found)
             return False
         row.pages = shared + pages.take(lacking)
+        if twin:
+            arrivals.twins.append((twin, row))
         if len(found) > len(shared):
             arrivals.copies.append((found[-1], row.pages[len(shared)]))
         elif len(shared) * pages.size < len(known):
             arrivals.prefills.append((row, len(shared) * pages.size))
-            pages.remember(known, row.pages)  # already, so that the rest of its group finds them
+            pages.remember(known, row.pages, row.salt)  # already, so that the rest of its group finds them
         return True
+
+    def _cached(self, row: Draft, arrivals: Arrivals) -> tuple[list[int], Draft | None]:
+        """The pages from which a row can go on, and any row whose recurrent states it needs for that."""
+        known = row.tokens[:-1]
+        if self.keeps_states:
+            last = arrivals.prefills[-1][0] if arrivals.prefills else None
+            if last and (last.tokens[:-1], last.salt) == (known, row.salt):
+                return last.pages[: self.pages.needed_for(len(known))], last
+            return [], None
+        found = self.pages.find(known, row.salt)
+        splits_prompt = len(found) * self.pages.size < len(row.prompt) - 1
+        return ([] if row.images and splits_prompt else found), None  # a tower runs on all of a row's images or none
 
     def _may_join(self, row: Draft, was_idle: bool) -> bool:
         return len(self.running) < self.most_rows

@@ -19,9 +19,10 @@ from alignlib.generation.paged_decoding import PagedCache, PagedDecoder, as_quer
 from alignlib.generation.pages import SCRATCH
 from alignlib.generation.scheduler import Draft
 from alignlib.models.blocks import blocks_of
+from alignlib.models.classes import decoder_of
 from alignlib.models.forwards import Stage, wrapped_forward
 from alignlib.models.kernels.attention import Kernel
-from alignlib.models.kernels.flex import MOST_COMPILATIONS, capping
+from alignlib.models.kernels.flex import MOST_COMPILATIONS, flex
 from alignlib.models.kernels.self_check import agrees
 from alignlib.models.network import Network
 
@@ -41,8 +42,8 @@ class StaticDecoding:
         return torch.cuda.Stream()
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: BlockMask, scale: Any) -> Any:
-    return flex_attention(query, key, value, score_mod, mask, scale)
+def _attention(query: Tensor, key: Tensor, value: Tensor, score_mod: Any, mask: BlockMask, **options: Any) -> Any:
+    return flex_attention(query, key, value, score_mod, mask, **options)
 
 
 @functools.cache
@@ -58,15 +59,16 @@ class StaticStep:
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
     slots: Tensor  # [rows]
+    shifts: Tensor  # [rows]
     table: Tensor  # [rows, all pages]: a row's pages are first, and what follows is never read
     ordinals: Tensor  # [all pages]: where each stands in the table of any row that has it
     masks: dict[int | None, BlockMask] = field(default_factory=dict)  # by window, shared by the layers of one pass
 
     @classmethod
     def blank(cls, cache: PagedCache, rows: int, device: torch.device) -> "StaticStep":
-        tokens, positions, slots = (torch.zeros(rows, dtype=torch.long, device=device) for _ in range(3))
+        tokens, positions, slots, shifts = (torch.zeros(rows, dtype=torch.long, device=device) for _ in range(4))
         table = torch.zeros(rows, cache.pages, dtype=torch.int32, device=device)
-        return cls(cache, tokens, positions, slots, table, torch.zeros_like(table[0]))
+        return cls(cache, tokens, positions, slots, shifts, table, torch.zeros_like(table[0]))
 
     def set_pages(self, table: Tensor) -> None:
         """Takes the pages of the first rows. The other rows are padding, with one token in `SCRATCH`."""
@@ -80,16 +82,17 @@ class StaticStep:
 
     def run(self, network: Network) -> Tensor:
         self.masks.clear()
-        return network.trunk(self.tokens, self.positions, self)
+        self.cache.rewind()
+        return network.step(self.tokens, self.positions + self.shifts, self)
 
     def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        stored = self.cache.store(layer, self.slots, key, value)
+        stored = self.cache.store(self.slots, key, value)
         keys, values = (each.flatten(0, 1).transpose(0, 1)[None] for each in stored)
         queries = as_queries(query, key.shape[1]).contiguous()
         if kernel.window not in self.masks:
             self.masks[kernel.window] = self._block_mask(kernel.window, queries.shape[2])
         attention = _compiled_attention() if query.is_cuda else _attention
-        result = attention(queries, keys, values, capping(kernel.softcap), self.masks[kernel.window], kernel.scaling)
+        result = flex(attention, kernel, queries, keys, values, self.masks[kernel.window], scale=kernel.scaling)
         return result.flatten(1, 2)[None]
 
     def _block_mask(self, window: int | None, queries: int) -> BlockMask:
@@ -137,6 +140,7 @@ class StaticDecoder(PagedDecoder):
         inputs.tokens[:rows] = tokens
         inputs.positions[:rows] = self.places.positions[index]
         inputs.slots[:rows] = self.places.slots[index]
+        inputs.shifts[:rows] = self.places.shifts
         plain = functools.partial(super()._run, index, tokens)
         kinds = self._static.kinds
         while kinds and self._size not in self._replays:
@@ -164,7 +168,7 @@ def _compiling(network: Network, backend: Any) -> Iterator[None]:
         stack.enter_context(torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS))
         # Otherwise a batch of 64 would be taken for the size of a head, and the next batch would compile again.
         stack.enter_context(fx_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
-        for block in blocks_of(network.model) if backend else ():
+        for block in blocks_of(decoder_of(network.model)) if backend else ():
             compiled = functools.partial(torch.compile, dynamic=True, backend=backend)
             stack.enter_context(wrapped_forward(block, Stage.COMPILE, compiled))
         yield

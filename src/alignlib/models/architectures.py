@@ -1,78 +1,49 @@
-"""What alignlib can do with each of transformers' model types, in one table.
+"""What alignlib can do with a model. `probing.py` finds most of it by trial, and the rest is listed here."""
 
-A type that is not in the table still trains, on the slow and general paths: padded rows, the model's own key-value
-cache, no tensor parallelism and no `frozen_layers`. To give a type a fast path, add it here and to the tiny models of
-the tests, which then compare it with transformers' own forward pass.
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+# A block reads nothing but the output of the block before it, and of any encoder.
+FREEZABLE = (
+    *("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "opt", "cohere", "gpt2", "gpt_neox"),
+    *("granite", "olmo2", "phi", "phi3", "smollm3", "t5", "mt5"),
+)
+SPLITTABLE = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "opt")
+# No trial could show this, since a layer may differ from Llama's only at values that the trial never reaches.
+WITH_LLAMA_LAYERS = ("llama", "qwen2", "qwen3", "mistral", "granite", "smollm3")
+WITH_FINISHED_MASKS = ("t5", "mt5")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """The fast paths that are known to be right for one model type. `ModelSource.architecture` looks it up."""
+    """The paths that are known to be right for a model's config. `ModelSource.architecture` has it."""
 
     model_type: str  # as in the model's config.json
-    # Rows can run end to end with no padding, through our attention function. Using transformers' attention interface
-    # is not enough for that: some models mix tokens outside it, or keep their window in a mask that we never build.
+    # Rows run end to end with no padding, share their prompts, and decode together from our cache.
     packs: bool = False
-    # Tensor parallelism can split its attention and feed-forward layers, which it finds by their names.
-    splits: bool = False
-    # `frozen_layers` understands it: a block reads nothing but the output of the block before it, and of any encoder.
-    freezes_layers: bool = False
-    # Its norms and feed-forward layers compute what Llama's do, so `fuse_llama_layers` may replace them.
-    llama_layers: bool = False
-    takes_finished_masks: bool = False  # an encoder-decoder whose stacks accept additive masks of four dimensions
+    trims: bool = False  # its last feed-forward layer may run only at the positions that are read
+    is_recurrent: bool = False  # it packs, and some of its layers carry a state along a row
+    has_experts: bool = False
+    # Of a model that does not pack: whether padding leaves a row as it is, and whether its own cache does.
+    pads: bool = True
+    has_own_cache: bool = True
+    why_slow: str = ""  # the reason that it does not pack
+    why_refused: str = ""
 
     @property
-    def shares_prompts(self) -> bool:
-        """Whether consecutive rows with one prompt run it once. They attend to it through our attention function."""
-        return self.packs
+    def splits(self) -> bool:
+        return self.model_type in SPLITTABLE
 
     @property
-    def has_packed_cache(self) -> bool:
-        """Whether sampling uses our key-value cache, which takes prompts of any lengths, in place of the model's."""
-        return self.packs
+    def freezes_layers(self) -> bool:
+        """Whether `frozen_layers` understands it."""
+        return self.model_type in FREEZABLE
 
     @property
-    def has_causal_lm(self) -> bool:
-        """Whether transformers lists it as a causal language model. It lists encoders too, which do not count."""
-        is_encoder = self.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        return self.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder
+    def llama_layers(self) -> bool:
+        """Whether its norms and feed-forward layers compute what Llama's do, so that they may be fused."""
+        return self.model_type in WITH_LLAMA_LAYERS
 
-
-ARCHITECTURES = (
-    Architecture("llama", packs=True, splits=True, freezes_layers=True, llama_layers=True),
-    Architecture("qwen2", packs=True, splits=True, freezes_layers=True, llama_layers=True),
-    Architecture("qwen3", packs=True, splits=True, freezes_layers=True, llama_layers=True),
-    Architecture("mistral", packs=True, splits=True, freezes_layers=True, llama_layers=True),
-    Architecture("gemma", packs=True, splits=True, freezes_layers=True),
-    Architecture("gemma2", packs=True, splits=True, freezes_layers=True),
-    Architecture("opt", packs=True, splits=True, freezes_layers=True),
-    Architecture("cohere", packs=True, freezes_layers=True),
-    Architecture("gemma3_text", packs=True, freezes_layers=True),
-    Architecture("gpt2", packs=True, freezes_layers=True),
-    Architecture("gpt_neox", packs=True, freezes_layers=True),
-    Architecture("granite", packs=True, freezes_layers=True, llama_layers=True),
-    Architecture("olmo2", packs=True, freezes_layers=True),
-    Architecture("phi", packs=True, freezes_layers=True),
-    Architecture("phi3", packs=True, freezes_layers=True),
-    Architecture("smollm3", packs=True, freezes_layers=True, llama_layers=True),
-    Architecture("t5", freezes_layers=True, takes_finished_masks=True),
-    Architecture("mt5", freezes_layers=True, takes_finished_masks=True),
-)
-
-_BY_TYPE = {architecture.model_type: architecture for architecture in ARCHITECTURES}
-
-
-def architecture_of(model_type: str) -> Architecture:
-    """The table's record, or one with no fast path for a type that the table lacks."""
-    return _BY_TYPE.get(model_type) or Architecture(model_type)
-
-
-def types_that(predicate: Callable[[Architecture], bool]) -> list[str]:
-    """The model types in the table that have some ability, such as `types_that(lambda each: each.splits)`."""
-    return [architecture.model_type for architecture in ARCHITECTURES if predicate(architecture)]
+    @property
+    def takes_finished_masks(self) -> bool:
+        """Whether it is an encoder-decoder whose stacks accept additive masks of four dimensions."""
+        return self.model_type in WITH_FINISHED_MASKS

@@ -41,14 +41,12 @@ OUTDATED = [
 FOLDERS = ["additional_chat_templates", *_in_any_case("licences", "licenses")]  # others hold other formats
 
 
-def copy_base_files(source: ModelSource, folder: Path, takes_images: bool) -> None:
+def copy_base_files(source: ModelSource, folder: Path) -> None:
     """Copies what still applies into an export, which already has its config and tokenizer. Nothing is replaced."""
     base, before = source.folder, source.load(transformers.AutoTokenizer, "tokenizer")
     same_tokens = _tokens(source.tokenizer) == _tokens(before)
     same_template = source.tokenizer.chat_template == before.chat_template
-    patterns = [*LEGAL, *VOCABULARY]
-    if takes_images or not source.takes_images:  # of some models that take images, only the text part is trained
-        patterns += PROCESSORS
+    patterns = [*LEGAL, *VOCABULARY, *PROCESSORS]
     if same_tokens:
         patterns += SPECIAL_TOKENS
     if same_template:
@@ -70,6 +68,17 @@ def copy_base_files(source: ModelSource, folder: Path, takes_images: bool) -> No
         logger.info(f"The export leaves out these files of {source.path}: {listed}")
     for file in folder.glob("*config.json"):
         _forget_code(file)
+    _set_image_kwargs(folder, source.tokenizer_changes.image_kwargs)
+
+
+def _set_image_kwargs(folder: Path, kwargs: dict[str, Any]) -> None:
+    """Has the exported processor cut images as the run did. Its settings lie in one of two files."""
+    for file in folder.glob("*processor_config.json") if kwargs else ():
+        config = json.loads(file.read_bytes())
+        settings = config if file.name == "preprocessor_config.json" else config.get("image_processor")
+        if isinstance(settings, dict):
+            settings.update(kwargs)
+            file.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def _tokens(tokenizer: Any) -> tuple[int, dict[str, int], dict[str, Any]]:

@@ -41,8 +41,6 @@ def trim_last_block(model: Any) -> None:
     No attention follows that layer, so its output elsewhere is never used. The attention pattern names the positions.
     """
     block = blocks_of(model)[-1]
-    if not hasattr(block, "mlp"):  # OPT's feed-forward is not one module
-        return
     read: Tensor | None = None
 
     def note_positions(forward: Forward, *arguments: Any, **options: Any) -> Any:

@@ -16,7 +16,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from alignlib.core.errors import UserError
 from alignlib.models.base_files import copy_base_files
 from alignlib.models.loading import ModelSpec, load_network, stop_tokens
-from alignlib.models.network import Network
+from alignlib.models.released_names import is_of_expert_adapter, is_of_tower, renamed
 from alignlib.models.rounding import rounded, stays_in_fp32
 from alignlib.models.shards import ShardWriter
 from alignlib.models.source import ModelSource
@@ -85,14 +85,13 @@ class Export(ABC):
         trained = (name for name, weight in self.adapter.named_parameters() if weight.requires_grad)
         state |= {name: rounded(name, state[name], self.dtype) for name in trained}
         self.adapter.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-        self._save_other_files(self.adapter, folder)
+        self._save_other_files(folder)
 
     def save_model(self, folder: Path) -> None:
         """Saves the whole model, with any adapter merged, and its tokenizer."""
         model = self.save_weights(folder)
         if self.spec.generates:
-            source = self.spec.source
-            stops = stop_tokens(source, Network(model, source.architecture, 0, None, None, None, CPU))
+            stops = stop_tokens(self.spec.source, model)
             model.generation_config.eos_token_id = stops[0] if len(stops) == 1 else stops or None
             # `save_pretrained` refuses settings that contradict each other, though transformers loads them.
             model.generation_config.to_json_file(folder / "generation_config.json")
@@ -101,7 +100,7 @@ class Export(ABC):
             if config is not None:
                 config.dtype = self.dtype
         model.config.save_pretrained(folder)
-        self._save_other_files(model, folder)
+        self._save_other_files(folder)
 
     def save_value_head(self, folder: Path) -> None:
         """Saves the policy's value head in a new folder."""
@@ -117,9 +116,9 @@ class Export(ABC):
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """What `save_weights` would write, one tensor at a time and by its name in the files."""
 
-    def _save_other_files(self, model: Any, folder: Path) -> None:
+    def _save_other_files(self, folder: Path) -> None:
         self.spec.source.tokenizer.save_pretrained(folder)
-        copy_base_files(self.spec.source, folder, getattr(model.config, "vision_config", None) is not None)
+        copy_base_files(self.spec.source, folder)
 
     def _separate_padding(self, model: Any) -> range:
         """Gives a reward model its padding token, and returns the ids that this added."""
@@ -140,10 +139,16 @@ class Export(ABC):
     def _fitting(self, model: Any) -> Iterator[tuple[str, Tensor]]:
         """The trained weights, each checked against its place in `model`."""
         shapes = {name: weight.shape for name, weight in model.named_parameters(remove_duplicate=False)}
-        for name, weight in self._trained:
+        lacking = {name: None for name in shapes if is_of_expert_adapter(name)}
+        for stored, weight in self._trained:
+            name = stored if stored in shapes else renamed([stored], shapes).get(stored, stored)
+            if name not in shapes and is_of_tower(name, self.spec.source.skeleton):
+                continue
             if shapes.get(name) != weight.shape:
                 raise UserError(f"{self.spec.source.path} is not the model that was trained: {name} does not fit it.")
+            lacking.pop(name, None)
             yield name, weight
+        yield from ((name, torch.zeros(shapes[name])) for name in lacking)
 
 
 class StreamedExport(Export):

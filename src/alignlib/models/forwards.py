@@ -27,13 +27,17 @@ class Stage(IntEnum):
     # `trim_last_block`, which tells the feed-forward layer which positions are read. It is inside checkpointing, so
     # that the recomputation in the backward pass tells it again, and trims to the positions of its own forward pass.
     TRIM = 2
+    # What keeps the rows of a pass apart outside attention, or watches them: mixers, LongRoPE and routers.
+    ROWS = 3
     # `checkpoint_blocks`.
-    CHECKPOINT = 3
+    CHECKPOINT = 4
     # `compile_blocks`. It is outside checkpointing, so that the compiler sees all the work of a block.
-    COMPILE = 4
+    COMPILE = 5
+    # `mix_by_pattern`, which gives a block the pattern of the pass as an argument, for checkpointing to keep.
+    BIND = 6
     # `StartingTop.remembering`, which skips a frozen block whose output is known. It is outermost, so that a skipped
     # block costs nothing, and so that adding it for each micro-batch compiles nothing again.
-    REMEMBER = 5
+    REMEMBER = 7
 
 
 def wrap_forward(module: nn.Module, stage: Stage, wrapper: Wrapper) -> None:

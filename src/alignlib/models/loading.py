@@ -1,5 +1,7 @@
 """Loading a model's weights into a `Network`, with the head that its role needs."""
 
+import copy
+import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,15 +12,19 @@ from torch import nn
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from alignlib.core.errors import UserError
-from alignlib.models.blocks import checkpoint_blocks, trim_last_block
+from alignlib.models.blocks import checkpoint_blocks
+from alignlib.models.classes import decoder_of, scoring_class, tower_weights
 from alignlib.models.encoder_decoder import EncoderDecoderNetwork
+from alignlib.models.experts import routers_of
 from alignlib.models.frozen_layers import StartingTop, freeze_bottom
 from alignlib.models.kernels.activations import fuse_activations
-from alignlib.models.kernels.attention import IMPLEMENTATION
 from alignlib.models.network import Network, Writable
+from alignlib.models.probing import packed_attention
 from alignlib.models.settings import TrainedModelSettings
 from alignlib.models.source import ModelSource
 from alignlib.models.vocabulary import add_embeddings, check_embeddings_learn
+
+logger = logging.getLogger(__name__)
 
 # The head that a role needs. Checkpoints hold these names.
 #   lm              a language model
@@ -74,10 +80,14 @@ def load_network(
     add_embeddings(model, source.new_tokens, writable)
     value_head = _new_value_head(model, dtype) if spec.task == "lm-with-values" else None
     adapter = None
+    if trained and not trained.uses_lora:
+        _freeze_parts(model, trained)
     if source.settings.adapter or (trained and trained.uses_lora):
-        from alignlib.models.lora import add_adapter  # peft is slow to import
+        from alignlib.models.lora import adapted, add_adapter  # peft is slow to import
 
         adapter = add_adapter(model, source, spec.generates, spec.seed, writable)
+        if spec.learns:
+            logger.info(f"LoRA adapts {adapted(model)}")
         if trained and spec.generates:
             check_embeddings_learn(model, source)
     start = None
@@ -88,21 +98,24 @@ def load_network(
             start = StartingTop(model, twin, bottom)
             fuse_activations(start)
     fuse_activations(model)
-    if spec.packs:
-        trim_last_block(model)
-        # GPT-2 looks for padding in every pass, which makes the host wait for the GPU. Packed rows have none.
-        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
     if trained and trained.gradient_checkpointing:
         checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
     network_class = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network
     pad_id = source.tokenizer.pad_token_id or 0
-    network = network_class(model, source.architecture, pad_id, value_head, adapter, start, device)
+    network = network_class(model, source.architecture, pad_id, value_head, adapter, start, device, lambda: source.sight)
     return network if spec.learns else network.requires_grad_(False)
 
 
-def stop_tokens(source: ModelSource, network: Network) -> list[int]:
+def _freeze_parts(model: Any, settings: TrainedModelSettings) -> None:
+    for name in () if settings.train_vision else tower_weights(model):
+        model.get_parameter(name).requires_grad_(False)
+    for router, _ in routers_of(decoder_of(model)).values() if settings.freeze_router else ():
+        router.requires_grad_(False)
+
+
+def stop_tokens(source: ModelSource, model: Any) -> list[int]:
     """The ids that end a response: the tokenizer's EOS, the template's stops, and the model's own EOS ids."""
-    declared = network.model.generation_config.eos_token_id
+    declared = model.generation_config.eos_token_id
     candidates = [source.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
     changes = source.tokenizer_changes
     candidates += map(
@@ -117,19 +130,27 @@ def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tu
     # On a GPU, transformers would by default download kernels from the hub and run them, and fail when offline.
     options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True, "use_kernels": False}
     if spec.packs:
-        options["attn_implementation"] = IMPLEMENTATION
+        options["attn_implementation"] = packed_attention(source.config)
     if source.settings.quantization != "none":
         options["quantization_config"] = _quantization(source.settings.quantization, dtype)
     # Each weight goes to the device as it is read, so that the host never holds them all. Shards are made there.
     if not is_deepspeed_zero3_enabled():
         options["device_map"] = {"": device}
     if spec.trained and spec.trained.drops_out:
-        options |= dict.fromkeys(source.dropout_keys, spec.trained.dropout)
+        rates = dict.fromkeys(source.dropout_keys, spec.trained.dropout)
+        if source.takes_images:
+            options["config"] = copy.deepcopy(source.config)
+            options["config"].get_text_config().update(rates)
+        else:
+            options |= rates
     if spec.generates:
         model, report = source.load(source.language_model_class, "weights", **options)
     else:
-        options["num_labels"] = source.labels or 1
-        model, report = source.load(transformers.AutoModelForSequenceClassification, "weights", **options)
+        if "config" in options:
+            options["config"].num_labels = source.labels or 1
+        else:
+            options["num_labels"] = source.labels or 1
+        model, report = source.load(scoring_class(source.config), "weights", **options)
     for module in model.modules():
         # This CPU kernel of bitsandbytes repacks the weights, and has no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):

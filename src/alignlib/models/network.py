@@ -1,9 +1,8 @@
 """A transformers model run on ragged rows, and its outputs for a micro-batch."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +13,18 @@ from alignlib.core.errors import UserError
 from alignlib.core.transfers import to_device
 from alignlib.losses.base import LogitsLoss
 from alignlib.models.architectures import Architecture
+from alignlib.models.blocks import trim_last_block
+from alignlib.models.classes import decoder_of, trunk_of
 from alignlib.models.distillation import View, compare
+from alignlib.models.experts import Routers, Routing
 from alignlib.models.frozen_layers import StartingTop
 from alignlib.models.head import Head, LogitTransform
-from alignlib.models.kernels.attention import AttentionPattern, Packed
+from alignlib.models.kernels.attention import AttentionPattern, Mutual, Packed
 from alignlib.models.kernels.fp32_products import writes_fp32
+from alignlib.models.long_rope import rotate_by_row, switch_length
+from alignlib.models.recurrent import mix_by_pattern
+from alignlib.models.sight import Sight
+from alignlib.models.stretches import Stretch
 
 Result = TypeVar("Result")
 Tokens = Sequence[Sequence[int]]  # a list of token ids for each row
@@ -42,7 +48,9 @@ class Network(nn.Module):
         adapter: Any,
         start: StartingTop | None,
         device: torch.device,
+        sight: Callable[[], Sight] | None = None,
     ) -> None:
+        """`sight` is called only for a row with images, so a run on text needs no processor."""
         super().__init__()
         self.model = model
         self.architecture = architecture
@@ -56,7 +64,24 @@ class Network(nn.Module):
         self.width: int | None = None  # for a teacher, the number of real tokens: see `Head.width`
         self.packed_pattern: type[Packed] = Packed  # on a GPU, the engine may set a subclass with a faster kernel
         self.static_decoding: Any = None  # on a GPU, the engine may set a `StaticDecoding`
+        self.sight: Any = sight
+        self.always_sees = False  # whether a pass with no image runs the tower on a blank one, as other ranks' do
+        self.routing: Routing | None = None  # where a pass adds what its routers did
+        self.rope_switch = switch_length(model.config)
         self._is_at_start = False
+        self.trunk: Any  # the model without its head
+        vars(self)["trunk"] = trunk_of(model)
+        self._pass: dict[str, Any] = {}  # what layers that get no such argument must know of the running pass
+        decoder = decoder_of(model)
+        self.routers = Routers(decoder) if architecture.has_experts else None
+        if architecture.is_recurrent:
+            mix_by_pattern(decoder, partial(self._pass.get, "pattern"))
+        if architecture.trims:
+            trim_last_block(decoder)
+        if self.rope_switch:
+            rotate_by_row(decoder, self.rope_switch, partial(self._pass.get, "is_long"))
+        if self.packs:  # GPT-2 looks for padding in every pass, which makes the host wait for the GPU
+            decoder.warn_if_padding_and_no_attention_mask = lambda *_: None
         if (layer := model.get_output_embeddings()) is not None:
             writes_fp32(layer.weight.dtype, device)  # its self-check waits for the GPU, which no pass may do
         self.eval()  # with dropout, two passes over one text would disagree
@@ -66,9 +91,9 @@ class Network(nn.Module):
         return self.architecture.packs
 
     @property
-    def route(self) -> tuple[bool, bool]:
-        """What decides which modules a pass runs: whether this is the reference, and whether its bottom is skipped."""
-        return self._is_at_start, bool(self.start and self.start.recalls)
+    def route(self) -> tuple[bool, ...]:
+        """What decides which modules a pass runs: whether this is the reference, skips its bottom, and sees."""
+        return self._is_at_start, bool(self.start and self.start.recalls), self.always_sees
 
     def forward(self, work: Callable[[], Result]) -> Result:
         """Runs `work`, which holds all that reads the weights, loss included: ZeRO-3 gathers them only in this call."""
@@ -111,53 +136,108 @@ class Network(nn.Module):
 
     def at_targets(self, rows: Sequence[Row]) -> Tensor:
         """[targets, hidden]: the final states that predict the rows' targets."""
-        tokens = [(row.prompt + row.response)[:-1] for row in rows]  # a last token predicts nothing
         positions = [[len(row.prompt) - 1 + index for index in row.trained] for row in rows]
-        return self._states(tokens, positions, self._borrowed(rows))
+        # A last token predicts nothing, but transformers' balancing loss counts its routing.
+        return self._states(rows, positions, with_last=bool(self.routing and self.routing.balances))
 
     def at_ends(self, rows: Sequence[Row]) -> Tensor:
         """[rows, hidden]: the final state at each row's last token, even if that has the padding's id."""
-        tokens = [row.prompt + row.response for row in rows]
-        return self._states(tokens, [[len(row) - 1] for row in rows], self._borrowed(rows))
+        return self._states(rows, [[len(row) - 1] for row in rows], with_last=True)
 
-    def _borrowed(self, rows: Sequence[Row]) -> list[int]:
-        """How many opening tokens each row need not run: its whole prompt, if the row before has the same one."""
-        if not self.architecture.shares_prompts:
-            return [0] * len(rows)
-        pairs = itertools.pairwise(rows)
-        return [0, *(len(row.prompt) if row.prompt == before.prompt else 0 for before, row in pairs)]
+    def is_long(self, length: int) -> bool:
+        """Whether a row of so many tokens takes LongRoPE's long frequencies."""
+        return length > (self.rope_switch or length)
 
-    def _states(self, rows: Tokens, positions: Tokens, borrowed: Sequence[int]) -> Tensor:
+    def _states(self, rows: Sequence[Row], positions: Tokens, with_last: bool) -> Tensor:
         """[positions, hidden]: the final states at the given positions of each row."""
+        stretches = []
+        for row, before in zip(rows, [None, *rows], strict=False):
+            tokens = (row.prompt + row.response)[: None if with_last else -1]
+            start = len(row.prompt) if before is not None and self._may_borrow(row, before) else 0
+            stretches.append(Stretch(tokens, start, row.images, self.is_long(len(row))))
         if not self.packs:
-            states = self.model.base_model(**self.padded(rows), use_cache=False).last_hidden_state
-            pairs = [(row, position) for row, own in enumerate(positions) for position in own]
-            return states[tuple(self.tensor(pairs).T)]
-        lengths = [len(row) - count for row, count in zip(rows, borrowed, strict=True)]
-        starts = itertools.accumulate([0, *lengths])
-        wanted = []  # indices into the packed sequence
-        for start, count, own in zip(starts, borrowed, positions, strict=False):
+            return self._padded_states(stretches, positions)
+        wanted, weights = [], list[int]()  # indices into the packed sequence, and the rows that each token belongs to
+        for stretch, own in zip(stretches, positions, strict=True):
+            start, count = len(weights), stretch.start
             if not count:
                 lender_start = start
             wanted += [lender_start + at if at < count else start + at - count for at in own]
-        pattern = self.packed_pattern(lengths, borrowed, read=self.tensor(sorted(set(wanted))))
-        return self.packed(rows, pattern, borrowed).index_select(0, self.tensor(wanted))
+            weights += [1] * len(stretch)
+            for at in range(lender_start, lender_start + count) if self.routing else ():
+                weights[at] += 1
+        if self.always_sees and not any(row.images for row in rows):
+            stretches.append(self.sight().blank)
+            weights += [0] * len(stretches[-1])
+        pattern = self.pattern_of(stretches, read=self.tensor(sorted(set(wanted))))
+        with self._watching_routers(weights):
+            return self.packed(stretches, pattern).index_select(0, self.tensor(wanted))
 
-    def packed(self, rows: Tokens, pattern: AttentionPattern, borrowed: Sequence[int] = ()) -> Tensor:
-        """[tokens, hidden]: the final states of rows laid end to end, each without its `borrowed` opening tokens."""
-        ids: list[int] = []
-        positions: list[int] = []
-        for row, count in zip(rows, borrowed or [0] * len(rows), strict=True):
-            ids += row[count:]
-            positions += range(count, len(row))
-        return self.trunk(self.tensor(ids), self.tensor(positions), pattern)
+    def _may_borrow(self, row: Row, before: Row) -> bool:
+        """Whether a row need not run its prompt, since the row before it has just done so."""
+        if not (self.packs and row.has_prompt_of(before)) or self.is_long(len(row)) != self.is_long(len(before)):
+            return False
+        return not row.images or self.sight().has_all(row.prompt, row.images)
 
-    def trunk(self, ids: Tensor, positions: Tensor, pattern: AttentionPattern) -> Tensor:
-        """The model without its head: `ids` and `positions`, both [tokens], to [tokens, hidden]."""
-        outputs = self.model.base_model(
-            input_ids=ids[None], position_ids=positions[None], use_cache=False, attention_pattern=pattern
-        )
-        return outputs.last_hidden_state[0]
+    def _padded_states(self, stretches: Sequence[Stretch], positions: Tokens) -> Tensor:
+        if len(stretches) > 1 and not self.architecture.pads:
+            return torch.cat([self._padded_states([one], [own]) for one, own in zip(stretches, positions, strict=True)])
+        rows, width = [each.tokens for each in stretches], max(map(len, stretches))
+        is_long = self.tensor([[each.is_long] for each in stretches]) if self.rope_switch else None
+        with self._running(None, is_long), self._watching_routers([at < len(row) for row in rows for at in range(width)]):
+            states = self.trunk(**self.padded(rows), use_cache=False).last_hidden_state
+        pairs = [(row, position) for row, own in enumerate(positions) for position in own]
+        return states[tuple(self.tensor(pairs).T)]
+
+    def pattern_of(self, stretches: Sequence[Stretch], read: Tensor | None = None) -> Packed:
+        """The pattern of rows laid end to end. One that starts late attends to the last that does not."""
+        mutual = self.sight().mutual(stretches) if any(each.images for each in stretches) else Mutual()
+        return self.packed_pattern(list(map(len, stretches)), [each.start for each in stretches], read, mutual)
+
+    def packed(self, stretches: Sequence[Stretch], pattern: AttentionPattern) -> Tensor:
+        """[tokens, hidden]: the final states of stretches laid end to end."""
+        is_long = self.tensor([each.is_long for each in stretches for _ in range(len(each))]) if self.rope_switch else None
+        if any(each.images for each in stretches):
+            with self.sight().inputs(self.trunk, stretches, self.device) as inputs:
+                return self._run(inputs, pattern, is_long)
+        ids = [token for each in stretches for token in each.tokens[each.start :]]
+        positions = [at for each in stretches for at in range(each.start, len(each.tokens))]
+        return self._run({"input_ids": self.tensor([ids]), "position_ids": self.tensor([positions])}, pattern, is_long)
+
+    def step(self, ids: Tensor, positions: Tensor, pattern: AttentionPattern) -> Tensor:
+        """One token of each of some rows: `ids` and `positions`, both [rows], to [rows, hidden]."""
+        is_long = positions >= self.rope_switch if self.rope_switch else None  # no sampled row crosses the switch
+        return self._run({"input_ids": ids[None], "position_ids": positions[None]}, pattern, is_long)
+
+    def _run(self, inputs: dict[str, Any], pattern: AttentionPattern, is_long: Tensor | None) -> Tensor:
+        with self._running(pattern, is_long):
+            return self.trunk(**inputs, use_cache=False, attention_pattern=pattern).last_hidden_state[0]
+
+    @contextmanager
+    def _running(self, pattern: AttentionPattern | None, is_long: Tensor | None) -> Iterator[None]:
+        self._pass.update(pattern=pattern, is_long=is_long)
+        try:
+            yield
+        finally:
+            self._pass.clear()
+
+    @contextmanager
+    def routed(self, routing: Routing) -> Iterator[Routing]:
+        """Has the passes of a block add what their routers do to `routing`."""
+        self.routing = routing
+        try:
+            yield routing
+        finally:
+            self.routing = None
+
+    @contextmanager
+    def _watching_routers(self, weights: Sequence[int]) -> Iterator[None]:
+        if not (self.routers and self.routing):
+            yield
+            return
+        self.routers.start()
+        yield
+        self.routers.finish(self.routing, self.tensor(weights).float())
 
     def padded(self, rows: Tokens) -> dict[str, Tensor]:
         """transformers' `input_ids` and `attention_mask`, both [rows, longest row].
@@ -175,11 +255,11 @@ class Network(nn.Module):
         layer = self.model.get_output_embeddings()
         return Head(layer.weight, layer.bias, self.logit_transform.tempered(temperature), self.width)
 
-    def classify(self, rows: Tokens) -> Tensor:
+    def classify(self, rows: Sequence[Row]) -> Tensor:
         """[rows, labels]: a classifier's logits, in fp32. A causal classifier is read at each row's last token."""
         if hasattr(self.model, "score"):
-            return self.model.score(self.at_ends([Row(list(row)) for row in rows])).float()
-        return self.model(**self.padded(rows)).logits.float()
+            return self.model.score(self.at_ends(rows)).float()
+        return self.model(**self.padded([row.prompt for row in rows])).logits.float()
 
     def measure_logit_transform(self) -> None:
         """Finds what the model's own forward pass does to its head's output, by putting known values in its place.
@@ -215,7 +295,9 @@ class Network(nn.Module):
 
     def _own_logits(self, token: int) -> Tensor:
         """[1, 1, vocabulary]: the logits of the model's own forward pass over one token."""
-        options = {"attention_pattern": Packed([1])} if self.packs else {}
+        options: dict[str, Any] = {"attention_pattern": Packed([1])} if self.packs else {}
+        if self.routers:
+            options["output_router_logits"] = False
         return self.model(input_ids=self.tensor([[token]]), use_cache=False, **options).logits
 
 

@@ -51,6 +51,9 @@ class LoraSettings:
     modules_to_save: list[str] = field(default_factory=list)  # trained in full
     lr: NonNegative | None = None  # of the LoRA matrices; by default the optimizer's
     dropout: BelowOne = 0.0
+    target_parameters: list[str] = field(default_factory=list)  # weights of no linear layer, such as `experts.down_proj`
+    dora: bool = False  # each adapted matrix also learns the length of each of its rows
+    rslora: bool = False  # the scale is alpha / sqrt(rank), not alpha / rank
 
 
 @dataclass
@@ -62,6 +65,9 @@ class TrainedModelSettings(ModelSettings):
     frozen_layers: Natural = 0  # the first blocks, with the embeddings and any encoder
     dropout: BelowOne = 0.0  # in the passes of updates alone
     lora: LoraSettings = field(default_factory=LoraSettings)
+    router_loss_coef: NonNegative | None = None  # of an MoE's balancing loss; by default the config's in SFT, else 0
+    freeze_router: bool = False
+    train_vision: bool = False  # the vision tower and its projector learn too
 
     @property
     def drops_out(self) -> bool:

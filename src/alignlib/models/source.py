@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -17,10 +18,13 @@ from safetensors import SafetensorError, safe_open
 
 from alignlib.core.errors import UserError, first_line
 from alignlib.core.hub import commit_of
+from alignlib.data.image_processor import ImageProcessor
 from alignlib.data.tokenizer_changes import TokenizerChanges
-from alignlib.models import snapshots
-from alignlib.models.architectures import Architecture, architecture_of
+from alignlib.models import classes, snapshots
+from alignlib.models.architectures import Architecture
+from alignlib.models.probing import Differs, probe, probe_sight
 from alignlib.models.settings import ADAPTER_FILE, ModelSettings
+from alignlib.models.sight import Sight
 
 # The files of a model's folder that decide what it computes.
 _HASHED_FILES = re.compile(r".*config\.json|(tokenizer|chat_template)\..*|.*\.safetensors|pytorch_model.*\.bin")
@@ -95,9 +99,31 @@ class ModelSource:
         """transformers' config of the model."""
         return self._origin.config if self._origin else self.load(transformers.AutoConfig, "config")
 
-    @property
+    @cached_property
     def architecture(self) -> Architecture:
-        return architecture_of(self.config.model_type)
+        return probe(self.config)
+
+    @cached_property
+    def image_processor(self) -> ImageProcessor:
+        """The model's own, with the run's `data.image_kwargs`. Read it only after `adopt`."""
+        try:
+            return ImageProcessor.load(self.folder, self.config, self.tokenizer_changes.image_kwargs)
+        except (OSError, ValueError, KeyError, ImportError, AttributeError) as error:
+            raise UserError(
+                f"{self.key}.path: could not load the image processor of {self.path}: {first_line(error)} "
+                "data.columns.images=false takes the text alone."
+            ) from error
+
+    @cached_property
+    def sight(self) -> Sight:
+        """How the model reads images. It is refused if it takes none, or if we cannot match its own forward pass."""
+        fix = "Choose another model, or take the text alone with data.columns.images=false."
+        if not self.takes_images:
+            raise UserError(f"{self.key}.path: the rows have images, and {self.path} takes none. {fix}")
+        try:
+            return probe_sight(self.config, self.architecture, self.image_processor)
+        except Differs as error:
+            raise UserError(f"{self.key}.path: {self.path} cannot be given images here, since {error}. {fix}") from error
 
     @property
     def tokenizer(self) -> Any:
@@ -119,10 +145,18 @@ class ModelSource:
         # Given a folder without tokenizer files, transformers builds an empty tokenizer.
         if base_size <= len(tokenizer.all_special_tokens):
             raise UserError(f"{self.key}.path: {self.path} has no tokenizer. Save one there with save_pretrained.")
+        if self.takes_images and "image" not in str(tokenizer.chat_template):
+            tokenizer.chat_template = self._processors_template() or tokenizer.chat_template
         if self._adapter_tokenizer:
             with self._explaining_failure("adapter's tokenizer"):
                 tokenizer = transformers.AutoTokenizer.from_pretrained(self._adapter_tokenizer, trust_remote_code=False)
         return _LoadedTokenizer(tokenizer, base_size)
+
+    def _processors_template(self) -> str | None:
+        """Older checkpoints keep the template that writes images in a file which only their processor reads."""
+        file = self.folder / "chat_template.json"
+        with self._explaining_failure("chat template"):
+            return json.loads(file.read_bytes()).get("chat_template") if file.exists() else None
 
     @property
     def _adapter_tokenizer(self) -> str | None:
@@ -142,19 +176,17 @@ class ModelSource:
 
     @property
     def takes_images(self) -> bool:
-        return getattr(self.config, "vision_config", None) is not None
+        return classes.takes_images(self.config)
 
     @property
     def is_causal(self) -> bool:
         """Whether the model is decoder-only."""
-        return self.architecture.has_causal_lm and not self.config.is_encoder_decoder
+        return classes.is_causal(self.config)
 
     @property
     def language_model_class(self) -> Any:
         """The transformers class that loads the model with its language-model head."""
-        if self.config.is_encoder_decoder:
-            return transformers.AutoModelForSeq2SeqLM
-        return transformers.AutoModelForCausalLM
+        return classes.language_model_class(self.config)
 
     @property
     def labels(self) -> int:
@@ -172,13 +204,17 @@ class ModelSource:
             return file.get_slice(heads[0]).get_shape()[0] if heads else 0
 
     @cached_property
-    def weight_shapes(self) -> dict[str, torch.Size]:
-        """The shape of each weight by its name, found from the config alone."""
+    def skeleton(self) -> Any:
+        """The model on the meta device, from the config alone."""
         generates = self.is_causal or (self.config.is_encoder_decoder and not self.labels)
         model_class = self.language_model_class if generates else transformers.AutoModelForSequenceClassification
         with torch.device("meta"):
-            model = model_class.from_config(copy.deepcopy(self.config))
-        return {name: weight.shape for name, weight in model.named_parameters()}
+            return model_class.from_config(copy.deepcopy(self.config))
+
+    @cached_property
+    def weight_shapes(self) -> dict[str, torch.Size]:
+        """The shape of each weight by its name."""
+        return {name: weight.shape for name, weight in self.skeleton.named_parameters()}
 
     @property
     def weight_sizes(self) -> list[int]:
@@ -190,7 +226,7 @@ class ModelSource:
         """The keys of the model's config that hold dropout rates. Each architecture has its own names for them."""
         return [
             key
-            for key, value in self.config.to_dict().items()
+            for key, value in self.config.get_text_config().to_dict().items()
             if re.search("dropout|pdrop", key) and type(value) in (int, float)
         ]
 

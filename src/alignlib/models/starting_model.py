@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from alignlib.core.errors import UserError
+from alignlib.models.classes import scoring_class
 from alignlib.models.loading import ModelSpec
 from alignlib.models.stored_weights import StoredWeights, WeightFiles
 from alignlib.models.vocabulary import add_embeddings, vocabulary_names, with_new_rows
@@ -67,7 +68,7 @@ class StartingModel:
         source = self.spec.source
         config, model_class = copy.deepcopy(source.config), source.language_model_class
         if not self.spec.generates:
-            config.num_labels, model_class = source.labels or 1, transformers.AutoModelForSequenceClassification
+            config.num_labels, model_class = source.labels or 1, scoring_class(config)
         with torch.device("meta"):
             return model_class.from_config(config, dtype=dtype, trust_remote_code=False)
 

@@ -68,7 +68,7 @@ def separate_padding(model: Any, tokenizer: Any, stops: set[str | None]) -> rang
         tokenizer.add_special_tokens({"pad_token": PAD})
     added = range(first, len(tokenizer))
     add_embeddings(model, added, nullcontext)
-    model.config.pad_token_id = tokenizer.pad_token_id
+    model.config.pad_token_id = model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     tokenizer.padding_side = "right"  # left padding would shift absolute positions, such as GPT-2's
     return added
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from alignlib.core.batch import Record, Row
 from alignlib.core.errors import Problem, suggest
-from alignlib.core.lazy import numpy, torch
+from alignlib.core.lazy import torch
 from alignlib.core.secrets import redacted
 from alignlib.data.columns import cell as cell
 from alignlib.data.columns import nested_value
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Scores = Sequence[float | None]  # one for each row, and None for a row that could not be scored
 Share = tuple[Sequence[int], list[str]]  # the indices of some rows, and their texts
-Classify = Callable[[Sequence["Sequence[int] | numpy.ndarray"]], "torch.Tensor"]
+Classify = Callable[..., "torch.Tensor"]  # from rows of token ids, and perhaps the images of each
 
 
 class RewardContext(Protocol):

@@ -54,7 +54,13 @@ class ClassifierReward(Reward):
         self._classify = run.classifier(source)
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> list[float]:
-        logits = self._classify(self._inputs(run, rows, responses))  # [rows, labels]
+        inputs = self._inputs(run, rows, responses)
+        if self._source.takes_images and self._template and any(row.images for row in rows):
+            logits = self._classify(inputs, [row.images for row in rows])  # [rows, labels]
+        else:
+            if any(row.images for row in rows):
+                logger.warning(f"{self._source.path} scores the text alone: it takes no images, or has no template.")
+            logits = self._classify(inputs)
         if self._label_index is None:
             return logits[:, 0].tolist()
         return logits.softmax(-1)[:, self._label_index].tolist()
@@ -66,10 +72,9 @@ class ClassifierReward(Reward):
         for index in own_rows(run.ranks, len(rows)):
             try:
                 ids = self._ended(self._tokens(run.template, rows[index], responses[index]))
+                mine[index], outcomes[index] = self._fitted(ids), len(ids)
             except Problem as problem:
                 outcomes[index] = problem
-            else:
-                mine[index], outcomes[index] = self._fitted(ids), len(ids)
         lengths, context = [], self._source.context
         for outcome in (merged := run.ranks.merge(outcomes)):
             if isinstance(outcome, Problem):
@@ -89,7 +94,8 @@ class ClassifierReward(Reward):
             raise Problem(key, f"{key}=chat, but {source.path} has no chat template. Set {key}=plain.")
         if self.template == "plain" or not source.tokenizer.chat_template:
             return None
-        return Template(source.tokenizer, policy.formatted, key=key)
+        processor = (lambda: source.image_processor) if source.takes_images else None
+        return Template(source.tokenizer, policy.formatted, key=key, image_processor=processor)
 
     def _find_label(self, source: ModelSource) -> int | None:
         """The index of the label to reward, or None for a classifier with one output."""
@@ -130,6 +136,9 @@ class ClassifierReward(Reward):
         tokenizer, context = self._source.tokenizer, self._source.context
         if len(ids) <= context:
             return ids
+        if self._source.takes_images and self._source.config.image_token_id in ids[: 1 - int(context)]:
+            key = f"{self._source.key}.path"
+            raise Problem(key, f"{key}: a row is longer than its {context} tokens, and images are never cut.")
         opening = ids[:1] if ids[0] in tokenizer.all_special_ids else []  # BOS or CLS stays
         return opening + ids[len(opening) - int(context) :]
 

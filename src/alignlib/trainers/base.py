@@ -131,6 +131,7 @@ class Trainer:
     loss_family: ClassVar[str] = "policy"  # the `family` of the losses that it can use
     buffer_family: ClassVar[str] = "on-policy"  # the `family` of the buffers that it can use
     encoder_decoders: ClassVar[bool] = False  # whether it can train a model such as T5
+    balances_experts: ClassVar[bool] = False  # whether `model.router_loss_coef` follows the checkpoint by default
     responders: ClassVar[tuple[str, ...]] = ()  # the roles that answer every prompt before training starts
     reads_teacher_logits: ClassVar[bool] = False  # if so, the teacher must share the policy's tokenizer
 

@@ -19,11 +19,14 @@ class SFT(Trainer):
     takes: ClassVar[Kind] = "replies"
     stage: ClassVar = "sft"
     encoder_decoders: ClassVar = True
+    balances_experts: ClassVar = True
     step_names: ClassVar = ("perplexity",)
     evaluation_names: ClassVar = ("loss", "perplexity")
 
     def step(self, run: TrainerContext, batch: Batch) -> None:
-        run.log(perplexity=perplexity(run.update(batch, policy=cross_entropy)["loss"]))
+        statistics = run.update(batch, policy=cross_entropy)
+        balancing = run.policy.router_loss_coef * statistics.get("router_loss", 0)
+        run.log(perplexity=perplexity(statistics["loss"] - balancing))
 
     def evaluate(self, run: TrainerContext, batch: Batch) -> None:
         loss = run.policy.measure(batch, cross_entropy)["loss"]

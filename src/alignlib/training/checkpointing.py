@@ -6,6 +6,7 @@ from typing import Any
 
 from alignlib.core.errors import UserError
 from alignlib.engines.learner import Learner, LossScale
+from alignlib.models.released_names import is_of_expert_adapter, is_of_tower, renamed
 from alignlib.store.checkpoint import Checkpoint, Checkpoints
 from alignlib.training import component_state
 from alignlib.training.models import Models
@@ -45,8 +46,9 @@ def _state(models: Models, step: int, best: dict[str, Any] | None, extras: Extra
 def restore(models: Models, checkpoint: Checkpoint) -> None:
     """Puts a checkpoint's weights, optimizer state and components' state into loaded models."""
     state = checkpoint.state
-    shapes = {name: _shapes(learner) for name, learner in models.learners.items()}
-    if shapes != {name: saved["shapes"] for name, saved in state["learners"].items()}:
+    if models.learners.keys() != state["learners"].keys() or not all(
+        _fits(state["learners"][name]["shapes"], learner) for name, learner in models.learners.items()
+    ):
         raise UserError(
             f"{checkpoint.path} holds other trained weights than this run has. The architecture, the kind of critic "
             "and the LoRA settings cannot change in a resume. Choose a new output_dir."
@@ -58,10 +60,20 @@ def restore(models: Models, checkpoint: Checkpoint) -> None:
                 f"{checkpoint.path} holds the state of another optimizer. Its name, and whether it has momentum or "
                 "an ema_decay, cannot change in a resume. Choose a new output_dir."
             )
-        learner.restore(checkpoint.tensors(name, ranks=models.plan.ranks), saved["updates"])
+        names, tensors = renamed(saved["shapes"], learner.engine.shapes), checkpoint.tensors(name, ranks=models.plan.ranks)
+        learner.restore(((names[each], slot, whole) for each, slot, whole in tensors if each in names), saved["updates"])
         if learner.loss_scale and saved["loss_scale"]:
             learner.loss_scale = LossScale(**saved["loss_scale"])
     component_state.restore(models.plan, state["components"])
+
+
+def _fits(saved: dict[str, list[int]], learner: Learner) -> bool:
+    """Whether a checkpoint has the learner's weights. `models/released_names.py` says how an old one may differ."""
+    shapes, skeleton = _shapes(learner), learner.role.spec.source.skeleton
+    names = renamed(saved, shapes)
+    spare = [name for name in saved if name not in names and not is_of_tower(name.removeprefix("model."), skeleton)]
+    lacking = [name for name in shapes.keys() - names.values() if not is_of_expert_adapter(name)]
+    return not (spare or lacking) and all(saved[name] == shapes[now] for name, now in names.items())
 
 
 def _shapes(learner: Learner) -> dict[str, list[int]]:

@@ -97,6 +97,8 @@ def _line(template: Template, row: Row) -> dict[str, Any]:
     if not (episode := row.episode):
         response = template.reply_content(row.record, template.response_text(row))
         line: dict[str, Any] = {"prompt": template.shown_prompt(row.record), "response": response}
+        if row.images:
+            line["images"] = [image.path for image in row.images]
     else:  # with no `response`, which SFT would take for one more reply
         line = {"messages": episode.messages, "tools": episode.tools, "first_reply": episode.first_reply}
         line |= {"ending": episode.ending, "environment_reward": episode.reward}

@@ -9,6 +9,7 @@ from typing import Any
 
 from alignlib.config.config import Config
 from alignlib.core.registry import registered
+from alignlib.engines.settings import ROUTING_NAMES
 from alignlib.environments.statistics import BY_TOOL, EPISODE_NAMES
 from alignlib.evaluation import rollouts
 from alignlib.evaluation.metrics import Episodes
@@ -20,7 +21,7 @@ from alignlib.losses.correction import MISMATCH_NAMES
 EVAL = "eval/"
 PHASES = ("waiting", "sampling", "scoring", "updating")
 EVERY_STEP = ("loss", "tokens", "tokens_per_second", "skipped_updates", "peak_memory_gb", "seconds")
-EACH_LEARNER = ("lr", "grad_norm", "loss_scale", "overflows")  # the critic's start with `critic_`
+EACH_LEARNER = ("lr", "grad_norm", "loss_scale", "overflows", *ROUTING_NAMES)  # the critic's start with `critic_`
 EACH_REWARD = ("reward", "unscored", "timed_out")  # for a part of a mix, each is followed by /LABEL
 
 

@@ -24,6 +24,7 @@ from alignlib.generation.vllm.generator import Serving, VllmGenerator
 from alignlib.models.loading import ModelSpec
 from alignlib.models.settings import SamplingSettings
 from alignlib.training.plan import RunPlan
+from alignlib.training.roles import router_loss_coef
 from alignlib.training.serving import weights_folder
 from alignlib.training.stored_reference import StoredReference
 from alignlib.training.stored_responses import StoredResponses
@@ -199,6 +200,7 @@ class Models:
         """A role that training changes, with its learner unless this job only runs it."""
         role = self.roles[name] = self._load_role(name, spec, optimizer if spec.learns else None)
         if spec.learns:
+            role.router_loss_coef = router_loss_coef(spec.source, self.plan.trainer)
             updates = self.plan.updates_in(self.plan.total_steps) - self.plan.updates_in(idle_steps)
             self.learners[name] = Learner(role, optimizer, updates)
         return role
@@ -208,7 +210,8 @@ class Models:
         logger.info(f"Loading the {name}: {source.path}")
         if not spec.packs:
             logger.warning(
-                f"{source.config.model_type} models cannot run packed, so their rows are padded: slower, same results."
+                f"{source.config.model_type} models cannot run packed, so their rows are padded: slower, same results. "
+                f"The reason: {source.architecture.why_slow.rstrip('.')}."
             )
         engine = self._engines.start(spec, optimizer)
         if spec is plan.roles.teacher:

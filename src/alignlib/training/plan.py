@@ -27,6 +27,7 @@ from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation.stopping import extra_stop_tokens
 from alignlib.generation.vllm.weights import check_servable
 from alignlib.models.loading import ModelSpec
+from alignlib.models.long_rope import check_one_side, switch_length
 from alignlib.trainers.base import OnPolicyTrainer
 from alignlib.trainers.nothing import NoTraining
 from alignlib.training import lengths, serving, templates
@@ -94,7 +95,7 @@ class RunPlan:
     def checks_of_data(self) -> list[Check]:
         """The checks that need all the rows to have been read."""
         checks: list[Check] = [self._check_validation, lambda: self.episodes, lambda: self.reward_context]
-        checks.append(lambda: self.layout)
+        checks += [self._check_images, self._check_rope_switch, lambda: self.layout]
         if self.job.name in ("train", "rollout"):
             checks += [self._check_best, self._check_profile_step]
         if self.job.name in ("train", "rollout", "eval"):
@@ -190,8 +191,14 @@ class RunPlan:
     def builder(self) -> ExampleBuilder:
         settings = self.config.data
         stage = settings.share or self.trainer.stage
-        images = self.roles.policy.source.takes_images
-        return ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage, model_takes_images=images)
+        builder, policy = ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage), self.roles.policy.source
+        if not policy.takes_images:
+            if settings.image_kwargs:
+                raise Problem("data.image_kwargs", f"data.image_kwargs: {policy.path} takes no images. Remove it.")
+            return builder
+        files = "".join(file.read_text("utf-8") for file in sorted(policy.folder.glob("*processor_config.json")))
+        image_settings = files + ascii(sorted(settings.image_kwargs.items()))
+        return replace(builder, image_token=getattr(policy.config, "image_token_id", -1), image_settings=image_settings)
 
     def _row_schema(self) -> str:
         return first_schema(train_readers(self.config.data, self.trainer.takes)[0], self.config.data)
@@ -337,6 +344,25 @@ class RunPlan:
     def _check_served(self) -> None:
         for spec in self.served.values():
             check_servable(spec, self.config.generator)
+
+    def _check_images(self) -> None:
+        if not self.data.has_images:
+            policy = self.roles.policy.trained
+            if policy and policy.train_vision and not self.config.data.streaming:
+                raise Problem("model.train_vision", "model.train_vision needs rows with images, and none has any. Remove it.")
+            return
+        if self.served or self.plays_episodes:
+            key, value = ("generator", "local") if self.served else ("environment", "none")
+            raise UserError(f"Rows with images cannot go through this {key}. Use {key}={value}, or data.columns.images=false.")
+        for spec in self.roles.specs:
+            _ = spec.source.sight
+
+    def _check_rope_switch(self) -> None:
+        sampling = self.config.sampling
+        for spec in self.roles.specs if sampling and not self.job.is_inference else ():
+            if sampling and switch_length(spec.source.config) and self.data.train.size:
+                for length in {len(example.rows[0].prompt) for example in self.data.train.examples()}:
+                    check_one_side(spec.source.config, spec.source.path, length, length + sampling.max_new_tokens)
 
     def _check_validation(self) -> None:
         if self.trainer.validates and not (self.job.is_inference or self.data.held_out):

@@ -57,9 +57,9 @@ class RewardRun:
     def classifier(self, source: ModelSource) -> Classify:
         self.classifier_specs.append(ModelSpec(source, "classifier"))
 
-        def classify(rows: Sequence[Sequence[int] | numpy.ndarray]) -> torch.Tensor:
+        def classify(rows: Sequence[Sequence[int] | numpy.ndarray], images: Sequence[Any] = ()) -> torch.Tensor:
             if source.key not in self.classifiers:
                 raise NeedsWeights(f"The reward has called {source.path} before its weights were loaded.")
-            return self.classifiers[source.key].classify(rows)
+            return self.classifiers[source.key].classify(rows, images)
 
         return classify

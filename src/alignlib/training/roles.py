@@ -168,6 +168,11 @@ def _needs_whole_weights(config: Config, components: Components, section: str) -
 def _check_architectures(sources: Sources, config: Config, trainer: Trainer) -> None:
     for role in ("model", "reference", "critic", "teacher"):
         source = sources.get(role)
+        if source and (reason := source.architecture.why_refused):
+            raise UserError(
+                f"{source.key}.path: {source.path} cannot be used, since a token's state depends on later tokens or on "
+                f"more than its ids ({reason}). Choose another model."
+            )
         if not source or source.is_causal:
             continue
         if source.config.is_encoder_decoder and trainer.encoder_decoders:
@@ -184,10 +189,26 @@ def _check_trainable(source: ModelSource) -> None:
     assert isinstance(settings, TrainedModelSettings)
     if settings.dropout and not source.dropout_keys:
         raise UserError(f"{key}.dropout: {kind} models have no dropout. Remove it.")
+    for name in ("router_loss_coef", "freeze_router"):
+        if getattr(settings, name) and not source.architecture.has_experts:
+            raise UserError(f"{key}.{name}: {source.path} has no routers that transformers declares. Remove it.")
+    if settings.train_vision and not source.takes_images:
+        raise UserError(f"{key}.train_vision: {source.path} has no vision tower. Remove it.")
     if settings.frozen_layers and not source.architecture.freezes_layers:
         raise UserError(f"{key}.frozen_layers does not know how the layers of {kind} models connect. Use LoRA instead.")
     if settings.frozen_layers and settings.frozen_layers >= source.depth:
         raise UserError(f"{key}.frozen_layers must leave one of the {source.depth} blocks of {source.path} to train.")
+
+
+def router_loss_coef(source: ModelSource, trainer: Trainer) -> float:
+    """The weight of a trained role's balancing loss. transformers adds it only if the config asks for router logits."""
+    assert isinstance(source.settings, TrainedModelSettings)
+    if source.settings.router_loss_coef is not None:
+        return source.settings.router_loss_coef
+    config = source.config.get_text_config()
+    if not (trainer.balances_experts and getattr(config, "output_router_logits", False)):
+        return 0.0
+    return getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", 0.0)
 
 
 def _check_value_head(config: Config) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from alignlib.core.storage import one_at_a_time
-from alignlib.data.cache import cache_folder
+from alignlib.data.settings import cache_folder
 from alignlib.engines.role import Role
 from alignlib.models.loading import ModelSpec
 from alignlib.training.plan import RunPlan

@@ -15,6 +15,7 @@ from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
 from alignlib.data.files import Malformed
 from alignlib.data.limits import Limits
+from alignlib.data.messages import Unusable
 from alignlib.data.template import Template
 from alignlib.engines.role import Role
 from alignlib.store.lines import named
@@ -129,14 +130,17 @@ class StoredResponses(StoredOutputs[Responses]):
 
     def _in_own_tokens(self, row: Row, role: Role) -> Row:
         try:
-            asked = row if self._template is self.plan.template else Row(self._template.prompt(row.record))
+            asked = row if self._template is self.plan.template else Row(self._template.prompt(row.record), record=row.record)
         except Malformed as error:
             raise UserError(f"{row.record.origin}, for the teacher: {error}") from error
         if len(asked) > (room := self.source.context - role.sampling.max_new_tokens):
             logger.warning(
                 f"Some prompts are longer than the {room} tokens that the teacher has room for, and are cut."
             )
-        return Limits(prompt=room).cut([asked], self._template)[0]
+        try:
+            return Limits(prompt=room).cut([asked], self._template, getattr(self.source.config, "image_token_id", None))[0]
+        except Unusable as error:
+            raise UserError(f"{row.record.origin}: the teacher has no room for this row's images.") from error
 
     def _in_student_tokens(self, row: Row, text: str, stopped: bool) -> Row:
         response = self.plan.template.response(row.record, text)

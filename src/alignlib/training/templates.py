@@ -75,6 +75,7 @@ def _adopt(
     source: ModelSource, changes: TokenizerChanges, settings: DataSettings, key: str
 ) -> tuple[Template, TokenizerChanges]:
     """Changes a model's tokenizer. Returns its template, and the changes with that template's stop tokens."""
+    changes = replace(changes, image_kwargs=dict(settings.image_kwargs))
     source.adopt(changes)
     template = Template(
         source.tokenizer,
@@ -83,6 +84,7 @@ def _adopt(
         key=key,
         kwargs=settings.template_kwargs,
         stop_ids=() if settings.end_of_turn else source.stop_ids,
+        image_processor=(lambda: source.image_processor) if source.takes_images else None,
     )
     call = template.stops.call
     return template, replace(changes, stop_token=template.end, call_stop_token=None if call == template.end else call)

@@ -11,6 +11,7 @@ from torch import Tensor, zeros_like
 from alignlib.core.batch import Batch
 from alignlib.core.errors import RunError
 from alignlib.engines.learner import Learner, step_together
+from alignlib.engines.settings import ROUTING_NAMES
 from alignlib.losses.base import Loss, Outputs
 from alignlib.trainers.base import Statistics
 from alignlib.training.models import Models
@@ -29,10 +30,11 @@ def update(
     plan = models.plan
     by_learner = _losses_by_learner(models, losses)
     learners = {name: models.learners[name] for name in by_learner}
-    statistics = _added([learners[name].backward(batch, partial(_joint_loss, own)) for name, own in by_learner.items()])
+    statistics = _added([_backward(name, learners[name], batch, own) for name, own in by_learner.items()])
     if plan.corpus and plan.config.pretrain and "policy" in losses:
         weighted = partial(_pretraining_loss, pretraining, plan.config.pretrain.coef)
-        statistics = _added([statistics, learners["policy"].backward(plan.corpus.next(len(batch)), weighted)])
+        of_corpus = learners["policy"].backward(plan.corpus.next(len(batch)), weighted)
+        statistics = _added([statistics, {name: of_corpus[name] for name in ("loss", "pretrain_loss")}])
 
     rates = [learner.lr for learner in learners.values()]
     is_finite = math.isfinite(statistics["loss"])
@@ -54,6 +56,12 @@ def update(
             f"update. {fix}."
         )
     return statistics
+
+
+def _backward(name: str, learner: Learner, batch: Batch, losses: list[Loss]) -> Statistics:
+    statistics = learner.backward(batch, partial(_joint_loss, losses))
+    prefix = "" if name == "policy" else f"{name}_"
+    return {prefix + key if key in ROUTING_NAMES else key: value for key, value in statistics.items()}
 
 
 def _losses_by_learner(models: Models, losses: Mapping[str, Loss]) -> dict[str, list[Loss]]:

@@ -1,5 +1,6 @@
 """Fitting a row's chat to a template, so that the template loses nothing and the user's text stays text."""
 
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from alignlib.data.chat.stops import Stops
 from alignlib.data.chat.traits import Traits
 from alignlib.data.encoder import CUT, Encoder
 from alignlib.data.files import Malformed
-from alignlib.data.messages import REASONING, said, template_kwargs_of
+from alignlib.data.messages import IMAGE, IMAGES, REASONING, said, template_kwargs_of
 
 CONTINUED = "@continued here@"  # marks where a begun reply ends
 OBSERVED = "observed_from"  # in a message: where the part of its content starts that an environment gave
@@ -102,6 +103,10 @@ class Adapter:
             return self.quoted(others) | {
                 "content": self.quoted(text[:start]) + self.encoder.quoted_strictly(text[start:])
             }
+        if IMAGES in message:
+            text, others = message["content"], {key: message[key] for key in message.keys() - {IMAGES, "content"}}
+            parts = [text[start:end] for start, end in itertools.pairwise([0, *message[IMAGES], len(text)])]
+            return self.quoted(others) | {"content": IMAGE.join(self.quoted(parts))}
         if message["role"] != "assistant":
             return self.quoted(message)
         content, thought = self._content_and_thought(message, notes)

@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 from alignlib.core.batch import Message
 from alignlib.core.errors import first_line
 from alignlib.data.files import Malformed
-from alignlib.data.messages import REASONING
+from alignlib.data.messages import IMAGE, REASONING
 
 # Some templates write today's date. They get a fixed one, or a resumed run would see different tokens.
 TODAY = datetime.date(2025, 1, 1)
@@ -92,6 +92,9 @@ class Renderer:
                 message = message | {"content": parts}
             else:
                 message = message | dict.fromkeys(REASONING, thought)  # each template reads one of these names
+        if isinstance(message["content"], str) and IMAGE in message["content"]:
+            texts = ([{"type": "text", "text": text}] if text else [] for text in message["content"].split(IMAGE))
+            message = message | {"content": [part for own in texts for part in ({"type": "image"}, *own)][1:]}
         if self.content_as_parts and isinstance(message["content"], str):
             message = message | {"content": self.content(message["content"])}
         if self.arguments_as_text and "tool_calls" in message:

@@ -19,12 +19,13 @@ from torch import Tensor
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines import tensor_parallel
 from alignlib.engines.deepspeed.config import NO_CLIPPING
-from alignlib.engines.deepspeed.loading import freeing_replaced_shards, load_for_deepspeed
+from alignlib.engines.deepspeed.loading import freeing_replaced_shards, gather_in_one_piece, load_for_deepspeed
 from alignlib.engines.deepspeed.traces import Traces
 from alignlib.engines.engine import Decide, Engine, Weights
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
 from alignlib.engines.stepping import apply, build_optimizer, members
+from alignlib.models.classes import towers_of
 from alignlib.models.loading import ModelSpec
 from alignlib.models.network import Result
 
@@ -47,6 +48,8 @@ class DeepSpeedEngine(Engine):
         self.ways, self._linked = placement.tensor_parallel, False
         _connect(ranks, self.ways)
         self.network = load_for_deepspeed(spec, placement, ranks.device, config)
+        if placement.stage == 3:
+            gather_in_one_piece(self.network)
         self.weights = self.network.trained_weights()
         self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.weights.items()}
         given: list[Tensor] = []
@@ -82,12 +85,11 @@ class DeepSpeedEngine(Engine):
         if not self.traces:  # the weights are whole
             yield True
         elif self.placement.offload_params != "nvme" and self.may_gather(sum(w.ds_numel * w.itemsize for w in weights)):  # type: ignore[attr-defined]
-            with ExitStack() as gathered, _without_hooks(self.network):
-                for weight in weights:  # all at once would pass through a second copy of the model
-                    gathered.enter_context(deepspeed.zero.GatheredParameters([weight]))
+            with _gathered([self.network]):
                 yield True
         else:
-            with self.traces.decoding():
+            # Only a rank that reads a prompt with an image runs the tower, so that alone is gathered.
+            with self.traces.decoding(), _gathered(list(towers_of(self.network.model).values())):
                 yield False
 
     def _backward(self, loss: Tensor) -> None:
@@ -190,6 +192,16 @@ def _connect(ranks: Ranks, ways: int) -> None:
         groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = groups._DATA_PARALLEL_GROUP = None
         groups.mpu = None
     groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None  # ZeRO++ makes this for each model, and refuses if it exists
+
+
+@contextmanager
+def _gathered(modules: list[torch.nn.Module]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(_without_hooks(module))
+            for weight in module.parameters():  # all at once would pass through a second copy of the model
+                stack.enter_context(deepspeed.zero.GatheredParameters([weight]))
+        yield
 
 
 @contextmanager

@@ -36,8 +36,10 @@ def adapter_rank(spec: ModelSpec, settings: GeneratorSettings) -> int:
         is_plain = saved.get("bias", "none") == "none" and saved.get("init_lora_weights", True) in PLAIN_STARTS
         if is_plain and not any(map(saved.get, (*_MORE_THAN_MATRICES, "layer_replication"))):
             rank = max([saved["r"], *(saved.get("rank_pattern") or {}).values()])
-    elif spec.trained and not spec.trained.lora.modules_to_save:
-        rank = spec.trained.lora.rank
+    elif spec.trained:
+        lora = spec.trained.lora
+        is_plain = not (lora.modules_to_save or lora.dora or lora.target_parameters or spec.trained.train_vision)
+        rank = lora.rank if is_plain and not source.architecture.has_experts else 0
     return rank if rank <= max(LORA_RANKS) else 0
 
 

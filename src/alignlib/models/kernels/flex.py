@@ -3,15 +3,15 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from alignlib.core.transfers import to_device
-from alignlib.models.kernels.attention import Kernel, Packed
+from alignlib.models.kernels.attention import Kernel, Mix, Packed
 from alignlib.models.kernels.self_check import agrees
 
 BLOCK = 128  # tokens on each side of a block of the mask
@@ -103,20 +103,28 @@ def capping(cap: float | None) -> Callable[..., Tensor] | None:
 
 @dataclass(frozen=True)
 class Flex(Packed):
-    """The pattern of `Packed`, computed by FlexAttention. It falls back on the loop for dropout and for few tokens."""
+    """The pattern of `Packed`, computed by FlexAttention. The loop takes dropout, few tokens and mutual spans."""
 
     masks: dict[int | None, BlockMask] = field(default_factory=dict)  # by window, shared by all layers
 
     def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if kernel.dropout or query.shape[2] < FEWEST_TOKENS:
+        if kernel.dropout or query.shape[2] < FEWEST_TOKENS or any(self.mutual.spans):
             return super().attend(layer, kernel, query, key, value)
         if kernel.window not in self.masks:
             self.masks[kernel.window] = block_mask(self, kernel.window, query.device)
         attention: Any = _compiled() if query.is_cuda else flex_attention
         with torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS):
             options = {"scale": kernel.scaling, "enable_gqa": query.shape[1] > key.shape[1]}
-            result = attention(query, key, value, capping(kernel.softcap), self.masks[kernel.window], **options)
+            result = flex(attention, kernel, query, key, value, self.masks[kernel.window], **options)
         return result.transpose(1, 2)
+
+
+def flex(attention: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Tensor:
+    """Calls FlexAttention with a layer's cap and sinks."""
+    if kernel.sinks is None:
+        return attention(query, key, value, capping(kernel.softcap), mask, **options)
+    result, extras = attention(query, key, value, capping(kernel.softcap), mask, return_aux=AuxRequest(lse=True), **options)
+    return kernel.sunk(result, extras.lse)
 
 
 @dataclass
@@ -126,8 +134,12 @@ class Survey:
     kinds: set[tuple[Any, ...]] = field(default_factory=set)
 
     def attend(self, layer: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.kinds.add((kernel, query.shape[1], key.shape[1], query.shape[3], query.dtype, query.device))
+        sizes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
+        self.kinds.add((replace(kernel, sinks=None), kernel.sinks is not None, *sizes, query.dtype, query.device))
         return Packed([1]).attend(layer, kernel, query, key, value)
+
+    def mix(self, layer: Any, run: Mix, hidden: Tensor) -> Tensor:
+        return run(hidden, None)
 
     def flex_works(self, learns: bool) -> bool:
         """Whether `Flex` passes its self-check for every recorded kind, with gradients too if the model `learns`."""
@@ -136,16 +148,18 @@ class Survey:
 
 @functools.cache
 def _works(
-    kernel: Kernel, heads: int, key_heads: int, size: int, dtype: torch.dtype, device: torch.device, learns: bool
+    kernel: Kernel, has_sinks: bool, heads: int, key_heads: int, size: int, value_size: int, dtype: torch.dtype, device: torch.device, learns: bool
 ) -> bool:
     """Compares `Flex` with `Packed` on random rows, one of which borrows a prompt. Some blocks are full."""
+    if has_sinks:
+        kernel = replace(kernel, sinks=torch.linspace(-2, 4, heads).to(device, dtype))
 
     def results(pattern: type[Packed]) -> list[Tensor]:
         found, generator = [], torch.Generator().manual_seed(0)
         for lengths in ([150, 40, 3], [140, 270, 300]):  # torch compiles again for the second length it meets
             query, key, value, upstream = (
-                torch.randn(1, sum(lengths), count, size, generator=generator).to(device, dtype).requires_grad_(learns)
-                for count in (heads, key_heads, key_heads, heads)
+                torch.randn(1, sum(lengths), count, width, generator=generator).to(device, dtype).requires_grad_(learns)
+                for count, width in ((heads, size), (key_heads, size), (key_heads, value_size), (heads, value_size))
             )
             inputs = [each.transpose(1, 2) for each in (query, key, value)]
             result = pattern(lengths, [0, 135, 0]).attend(None, kernel, *inputs)  # type: ignore[arg-type]

@@ -43,4 +43,6 @@ class SparseAttention:
         sums = torch.nn.functional.embedding_bag(
             self.columns, values.flatten(0, 1), self.offsets[:-1], mode="sum", per_sample_weights=weights
         )
+        if kernel.sinks is not None:
+            totals += (kernel.sinks.repeat_interleave(rows) - highest).exp_()
         return sums.div_(totals[:, None]).view(heads, rows, -1).transpose(0, 1)
