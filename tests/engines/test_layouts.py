@@ -17,7 +17,7 @@ ONE_ROW = "train.micro_batch_tokens=1"
 MIXED = "critic.zero_stage=1 critic.offload_optimizer=cpu reference.zero_stage=0 parallel.offload_frozen=true"
 RAW = "parallel.deepspeed={zero_optimization:{zero_hpz_partition_size:2,sub_group_size:2000}}"
 
-SOME = ["ppo-value-head", "ppo-critic", "ppo-unscored", "ppo-lora", "ppo-extras", "kd"]
+SOME = ["ppo-value-head", "ppo-critic", "ppo-unscored", "ppo-lora", "ppo-extras", "kd", "dpo-vision"]
 # Another layout below runs each of these at stage 3, with offload, small micro-batches or no gathering.
 ELSEWHERE_AT_STAGE_3 = [
     "ppo-guarded",
@@ -34,10 +34,10 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS | UNSHARDED),
     "zero3-one-rank": (1, "parallel=zero3", ["ppo-value-head"]),
     "zero0": (2, f"parallel=zero0 {SMALL}", [*SOME[:2], "adafactor"]),
-    "zero1": (2, f"parallel=zero1 {SMALL}", SOME[1:3]),
+    "zero1": (2, f"parallel=zero1 {SMALL}", [*SOME[1:3], "dpo-vision"]),
     "zero2": (2, f"parallel=zero2 {SMALL}", SOME),
     "zero3": (2, "parallel=zero3", [name for name in EXPERIMENTS if name not in ELSEWHERE_AT_STAGE_3]),
-    "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-critic", "dpo", "wide"]),
+    "zero3-small": (2, f"parallel=zero3 {SMALL}", ["ppo-critic", "dpo", "wide", "sft-experts", "dpo-vision"]),
     "zero1-offload": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-lora"]),
     "zero2-offload": (2, f"parallel=zero2-offload {SMALL}", ["ppo-guarded"]),
     # GRPO's mini-batches of eight rows, a row at a time: four micro-batches on each rank.
@@ -47,7 +47,7 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "zero3-ungathered": (
         2,
         f"parallel=zero3 parallel.gather_for_sampling=false {SMALL}",
-        ["ppo-lora", "ppo-padded", "minillm", "dapo-t5", "ppo-episodes"],
+        ["ppo-lora", "ppo-padded", "minillm", "dapo-t5", "ppo-episodes", "grpo-vision"],
     ),
     "sharded-teacher": (
         2,
@@ -64,7 +64,7 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
 }
 SLOW_LAYOUTS = {  # the rest of the grid, and those that compile code
     "zero0-rest": (2, f"parallel=zero0 {SMALL}", SOME[2:]),
-    "zero1-rest": (2, f"parallel=zero1 {SMALL}", [SOME[0], *SOME[3:]]),
+    "zero1-rest": (2, f"parallel=zero1 {SMALL}", [SOME[0], *SOME[3:-1]]),
     "zero2-rest": (2, f"parallel=zero2 {SMALL}", [name for name in EXPERIMENTS if name not in SOME]),
     "zero3-rest": (2, "parallel=zero3", ELSEWHERE_AT_STAGE_3),
     "zero1-offload-rest": (2, f"parallel=zero1 parallel.offload_optimizer=cpu {SMALL}", ["ppo-guarded"]),

@@ -66,7 +66,7 @@ def test_a_layer_that_differs_only_past_a_large_number_of_tokens_is_not_packed()
             scale = 1 + torch.arange(hidden_states.shape[1])[:, None] // self.config.reach
             return super().forward(hidden_states * scale, **options)
 
-    assert probe(_unseen("unseen_plain", LlamaAttention)).packs
+    assert probe(_unseen("unseen_plain", LlamaAttention)).why_slow == ""
     found = probe(_unseen("unseen_fading", Fading))
     assert not (found.packs or found.has_own_cache or found.why_refused)
 
@@ -113,7 +113,9 @@ def test_under_long_rope_no_row_depends_on_its_neighbours(long_rope, offline):
 def test_sampling_across_a_switch_of_rope_is_refused_before_any_weights_load(long_rope, ppo, model):
     with pytest.raises(UserError, match="changes its RoPE for rows past 20 tokens"):
         tiny.plan(*ppo, f"model.path={long_rope}", "sampling.max_new_tokens=12").settle()
-    dynamic = model("llama", max_position_embeddings=20, rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4})
+    dynamic = model(
+        "llama", max_position_embeddings=20, rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    )
     with pytest.raises(UserError, match="read at most 20"):
         tiny.plan(*ppo, f"model.path={dynamic}", "data.max_length=40").settle()
 
@@ -124,8 +126,13 @@ def test_a_reward_model_of_any_family_trains_and_loads_as_the_docs_say(model_typ
     arguments = [*offline, "algorithm=reward-model", "optimizer.lr=1e-3"]
     folder = tiny.train(*arguments, f"model.path={start}", f"output_dir={tmp_path / 'run'}") / "model"
     assert json.loads((folder / "config.json").read_text())["architectures"][0].endswith("ForSequenceClassification")
-    trunk, head = transformers.AutoModel.from_pretrained(folder), tiny.load_file(folder / "model.safetensors")["score.weight"]
+    trunk, head = (
+        transformers.AutoModel.from_pretrained(folder),
+        tiny.load_file(folder / "model.safetensors")["score.weight"],
+    )
     ids = [40, 41, 42, 43, 44]
     expected = trunk(torch.tensor([ids])).last_hidden_state[0, -1] @ head.T
-    assert_close(tiny.session(*arguments, f"model.path={folder}").policy.classify([ids])[0], expected, atol=1e-5, rtol=0)
+    assert_close(
+        tiny.session(*arguments, f"model.path={folder}").policy.classify([ids])[0], expected, atol=1e-5, rtol=0
+    )
     assert expected.abs() > 1e-3

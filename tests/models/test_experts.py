@@ -32,12 +32,21 @@ def plain_step(folder):
     return plain, outputs, mask.flatten()
 
 
-@pytest.mark.parametrize("settings", ["train.micro_batch_tokens=100", "train.micro_batch_tokens=1", "train.micro_batch_tokens=12 model.gradient_checkpointing=true"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "train.micro_batch_tokens=100",
+        "train.micro_batch_tokens=1",
+        "train.micro_batch_tokens=12 model.gradient_checkpointing=true",
+    ],
+)
 def test_the_balancing_loss_and_its_gradient_are_transformers_at_any_micro_batch(settings, balanced, offline):
     policy = tiny.session(*offline, "algorithm=sft", f"model.path={balanced}", *settings.split()).policy
     terms = policy.backward(Batch(ROWS), cross_entropy)
     plain, outputs, mask = plain_step(balanced)
-    assert (terms["loss"], terms["router_loss"]) == pytest.approx((outputs.loss.item(), outputs.aux_loss.item()), abs=1e-5)
+    assert (terms["loss"], terms["router_loss"]) == pytest.approx(
+        (outputs.loss.item(), outputs.aux_loss.item()), abs=1e-5
+    )
     for name, weight in plain.named_parameters():
         assert_close(policy.engine.network.model.get_parameter(name).grad, weight.grad, atol=1e-5, rtol=1e-4)
     counts = [logits[mask].topk(2).indices.flatten().bincount(minlength=4).float() for logits in outputs.router_logits]
@@ -58,7 +67,9 @@ def test_a_frozen_router_stays_and_perplexity_leaves_the_balancing_loss_out(bala
     arguments = [*offline, "algorithm=sft", f"model.path={balanced}", "model.freeze_router=true"]
     folder = tiny.train(*arguments, f"output_dir={tmp_path}")
     before, after = tiny.plain_model(balanced).state_dict(), tiny.plain_model(folder / "model").state_dict()
-    assert [name for name in before if torch.equal(before[name], after[name])] == [name for name in before if ".mlp.gate." in name]
+    assert [name for name in before if torch.equal(before[name], after[name])] == [
+        name for name in before if ".mlp.gate." in name
+    ]
     line = tiny.steps(folder)[0]
     assert line["perplexity"] == pytest.approx(torch.tensor(line["loss"] - 0.5 * line["router_loss"]).exp().item())
 
@@ -74,29 +85,49 @@ def test_a_key_for_a_part_that_the_model_lacks_is_refused(key, offline):
     [
         ("qwen3_moe", "", "experts.gate_up_proj", "embed"),
         ("qwen3_moe", "lora.target_modules=gate_proj", "experts.gate_up_proj", "down_proj"),
-        ("qwen3_moe", "lora.target_modules=[q_proj,gate_proj,up_proj] lora.dropout=0.1", "experts.gate_up_proj", "v_proj"),
+        (
+            "qwen3_moe",
+            "lora.target_modules=[q_proj,gate_proj,up_proj] lora.dropout=0.1",
+            "experts.gate_up_proj",
+            "v_proj",
+        ),
         ("qwen3_moe", "freeze_router=true lora.rslora=true", "experts.down_proj", "mlp.gate."),
         ("qwen3_moe", "lora.dora=true", "q_proj", "experts"),
         ("qwen2_moe", "lora.target_modules=[down_proj]", "shared_expert.down_proj", "gate_up"),
         ("gpt_oss", "", "experts.gate_up_proj", "embed"),
-        ("gpt_oss", "lora.target_modules=q_proj lora.target_parameters=[experts.down_proj]", "experts.down_proj", "gate_up"),
+        (
+            "gpt_oss",
+            "lora.target_modules=q_proj lora.target_parameters=[experts.down_proj]",
+            "experts.down_proj",
+            "gate_up",
+        ),
         ("granitemoe", "", "experts.down_proj", "embed"),
         ("falcon_h1", "", "in_proj", "mamba.out_proj"),
         ("nemotron_h", "", "experts.up_proj", "mixer.out_proj"),
         ("qwen3_5", "lora.dora=true lora.rslora=true", "in_proj_qkv", "visual"),
     ],
 )
-def test_an_adapter_reaches_what_it_names_and_loads_in_plain_peft(model_type, settings, adapted, untouched, offline, tmp_path, caplog):
+def test_an_adapter_reaches_what_it_names_and_loads_in_plain_peft(
+    model_type, settings, adapted, untouched, offline, tmp_path, caplog
+):
     start = zoo.save_model(tmp_path / "start", model_type)
     own = ["model.lora.rank=2", "model.lora.lr=1e-2", *(f"model.{word}" for word in settings.split())]
     with caplog.at_level(logging.INFO, "alignlib"):
         folder = tiny.train(*offline, "algorithm=sft", f"model.path={start}", *own, f"output_dir={tmp_path / 'run'}")
-    assert adapted.rpartition("shared_expert.")[2] in next(line for line in caplog.messages if line.startswith("LoRA adapts"))
+    assert adapted.rpartition("shared_expert.")[2] in next(
+        line for line in caplog.messages if line.startswith("LoRA adapts")
+    )
     plain, merged = tiny.plain_model(start), tiny.plain_model(folder / "model")
-    changed = [name for name, weight in plain.state_dict().items() if not torch.equal(weight, merged.state_dict()[name])]
+    changed = [
+        name for name, weight in plain.state_dict().items() if not torch.equal(weight, merged.state_dict()[name])
+    ]
     assert any(adapted in name for name in changed) and not any(untouched in name for name in changed)
     ids = torch.tensor([[5, 9, 13, 20, 7]])
-    assert_close(peft.PeftModel.from_pretrained(plain, folder / "adapter")(ids).logits, merged(ids).logits, atol=1e-4, rtol=0)
+    assert_close(
+        peft.PeftModel.from_pretrained(plain, folder / "adapter")(ids).logits, merged(ids).logits, atol=1e-4, rtol=0
+    )
     again = tiny.session(*offline, "algorithm=sft", f"model.path={start}", f"model.adapter={folder / 'adapter'}").policy
     row = Row([5, 9], [13, 20, 7])
-    assert_close(again.log_probs(Batch([row])), tiny.at_targets(tiny.plain_log_probs(merged, row), row), atol=1e-4, rtol=0)
+    assert_close(
+        again.log_probs(Batch([row])), tiny.at_targets(tiny.plain_log_probs(merged, row), row), atol=1e-4, rtol=0
+    )

@@ -5,7 +5,7 @@ import re
 import pytest
 from torch.testing import assert_close
 
-from support import tiny
+from support import tiny, vision
 
 # Steps of five rows and of two, so the rows split unevenly, and a mini-batch of one row leaves a rank idle.
 PPO = "algorithm=ppo buffer.epochs=2 buffer.mini_batch_size=4 optimizer.schedule=cosine optimizer.weight_decay=0.1"
@@ -27,6 +27,7 @@ LENGTH = "reward.parts.length.weight=0.3"
 STOPS = "sampling.stop_tokens=[b,c]"
 GAME = "environment=custom environment.target={environments}:Vowels environment.max_turns=3 sampling.max_new_tokens=6"
 GAME += " environment.fixed_order=true data.template={forgetful} model.path={llama}"
+IMAGES = "data.path={pictures} data.eval_path={pictures} data.template=auto"  # of which some rows have none
 SAMPLED = {
     "ppo-value-head": f"{PPO} model.path={{gpt2}} {{vowels}} {STATEFUL}",
     "ppo-critic": f"{PPO} model.path={{llama}} {CRITIC} {FULL_KL} critic.gradient_checkpointing=true",
@@ -46,6 +47,8 @@ SAMPLED = {
     "grpo-lagged": f"{GROUPS} algorithm=grpo model.path={{llama}} {{vowels}} generator.lag=1 {STREAM}",
     "grpo-episodes": f"{GROUPS} algorithm=grpo loss=gspo {GAME} loss.beta=0.1 environment.concurrency=6",
     "ppo-episodes": f"{PPO} {GAME} {{vowels}} {STATEFUL}",
+    "grpo-experts": f"{GROUPS} algorithm=grpo model.path={{experts}} {{vowels}} model.router_loss_coef=0.1 {LORA}",
+    "grpo-vision": f"{GROUPS} algorithm=grpo model.path={{qwen3_5}} {{vowels}} {IMAGES} loss.beta=0.1 buffer=disk",
 }
 OFFLINE = {
     "sft-chats": f"algorithm=sft model.path={{llama}} {CHATS}",
@@ -55,6 +58,10 @@ OFFLINE = {
     "reward-lora": f"algorithm=reward-model model.path={{gpt2}} loss=hinge {LORA}",
     "dpo": "algorithm=dpo model.path={tied_qwen2} loss.sft_coef=0.1",
     "dpo-t5": "algorithm=dpo model.path={t5} model.lora.rank=2",
+    "sft-experts": "algorithm=sft model.path={experts}",
+    "dpo-hybrid": "algorithm=dpo model.path={hybrid} model.gradient_checkpointing=true",
+    "dpo-vision": f"algorithm=dpo model.path={{gemma3}} {IMAGES} model.train_vision=true",
+    "sft-dora": "algorithm=sft model.path={llama} model.lora.rank=2 model.lora.dora=true model.lora.rslora=true",
     "kto-stored": "algorithm=kto model.path={llama} algorithm.precompute=true",
 }
 TAUGHT = "teacher.path={wide_llama} sampling.max_new_tokens=8"
@@ -100,7 +107,7 @@ def arguments_of(sampled, given, model, adapter, folder):
     roles = ["user", "assistant"] * 2
     texts = [[pair["prompt"], pair["chosen"], "and", pair["rejected"]] for pair in tiny.PAIRS]
     chats = [{"messages": [{"role": r, "content": c} for r, c in zip(roles, row, strict=True)]} for row in texts]
-    names = {name: model(name) for name in ("gpt2", "llama", "opt", "bloom")}
+    names = {name: model(name) for name in ("gpt2", "llama", "opt", "bloom", "gemma3", "qwen3_5")}
     names |= {name: " ".join(tiny.reward(name)) for name in ("vowels", "only_the_soup")}
     names |= {
         "adapter": adapter,
@@ -111,6 +118,9 @@ def arguments_of(sampled, given, model, adapter, folder):
         "corpus": tiny.write_rows(folder / "corpus.jsonl", [{"text": " ".join(row)} for row in texts]),
         "wide_llama": model("llama", seed=1, vocab_size=40),
         "wide_gpt2": model(hidden_size=256, vocab_size=300, initializer_range=0.05),
+        "experts": model("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.1),
+        "hybrid": model("qwen3_next"),
+        "pictures": tiny.write_rows(folder / "pictures.jsonl", vision.rows_with_images(folder)),
         "t5": model("t5"),
         "flan_t5": model("t5", tied=False),
         "tied_qwen2": model("qwen2", tie_word_embeddings=True),

@@ -34,7 +34,11 @@ MODERN = {**SHAPE, "intermediate_size": 48, "num_key_value_heads": 2}
 GEMMA = {**MODERN, "head_dim": 8}
 MIXED_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 ARCHITECTURES = {
     "gpt2": {**SHAPE, "scale_attn_by_inverse_layer_idx": True},  # with its default dropout of 0.1

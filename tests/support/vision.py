@@ -56,13 +56,6 @@ FAMILIES = {
         "written": "<soft>",
         "images": ("Gemma4", {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}),
     },
-    "mistral3": {
-        "config": {"text_config": {"model_type": "mistral", **TEXT}, "vision_config": {"model_type": "pixtral", **TOWER, "image_size": 32, "head_dim": 8}},
-        "tokens": {"image_token": "[IMG]", "line": "[IMG_BREAK]", "end": "[IMG_END]"},
-        "written": "[IMG]",
-        "images": ("Pixtral", {"size": {"longest_edge": 32}, "patch_size": {"height": 4, "width": 4}}),
-        "processor": {"patch_size": 4, "spatial_merge_size": 2},
-    },
     "qwen2_5_vl": QWEN | {"config": {"text_config": TEXT | {"hidden_size": 64, "rope_parameters": MROPE}, "vision_config": QWEN_TOWER | {"out_hidden_size": 64, "window_size": 16, "fullatt_block_indexes": [1]}}},
     "qwen3_vl": QWEN | {"config": {"text_config": TEXT | {"rope_parameters": MROPE}, "vision_config": QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}}},
     "qwen3_5": QWEN | {"config": {"text_config": TEXT | tiny.DELTA_NET | {"rope_parameters": MROPE}, "vision_config": QWEN_TOWER | {"num_position_embeddings": 16}}},
@@ -86,7 +79,11 @@ def save_model(folder, model_type, seed=0, **text_options):
         extra_special_tokens={name: token for name, token in family["tokens"].items() if name.endswith("_token")},
         chat_template=TEMPLATE.replace("WRITTEN", family["written"]),
     )
-    ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in family["tokens"].items() if name.endswith("_token")}
+    ids = {
+        f"{name}_id": tokenizer.convert_tokens_to_ids(token)
+        for name, token in family["tokens"].items()
+        if name.endswith("_token")
+    }
     special = {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": tokenizer.pad_token_id}
     family["config"]["text_config"] |= {"vocab_size": len(tokenizer), **special, **text_options}
     config = transformers.AutoConfig.for_model(model_type, **family["config"])
@@ -100,7 +97,9 @@ def save_model(folder, model_type, seed=0, **text_options):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     name, settings = family["images"]
-    (folder / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": f"{name}ImageProcessor", **settings}))
+    (folder / "preprocessor_config.json").write_text(
+        json.dumps({"image_processor_type": f"{name}ImageProcessor", **settings})
+    )
     if "processor" in family:
         (folder / "processor_config.json").write_text(json.dumps(family["processor"]))
     return folder

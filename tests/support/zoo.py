@@ -140,7 +140,9 @@ def main(names):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     found = defaultdict(list)
-    for name in names or sorted({*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}):
+    for name in names or sorted(
+        {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    ):
         with tempfile.TemporaryDirectory() as home:
             found[outcome(name, Path(home))].append(name)
     print("| Path | Model types |\n|---|---|")

@@ -56,22 +56,6 @@ def test_a_variable_that_the_template_lacks_gets_a_warning_and_one_of_transforme
         read(tiny.PAIRS, "sft", "data.template_kwargs.tokenize=true")
 
 
-def test_a_model_that_takes_images_refuses_rows_with_some_unless_they_are_waived(model, tmp_path, caplog):
-    folder = shutil.copytree(model("bytes"), tmp_path / "model")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"vision_config": {"hidden_size": 8}}))
-    asked = user([{"type": "image"}, {"type": "text", "text": "q"}])
-    rows = [
-        {"prompt": "q", "completion": "r", "image": "a.png"},
-        {"messages": [asked, reply("r")], "images": ["b.png"]},
-    ]
-    arguments = ["algorithm=sft", f"model.path={folder}", f"data.path={tiny.write_rows(tmp_path / 'a.jsonl', rows)}"]
-    with pytest.raises(UserError, match=r"line 1: the model takes images.*data.columns.images=false"):
-        tiny.inputs(*arguments)
-    assert shown(tiny.inputs(*arguments, "data.columns.images=false")) == ["<s>q[[r</s>]]"] * 2
-    assert "images" not in caplog.text.replace(str(tmp_path), "")
-
-
 SHARED_SETS = {
     "dolly": "sft",
     "self-inst/valid.jsonl.gz": "sft",

@@ -20,7 +20,7 @@ LAYOUTS = {  # all on two ranks, but for `single`
     "zero2-fp16": "parallel=zero2 parallel.precision=fp16",
     "zero3-bf16": "parallel=zero3 parallel.precision=bf16",
 }
-ELSEWHERE = ["ppo-saved-adapter", "ppo-t5", "lm-stream", "distillm"]
+ELSEWHERE = ["ppo-saved-adapter", "ppo-t5", "lm-stream", "distillm", "dpo-vision"]
 RESUMES = [  # the experiment, the layout that saves, and the layout that resumes
     *((name, "single", "single") for name in [*EXPERIMENTS, *UNSHARDED, "dropout"]),
     *((name, "single", "zero3") for name in ELSEWHERE),

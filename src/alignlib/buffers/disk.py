@@ -122,7 +122,9 @@ class ExperienceFile:
             table = parquet.read_table(self.path, partitioning=None, page_checksum_verification=True)
             facts = json.loads((table.schema.metadata or {})[METADATA_KEY])
             check_version(self.path, facts["format_version"], FORMAT_VERSION)
-            present = [name for name in (*_row_columns(), IMAGES) if name in table.column_names]  # older files have fewer
+            present = [
+                name for name in (*_row_columns(), IMAGES) if name in table.column_names
+            ]  # older files have fewer
             rows = _rows(table.select(["prompt", *present]))
             per_token = {
                 name: torch.tensor(table[name].combine_chunks().flatten().to_numpy(zero_copy_only=False))

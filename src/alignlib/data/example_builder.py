@@ -116,7 +116,9 @@ class ExampleBuilder:
             return item
         if not self.model_takes_images:
             if item.has_image_parts:
-                raise Malformed("a message has an image, and the model takes none. data.columns.images=false takes the text alone.")
+                raise Malformed(
+                    "a message has an image, and the model takes none. data.columns.images=false takes the text alone."
+                )
             return item
         if self.kind == "text":
             raise Malformed("blocks of text cannot hold images. Use algorithm=sft, or data.columns.images=false.")
@@ -264,7 +266,10 @@ class ExampleBuilder:
             return examples, []
         if self.settings.too_long == "drop":
             raise Unusable(reason)
-        examples = [replace(example, rows=self.limits.cut(example.rows, self.template, self.image_token)) for example in examples]
+        examples = [
+            replace(example, rows=self.limits.cut(example.rows, self.template, self.image_token))
+            for example in examples
+        ]
         if self.kind != "replies":  # there, two rows are two turns of a chat and not a pair
             _check_sides_differ([row for example in examples for row in example.rows], " once cut")
         return examples, [f"{reason} by cutting them"]

@@ -4,7 +4,6 @@ import copy
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from alignlib.core.batch import Image
@@ -116,4 +115,10 @@ def _without_video(kind: Any, folder: Path) -> Any:
     if "video_processor" not in kind.get_attributes():
         return kind.from_pretrained(folder, trust_remote_code=False)
     unchecked: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
-    return unchecked.from_pretrained(folder, trust_remote_code=False, video_processor=SimpleNamespace())
+    return unchecked.from_pretrained(folder, trust_remote_code=False, video_processor=_NoVideo())
+
+
+class _NoVideo(dict):
+    """Stands in for a video processor. It is a dict, since a processor writes its parts out as JSON."""
+
+    model_input_names = ()

@@ -40,7 +40,9 @@ class Limits:
         room = self.row if math.isinf(self.row) else max(self.row - longest_response, self.row // 2)
         if len(prompt) > (size := min(self.prompt, room)):
             if rows[0].images and image_token in prompt:
-                prompt = _cut_around_images(prompt, int(size), int(min(self.prompt, self.row - 1)), template, image_token)
+                prompt = _cut_around_images(
+                    prompt, int(size), int(min(self.prompt, self.row - 1)), template, image_token
+                )
             else:
                 prompt = _cut_prompt(prompt, int(size), template)
         cut = [self.cut_response(replace(row, prompt=prompt)) for row in rows]

@@ -150,7 +150,9 @@ class Template:
     def whole(self, record: Record, reply: Sequence[Message], notes: list[str] | None = None) -> list[int]:
         """The ids that a reward model reads: the whole rendered chat, tokenised in one piece as transformers would."""
         if text := self._bare_reply(record, reply):
-            return self._opening(self._with_images([self.adapter.quoted(record.prompt) + text], record)[0][0], bare=True)
+            return self._opening(
+                self._with_images([self.adapter.quoted(record.prompt) + text], record)[0][0], bare=True
+            )
         chat = self._chat(record, reply, False, notes)
         text = self.traits.render(chat)
         if notes is not None and self.exchanges.thought_of(chat.messages[-1]) not in text:
@@ -244,7 +246,7 @@ class Template:
         chat = self.adapter.chat(record, reply, every_turn, [] if notes is None else notes)
         if not record.images or self._writes_images:
             return chat
-        mark = self._processor.placeholder
+        mark = f"{self._processor.placeholder}\n"
         return chat.with_messages(*(turn | {"content": turn["content"].replace(IMAGE, mark)} for turn in chat.messages))
 
     @property
@@ -263,7 +265,9 @@ class Template:
             return texts, record
         count = sum(text.count(self._processor.placeholder) for text in texts)
         if count > len(record.images) or (count < len(record.images) and not may_end_early):
-            raise Malformed(f"the row has {len(record.images)} images, and its text has places for {count}. Fix the row.")
+            raise Malformed(
+                f"the row has {len(record.images)} images, and its text has places for {count}. Fix the row."
+            )
         images = record.images[:count]
         return self._processor.expanded(texts, images) if images else texts, replace(record, images=images)
 

@@ -50,7 +50,10 @@ class Balancing:
         """All ranks' choices and tokens in the passes so far, of which `counted` says which are no copies."""
         passes, self.passes = self.passes, []
         chosen = [torch.stack(list(each.chosen.values())) for each in passes]
-        rows = [torch.cat([own.flatten(), torch.as_tensor(each.tokens)[None]]) for own, each in zip(chosen, passes, strict=True)]
+        rows = [
+            torch.cat([own.flatten(), torch.as_tensor(each.tokens)[None]])
+            for own, each in zip(chosen, passes, strict=True)
+        ]
         totals = torch.stack([row.double() * counts for row, counts in zip(rows, counted, strict=True)]).sum(0)
         if ranks.size > 1:
             torch.distributed.all_reduce(totals)

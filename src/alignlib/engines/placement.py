@@ -83,7 +83,9 @@ def place(spec: ModelSpec, run: ParallelSettings, hardware: Hardware) -> Placeme
             raise UserError(f"{key}: LoRA cannot be combined with parallel.tensor_parallel. Use parallel=zero3.")
         check_splittable(source, ways, frozen=not trained)
     if stage in (2, 3) and not source.architecture.pads:
-        raise UserError(f"{key}: {source.path} must run one row at a time, which ZeRO-{stage} cannot. Use parallel=zero1.")
+        raise UserError(
+            f"{key}: {source.path} must run one row at a time, which ZeRO-{stage} cannot. Use parallel=zero1."
+        )
     if own.quantization != "none":
         _check_quantization(spec, placement)
     return placement

@@ -98,7 +98,9 @@ class Role:
         return self._per_token(batch, lambda outputs: read(outputs).flatten(), columns=columns).view(-1, columns)
 
     @torch.no_grad()
-    def classify(self, rows: Sequence[Sequence[int] | numpy.ndarray], images: Sequence[tuple[Image, ...]] = ()) -> Tensor:
+    def classify(
+        self, rows: Sequence[Sequence[int] | numpy.ndarray], images: Sequence[tuple[Image, ...]] = ()
+    ) -> Tensor:
         """[rows, labels]: a classifier's logits for rows of its own tokens, each a list or an array, and any images."""
         found: dict[int, Tensor] = {}
         records = [Record("", images=each) for each in images or [()] * len(rows)]
@@ -113,7 +115,12 @@ class Role:
     @torch.no_grad()
     def measure(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """The terms of a loss over the whole batch, with no gradient."""
-        with self.ranks.clock.phase("scoring"), self.in_use(), (self.teacher or self).on_device(), self._seeing(batch.has_images):
+        with (
+            self.ranks.clock.phase("scoring"),
+            self.in_use(),
+            (self.teacher or self).on_device(),
+            self._seeing(batch.has_images),
+        ):
             micro_batches = self._micro_batches(batch.unfolded(), lockstep=self._teacher_is_sharded)
             return self._totals(self.engine.forward(micro_batches, partial(terms_of, loss)))
 
@@ -139,7 +146,10 @@ class Role:
             return self._totals(done) | load_of(chosen)
 
     def _is_one_pass(self, batch: Batch) -> bool:
-        return self.ranks.size == 1 and len(list(self._own_share([self._cost(batch, unit) for unit in self._units(batch)]))) == 1
+        return (
+            self.ranks.size == 1
+            and len(list(self._own_share([self._cost(batch, unit) for unit in self._units(batch)]))) == 1
+        )
 
     def _counts(self, micro_batch: MicroBatch) -> bool:
         """Whether this rank reports a micro-batch's results. It does not for a filler, or if another has the same."""

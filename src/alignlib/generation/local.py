@@ -102,7 +102,11 @@ class LocalGenerator:
         for length in {len(request.prompt) for request in requests}:
             end = self.player.context(settings) if self.player else length + stopping.limit(length)
             check_one_side(source.config, source.path, length, end)
-        if isinstance(settings, DecodingSettings) and settings.beams > 1 and any(each.record.images for each in requests):
+        if (
+            isinstance(settings, DecodingSettings)
+            and settings.beams > 1
+            and any(each.record.images for each in requests)
+        ):
             raise UserError("Beam search cannot read images. Set eval.sampling.beams=1.")
 
     def _own_share(self, requests: Sequence[Request], stopping: Stopping) -> list[int]:

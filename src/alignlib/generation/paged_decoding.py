@@ -172,10 +172,20 @@ class PagedDecoder:
         network, size = self.network, self.cache.page_size
         rows = sorted(rows, key=lambda each: each[1] > 0)
         slots = [row.pages[at // size] * size + at % size for row, start in rows for at in range(start, row.position)]
-        stretches = [Stretch(row.tokens[:-1], start, row.images, network.is_long(len(row.prompt))) for row, start in rows]
+        stretches = [
+            Stretch(row.tokens[:-1], start, row.images, network.is_long(len(row.prompt))) for row, start in rows
+        ]
         fresh = network.pattern_of([each for each in stretches if not each.start])
         continued = [(start, row.position, network.tensor([row.pages])) for row, start in rows if start]
-        pattern = Prefill(self.cache, network.tensor(slots), fresh, continued, network.tensor([0]), self.states, [row for row, _ in rows])
+        pattern = Prefill(
+            self.cache,
+            network.tensor(slots),
+            fresh,
+            continued,
+            network.tensor([0]),
+            self.states,
+            [row for row, _ in rows],
+        )
         self.cache.rewind()
         return network.packed(stretches, pattern)[:1]
 

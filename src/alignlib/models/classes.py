@@ -21,7 +21,7 @@ def is_causal(config: Any) -> bool:
     """Whether the model is decoder-only. transformers lists encoders as causal too, and those do not count."""
     if config.is_encoder_decoder or config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return False
-    return config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or takes_images(config)
+    return type(config) in auto.MODEL_FOR_CAUSAL_LM_MAPPING or takes_images(config)
 
 
 def language_model_class(config: Any) -> Any:

@@ -102,7 +102,9 @@ def load_network(
         checkpoint_blocks(model, f"{source.key}.gradient_checkpointing")
     network_class = EncoderDecoderNetwork if source.config.is_encoder_decoder else Network
     pad_id = source.tokenizer.pad_token_id or 0
-    network = network_class(model, source.architecture, pad_id, value_head, adapter, start, device, lambda: source.sight)
+    network = network_class(
+        model, source.architecture, pad_id, value_head, adapter, start, device, lambda: source.sight
+    )
     return network if spec.learns else network.requires_grad_(False)
 
 

@@ -30,7 +30,7 @@ def add_adapter(model: Any, source: ModelSource, generates: bool, seed: int, wri
     key = f"{source.key}.adapter" if settings.adapter else f"{source.key}.lora"
     names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
     try:
-        config = _saved_config(settings.adapter) if settings.adapter else _fresh_config(model, settings)
+        config = _saved_config(settings.adapter, names) if settings.adapter else _fresh_config(model, settings)
         config.lora_dropout = 0.0  # peft refuses it beside experts, so `_add_dropout` gives it to the other layers
         config.task_type = _task_type(model, generates)
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -166,11 +166,16 @@ def _add_dropout(model: Any, rate: float, key: str) -> None:
             layer.lora_dropout["default"] = nn.Dropout(rate)
 
 
-def _saved_config(folder: str) -> Any:
+def _saved_config(folder: str, names: list[str]) -> Any:
     config = peft.PeftConfig.from_pretrained(folder)
     if not isinstance(config, peft.LoraConfig):
         raise ValueError(f"it is of peft's kind {config.peft_type.value}, and only LoRA is supported")
     config.inference_mode = False
+    if config.target_modules and not isinstance(config.target_modules, str):
+        # peft shortens a path as far as it stays distinct, so it may have any start.
+        ends = {name.split(".", parts)[-1] for name in names for parts in range(name.count(".") + 1)}
+        now = renamed(config.target_modules, ends)
+        config.target_modules = {now.get(name, name) for name in config.target_modules}
     return config
 
 

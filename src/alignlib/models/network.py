@@ -184,7 +184,10 @@ class Network(nn.Module):
             return torch.cat([self._padded_states([one], [own]) for one, own in zip(stretches, positions, strict=True)])
         rows, width = [each.tokens for each in stretches], max(map(len, stretches))
         is_long = self.tensor([[each.is_long] for each in stretches]) if self.rope_switch else None
-        with self._running(None, is_long), self._watching_routers([at < len(row) for row in rows for at in range(width)]):
+        with (
+            self._running(None, is_long),
+            self._watching_routers([at < len(row) for row in rows for at in range(width)]),
+        ):
             states = self.trunk(**self.padded(rows), use_cache=False).last_hidden_state
         pairs = [(row, position) for row, own in enumerate(positions) for position in own]
         return states[tuple(self.tensor(pairs).T)]
@@ -196,7 +199,9 @@ class Network(nn.Module):
 
     def packed(self, stretches: Sequence[Stretch], pattern: AttentionPattern) -> Tensor:
         """[tokens, hidden]: the final states of stretches laid end to end."""
-        is_long = self.tensor([each.is_long for each in stretches for _ in range(len(each))]) if self.rope_switch else None
+        is_long = (
+            self.tensor([each.is_long for each in stretches for _ in range(len(each))]) if self.rope_switch else None
+        )
         if any(each.images for each in stretches):
             with self.sight().inputs(self.trunk, stretches, self.device) as inputs:
                 return self._run(inputs, pattern, is_long)

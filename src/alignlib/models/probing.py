@@ -186,7 +186,7 @@ def _rows_with_images(model: Any, processor: ImageProcessor) -> tuple[list[Row],
     mark, tokenizer = processor.placeholder, processor.processor.tokenizer
     response = tokenizer.encode("so it is", add_special_tokens=False)
     rows, expected = [], []
-    for text, images in ((f"a {mark}\nb", (wide,)), ("a b", ()), (f"{mark}{mark} b", (tall, wide))):
+    for text, images in ((f"a {mark}\nb", (wide,)), ("a b", ()), (f"{mark} {mark} b", (tall, wide))):
         pictures = {"images": [list(map(opened, images))]} if images else {}
         inputs = processor.processor(text=[text], **pictures, add_special_tokens=False, return_tensors="pt")
         ids = inputs.pop("input_ids")[0].tolist()

@@ -21,7 +21,6 @@ from alignlib.models.kernels.attention import Mix
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 
 
-
 def mixers_of(block: nn.Module) -> list[nn.Module]:
     """The layers of a block that convolve along a row, as every such mixer does first."""
     inner = (module for module in block.modules() if module is not block)
@@ -56,7 +55,9 @@ def _holding_pattern(held: list[Any], forward: Forward, *arguments: Any, mixing_
 
 
 @torch.compiler.disable
-def _mixed(mixer: nn.Module, cache_name: str, held: list[Any], forward: Forward, *arguments: Any, **options: Any) -> Any:
+def _mixed(
+    mixer: nn.Module, cache_name: str, held: list[Any], forward: Forward, *arguments: Any, **options: Any
+) -> Any:
     if held[0] is None:  # the model's own forward pass, as in beam search
         return forward(*arguments, **options)
     hidden = arguments[0] if arguments else options["hidden_states"]

@@ -51,7 +51,9 @@ class LoraSettings:
     modules_to_save: list[str] = field(default_factory=list)  # trained in full
     lr: NonNegative | None = None  # of the LoRA matrices; by default the optimizer's
     dropout: BelowOne = 0.0
-    target_parameters: list[str] = field(default_factory=list)  # weights of no linear layer, such as `experts.down_proj`
+    target_parameters: list[str] = field(
+        default_factory=list
+    )  # weights of no linear layer, such as `experts.down_proj`
     dora: bool = False  # each adapted matrix also learns the length of each of its rows
     rslora: bool = False  # the scale is alpha / sqrt(rank), not alpha / rank
 

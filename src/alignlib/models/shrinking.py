@@ -18,7 +18,10 @@ SMALL_ENOUGH = 40_000_000  # weights
 
 # What a key becomes, by the first pattern that matches its name.
 _WIDTHS = [
-    (r"(hidden_size|n_embd|d_model|embed_dim|embedding_(size|dim)|emb_dim|word_embed_proj_dim|out_hidden_size)", HIDDEN),
+    (
+        r"(hidden_size|n_embd|d_model|embed_dim|embedding_(size|dim)|emb_dim|word_embed_proj_dim|out_hidden_size)",
+        HIDDEN,
+    ),
     (r"(lru_width|attention_hidden_size|block_dim|conv_dim|mm_hidden_size|projection_dim|output_proj_dims)", HIDDEN),
     (r"mamba_d_ssm", 2 * HIDDEN),
     (r"mamba_(n|num)_heads|n_mamba_heads", 2 * HEADS),
@@ -38,7 +41,9 @@ _LENGTHS = [
 _EXPERTS = re.compile(r"(num_local|num|n_routed|moe_num|num_routed)_experts")
 _CHOSEN = re.compile(r"(num_experts_per_tok.*|moe_top_?k|top_k_experts|moe_k|experts_per_token|num_selected_experts)")
 _KEY_HEADS = re.compile(r".*(key_value|kv|key)_(n_)?heads")
-_STRUCTURE = re.compile(r".*(layer|theta|base|seed|_dense|blocks|depth|eps|limit|cap|multiplier|scalar|factor|_max|_ids?).*")
+_STRUCTURE = re.compile(
+    r".*(layer|theta|base|seed|_dense|blocks|depth|eps|limit|cap|multiplier|scalar|factor|_max|_ids?).*"
+)
 _LAST = re.compile(r"(o|out|down)_proj")  # of a layer. These are kept small, or depth would magnify rounding.
 _TOKEN = re.compile(r".*token_(id|index)|(pad|bos|eos|unk|mask)_index")
 
@@ -85,7 +90,9 @@ def _shrunken(given: dict[str, Any], narrow: bool, chosen: int, same_tokens: boo
             settings[key] = value if same_tokens else _renumbered(value, ids)
         elif isinstance(value, list) and value and all(type(each) is int for each in value):
             if "intermediate" in name or name.endswith("heads_per_layer"):
-                settings[key] = [_number(name.removesuffix("_per_layer"), each, given, narrow, chosen) for each in value]
+                settings[key] = [
+                    _number(name.removesuffix("_per_layer"), each, given, narrow, chosen) for each in value
+                ]
         elif type(value) is int and value > 0:
             if "vocab_size" in name:
                 settings[key] = value if same_tokens else min(value, VOCABULARY)

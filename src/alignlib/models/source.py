@@ -123,7 +123,9 @@ class ModelSource:
         try:
             return probe_sight(self.config, self.architecture, self.image_processor)
         except Differs as error:
-            raise UserError(f"{self.key}.path: {self.path} cannot be given images here, since {error}. {fix}") from error
+            raise UserError(
+                f"{self.key}.path: {self.path} cannot be given images here, since {error}. {fix}"
+            ) from error
 
     @property
     def tokenizer(self) -> Any:

@@ -15,6 +15,22 @@ def _family(model_type: str, keys: str, rows: dict[str, tuple[Any, ...]], **comm
     }
 
 
+def _seeing(
+    model_type: str, texts: dict[str, Shape], keys: str, towers: list[tuple[int, ...]], **common: Any
+) -> dict[str, Shape]:
+    """The language models in `texts`, each with its vision tower."""
+    return {
+        name: {
+            "model_type": model_type,
+            "text_config": text,
+            "vision_config": {**common, **dict(zip(keys.split(), tower, strict=True))},
+            "tie_word_embeddings": text["tie_word_embeddings"],
+        }
+        for (name, text), tower in zip(texts.items(), towers, strict=True)
+    }
+
+
+QWEN_TOWER = "hidden_size intermediate_size depth out_hidden_size"
 DECODER = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
 GROUPED = f"{DECODER} num_key_value_heads tie_word_embeddings"
 T5 = "d_model d_ff num_layers num_heads d_kv"
@@ -129,6 +145,156 @@ SHAPES: dict[str, Shape] = {
         n_positions=1024,
     ),
     **_family(
+        "mistral",
+        f"{GROUPED} vocab_size max_position_embeddings",
+        {
+            "mistralai/Mistral-7B-v0.3": (4096, 14336, 32, 32, 8, False, 32768, 32768),
+            "mistralai/Mistral-Nemo-2407": (5120, 14336, 40, 32, 8, False, 131072, 131072),
+        },
+        head_dim=128,
+        sliding_window=None,
+    ),
+    **_family(
+        "phi3",
+        f"{GROUPED} vocab_size max_position_embeddings",
+        {
+            "microsoft/phi-4": (5120, 17920, 40, 40, 10, False, 100352, 16384),
+            "microsoft/Phi-4-mini-instruct": (3072, 8192, 32, 24, 8, True, 200064, 131072),
+            "microsoft/Phi-3.5-mini-instruct": (3072, 8192, 32, 32, 32, False, 32064, 131072),
+        },
+    ),
+    **_family(
+        "gemma3_text",
+        f"{GROUPED} sliding_window",
+        {
+            "google/gemma-3-270m-it": (640, 2048, 18, 4, 1, True, 512),
+            "google/gemma-3-1b-it": (1152, 6912, 26, 4, 1, True, 512),
+        },
+        vocab_size=262144,
+        max_position_embeddings=32768,
+    ),
+    **_seeing(
+        "gemma3",
+        _family(
+            "gemma3_text",
+            f"{GROUPED} head_dim",
+            {
+                "google/gemma-3-4b-it": (2560, 10240, 34, 8, 4, True, 256),
+                "google/gemma-3-12b-it": (3840, 15360, 48, 16, 8, True, 256),
+                "google/gemma-3-27b-it": (5376, 21504, 62, 32, 16, True, 128),
+            },
+            sliding_window=1024,
+        ),
+        DECODER,
+        [(1152, 4304, 27, 16)] * 3,
+        image_size=896,
+        patch_size=14,
+        vision_use_head=False,
+    ),
+    **_seeing(
+        "mistral3",
+        _family(
+            "mistral",
+            GROUPED,
+            {"mistralai/Mistral-Small-3.1-24B-Instruct-2503": (5120, 32768, 40, 32, 8, False)},
+            vocab_size=131072,
+            head_dim=128,
+            sliding_window=None,
+        ),
+        DECODER,
+        [(1024, 4096, 24, 16)],
+        patch_size=14,
+    ),
+    **_seeing(
+        "idefics3",
+        _family(
+            "llama",
+            GROUPED,
+            {
+                "HuggingFaceTB/SmolVLM-256M": (576, 1536, 30, 9, 3, False),
+                "HuggingFaceTB/SmolVLM-500M": (960, 2560, 32, 15, 5, False),
+            },
+            vocab_size=49280,
+            max_position_embeddings=8192,
+        ),
+        DECODER,
+        [(768, 3072, 12, 12)] * 2,
+        image_size=512,
+        patch_size=16,
+    ),
+    **_seeing(
+        "qwen3_vl",
+        _family(
+            "qwen3_vl_text",
+            GROUPED,
+            {
+                "Qwen/Qwen3-VL-2B": (2048, 6144, 28, 16, 8, True),
+                "Qwen/Qwen3-VL-4B": (2560, 9728, 36, 32, 8, True),
+                "Qwen/Qwen3-VL-8B": (4096, 12288, 36, 32, 8, False),
+            },
+            max_position_embeddings=262144,
+        ),
+        QWEN_TOWER,
+        [(1024, 4096, 24, 2048), (1024, 4096, 24, 2560), (1152, 4304, 27, 4096)],
+    ),
+    **_seeing(
+        "qwen3_5",
+        _family(
+            "qwen3_5_text",
+            f"{GROUPED} linear_num_value_heads",
+            {
+                "Qwen/Qwen3.5-0.8B": (1024, 3584, 24, 8, 2, True, 16),
+                "Qwen/Qwen3.5-2B": (2048, 6144, 24, 8, 2, True, 16),
+                "Qwen/Qwen3.5-4B": (2560, 9216, 32, 16, 4, True, 32),
+                "Qwen/Qwen3.5-9B": (4096, 12288, 32, 16, 4, False, 32),
+                "Qwen/Qwen3.5-27B": (5120, 17408, 64, 24, 4, False, 48),
+            },
+            max_position_embeddings=262144,
+        ),
+        QWEN_TOWER,
+        [
+            (768, 3072, 12, 1024),
+            (1024, 4096, 24, 2048),
+            (1024, 4096, 24, 2560),
+            (1152, 4304, 27, 4096),
+            (1152, 4304, 27, 5120),
+        ],
+    ),
+    "Qwen/Qwen3.5-35B-A3B": {"model_type": "qwen3_5_moe"},  # transformers' defaults are of this size
+    "Qwen/Qwen3-Next-80B-A3B": {"model_type": "qwen3_next"},
+    "google/gemma-4-E2B-it": {"model_type": "gemma4_text"},
+    "mistralai/Mixtral-8x7B-v0.1": {"model_type": "mixtral", "max_position_embeddings": 32768},
+    **_family(
+        "qwen3_moe",
+        "hidden_size moe_intermediate_size num_hidden_layers num_attention_heads",
+        {"Qwen/Qwen3-30B-A3B": (2048, 768, 48, 32), "Qwen/Qwen3-235B-A22B": (4096, 1536, 94, 64)},
+        head_dim=128,
+        max_position_embeddings=40960,
+    ),
+    **_family(
+        "gpt_oss",
+        "num_hidden_layers num_local_experts",
+        {"openai/gpt-oss-20b": (24, 32), "openai/gpt-oss-120b": (36, 128)},
+    ),
+    **_family(
+        "granitemoe",
+        f"{GROUPED} num_local_experts",
+        {
+            "ibm-granite/granite-3.1-1b-a400m-instruct": (1024, 512, 24, 16, 8, True, 32),
+            "ibm-granite/granite-3.1-3b-a800m-instruct": (1536, 512, 32, 24, 8, True, 40),
+        },
+        vocab_size=49155,
+        num_experts_per_tok=8,
+        max_position_embeddings=131072,
+    ),
+    **_family(
+        "lfm2",
+        "hidden_size intermediate_size num_attention_heads",
+        {"LiquidAI/LFM2-350M": (1024, 6656, 16), "LiquidAI/LFM2-1.2B": (2048, 12288, 32)},
+        num_hidden_layers=16,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+    ),
+    **_family(
         "t5",
         T5,
         {
@@ -159,4 +325,4 @@ SHAPES: dict[str, Shape] = {
 
 def shape_of(path: str) -> Shape | None:
     """The shape of a preset's model, by its name on the hub. An instruction-tuned model has that of its base."""
-    return SHAPES.get(path.removesuffix("-Instruct"))
+    return SHAPES.get(path) or SHAPES.get(path.replace("-Instruct", "").replace("-Base", ""))

@@ -60,8 +60,13 @@ def restore(models: Models, checkpoint: Checkpoint) -> None:
                 f"{checkpoint.path} holds the state of another optimizer. Its name, and whether it has momentum or "
                 "an ema_decay, cannot change in a resume. Choose a new output_dir."
             )
-        names, tensors = renamed(saved["shapes"], learner.engine.shapes), checkpoint.tensors(name, ranks=models.plan.ranks)
-        learner.restore(((names[each], slot, whole) for each, slot, whole in tensors if each in names), saved["updates"])
+        names, tensors = (
+            renamed(saved["shapes"], learner.engine.shapes),
+            checkpoint.tensors(name, ranks=models.plan.ranks),
+        )
+        learner.restore(
+            ((names[each], slot, whole) for each, slot, whole in tensors if each in names), saved["updates"]
+        )
         if learner.loss_scale and saved["loss_scale"]:
             learner.loss_scale = LossScale(**saved["loss_scale"])
     component_state.restore(models.plan, state["components"])

@@ -191,7 +191,10 @@ class RunPlan:
     def builder(self) -> ExampleBuilder:
         settings = self.config.data
         stage = settings.share or self.trainer.stage
-        builder, policy = ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage), self.roles.policy.source
+        builder, policy = (
+            ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage),
+            self.roles.policy.source,
+        )
         if not policy.takes_images:
             if settings.image_kwargs:
                 raise Problem("data.image_kwargs", f"data.image_kwargs: {policy.path} takes no images. Remove it.")
@@ -349,11 +352,15 @@ class RunPlan:
         if not self.data.has_images:
             policy = self.roles.policy.trained
             if policy and policy.train_vision and not self.config.data.streaming:
-                raise Problem("model.train_vision", "model.train_vision needs rows with images, and none has any. Remove it.")
+                raise Problem(
+                    "model.train_vision", "model.train_vision needs rows with images, and none has any. Remove it."
+                )
             return
         if self.served or self.plays_episodes:
             key, value = ("generator", "local") if self.served else ("environment", "none")
-            raise UserError(f"Rows with images cannot go through this {key}. Use {key}={value}, or data.columns.images=false.")
+            raise UserError(
+                f"Rows with images cannot go through this {key}. Use {key}={value}, or data.columns.images=false."
+            )
         for spec in self.roles.specs:
             _ = spec.source.sight
 

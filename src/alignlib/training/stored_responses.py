@@ -130,7 +130,11 @@ class StoredResponses(StoredOutputs[Responses]):
 
     def _in_own_tokens(self, row: Row, role: Role) -> Row:
         try:
-            asked = row if self._template is self.plan.template else Row(self._template.prompt(row.record), record=row.record)
+            asked = (
+                row
+                if self._template is self.plan.template
+                else Row(self._template.prompt(row.record), record=row.record)
+            )
         except Malformed as error:
             raise UserError(f"{row.record.origin}, for the teacher: {error}") from error
         if len(asked) > (room := self.source.context - role.sampling.max_new_tokens):
@@ -138,7 +142,9 @@ class StoredResponses(StoredOutputs[Responses]):
                 f"Some prompts are longer than the {room} tokens that the teacher has room for, and are cut."
             )
         try:
-            return Limits(prompt=room).cut([asked], self._template, getattr(self.source.config, "image_token_id", None))[0]
+            return Limits(prompt=room).cut(
+                [asked], self._template, getattr(self.source.config, "image_token_id", None)
+            )[0]
         except Unusable as error:
             raise UserError(f"{row.record.origin}: the teacher has no room for this row's images.") from error
 

@@ -19,8 +19,9 @@ from torch import Tensor
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines import tensor_parallel
 from alignlib.engines.deepspeed.config import NO_CLIPPING
-from alignlib.engines.deepspeed.loading import freeing_replaced_shards, gather_in_one_piece, load_for_deepspeed
+from alignlib.engines.deepspeed.loading import freeing_replaced_shards, load_for_deepspeed
 from alignlib.engines.deepspeed.traces import Traces
+from alignlib.engines.deepspeed.whole_layers import gather_layers_whole, mark_separate_experts
 from alignlib.engines.engine import Decide, Engine, Weights
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
@@ -49,7 +50,7 @@ class DeepSpeedEngine(Engine):
         _connect(ranks, self.ways)
         self.network = load_for_deepspeed(spec, placement, ranks.device, config)
         if placement.stage == 3:
-            gather_in_one_piece(self.network)
+            mark_separate_experts(self.network)
         self.weights = self.network.trained_weights()
         self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.weights.items()}
         given: list[Tensor] = []
@@ -67,6 +68,8 @@ class DeepSpeedEngine(Engine):
         with freeing_replaced_shards():
             self.engine = deepspeed.initialize(model=self.network, optimizer=optimizer, config=config)[0]
         self.engine.clip_fp32_gradients = self._keep_norm
+        if placement.stage == 3:
+            gather_layers_whole(self.network)
         self.traces = Traces(self.engine, self.network) if placement.stage == 3 else None
         if self.ways > 1:
             self.engine.first_dataloader_check.remove()  # it would pickle our `work`

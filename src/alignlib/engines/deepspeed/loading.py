@@ -8,18 +8,14 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.zero.utils import is_zero_param
-from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from alignlib.engines import tensor_parallel
 from alignlib.engines.placement import Placement
-from alignlib.models.blocks import blocks_of
-from alignlib.models.classes import towers_of
 from alignlib.models.loading import ModelSpec, load_network
 from alignlib.models.network import Network
-from alignlib.models.recurrent import mixers_of
 
 
 def load_for_deepspeed(spec: ModelSpec, placement: Placement, device: torch.device, config: dict[str, Any]) -> Network:
@@ -38,22 +34,6 @@ def load_for_deepspeed(spec: ModelSpec, placement: Placement, device: torch.devi
     if splits:
         _gather_unsplit_weights(network)
     return network
-
-
-def gather_in_one_piece(network: Network) -> None:
-    """Has ZeRO-3 gather a layer once and whole, where ranks would not call its parts equally often.
-
-    A mixer runs once for each row. An expert that is a module of its own runs only if it is chosen. An adapter on
-    experts, or DoRA, reads weights without calling their modules. A tower may call a part once for each image.
-    """
-    layers = [mixer for block in blocks_of(network.model) for mixer in mixers_of(block)]
-    layers += towers_of(network.model).values()
-    for module in network.modules():
-        has_modules = isinstance(getattr(module, "experts", None), nn.ModuleList | nn.ModuleDict)
-        if has_modules or hasattr(module, "parameter_name") or len(getattr(module, "lora_magnitude_vector", ())):
-            layers.append(module)
-    for layer in layers:
-        set_z3_leaf_module(layer, True)
 
 
 @contextmanager

@@ -119,11 +119,15 @@ class Flex(Packed):
         return result.transpose(1, 2)
 
 
-def flex(attention: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Tensor:
+def flex(
+    attention: Any, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+) -> Tensor:
     """Calls FlexAttention with a layer's cap and sinks."""
     if kernel.sinks is None:
         return attention(query, key, value, capping(kernel.softcap), mask, **options)
-    result, extras = attention(query, key, value, capping(kernel.softcap), mask, return_aux=AuxRequest(lse=True), **options)
+    result, extras = attention(
+        query, key, value, capping(kernel.softcap), mask, return_aux=AuxRequest(lse=True), **options
+    )
     return kernel.sunk(result, extras.lse)
 
 
@@ -148,7 +152,15 @@ class Survey:
 
 @functools.cache
 def _works(
-    kernel: Kernel, has_sinks: bool, heads: int, key_heads: int, size: int, value_size: int, dtype: torch.dtype, device: torch.device, learns: bool
+    kernel: Kernel,
+    has_sinks: bool,
+    heads: int,
+    key_heads: int,
+    size: int,
+    value_size: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    learns: bool,
 ) -> bool:
     """Compares `Flex` with `Packed` on random rows, one of which borrows a prompt. Some blocks are full."""
     if has_sinks:

@@ -1,0 +1,1 @@
+path: google/gemma-4-E2B-it

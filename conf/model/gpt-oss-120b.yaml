@@ -1,0 +1,1 @@
+path: openai/gpt-oss-120b

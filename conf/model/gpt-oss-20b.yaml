@@ -1,0 +1,1 @@
+path: openai/gpt-oss-20b

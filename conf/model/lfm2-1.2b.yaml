@@ -1,0 +1,1 @@
+path: LiquidAI/LFM2-1.2B

@@ -1,0 +1,1 @@
+path: mistralai/Mistral-7B-Instruct-v0.3

@@ -1,0 +1,1 @@
+path: mistralai/Mistral-7B-v0.3

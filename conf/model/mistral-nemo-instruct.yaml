@@ -1,0 +1,1 @@
+path: mistralai/Mistral-Nemo-Instruct-2407

@@ -1,0 +1,1 @@
+path: mistralai/Mistral-Small-3.1-24B-Instruct-2503

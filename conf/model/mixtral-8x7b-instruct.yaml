@@ -1,0 +1,1 @@
+path: mistralai/Mixtral-8x7B-Instruct-v0.1

@@ -1,0 +1,1 @@
+path: microsoft/Phi-3.5-mini-instruct

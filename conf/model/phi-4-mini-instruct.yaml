@@ -1,0 +1,1 @@
+path: microsoft/Phi-4-mini-instruct

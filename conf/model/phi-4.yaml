@@ -1,0 +1,1 @@
+path: microsoft/phi-4

@@ -1,0 +1,1 @@
+path: Qwen/Qwen3-235B-A22B

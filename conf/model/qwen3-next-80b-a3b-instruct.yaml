@@ -1,0 +1,1 @@
+path: Qwen/Qwen3-Next-80B-A3B-Instruct

@@ -1,0 +1,1 @@
+path: Qwen/Qwen3-VL-8B-Instruct

@@ -1,0 +1,1 @@
+path: Qwen/Qwen3.5-35B-A3B

@@ -1,0 +1,149 @@
+"""Images as people give them, and as they go wrong."""
+
+import base64
+import csv
+import json
+
+import datasets
+import PIL.Image
+import pytest
+from support import tiny, vision
+
+from alignlib.core.errors import UserError
+from alignlib.data.hub_splits import with_images_undecoded
+
+
+@pytest.fixture
+def read(model, tmp_path):
+    def rows_of(rows, *settings, family="idefics3", algorithm="sft"):
+        path = tiny.write_rows(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
+        own = [f"model.path={model(family)}", f"data.path={path}", f"data.cache_dir={tmp_path / 'cache'}"]
+        data = tiny.inputs(f"algorithm={algorithm}", *own, *settings).data
+        return [row for example in data.train.examples() for row in example.rows]
+
+    return rows_of
+
+
+@pytest.fixture
+def picture(tmp_path):
+    return vision.draw(tmp_path / "a.png", 0)
+
+
+def chat(*parts):
+    return [
+        {"role": "user", "content": [*parts, {"type": "text", "text": "what"}]},
+        {"role": "assistant", "content": "it"},
+    ]
+
+
+def test_every_way_to_give_an_image_gives_the_same_row(read, picture, tmp_path, model):
+    coded = base64.b64encode(picture.read_bytes()).decode()
+    plain = {"prompt": "what", "completion": "it"}
+    rows = read(
+        [
+            plain | {"image": "a.png"},
+            plain | {"Images": [str(picture)]},
+            plain | {"images": [{"path": "a.png", "bytes": None}]},
+            plain | {"image": coded},
+            {"prompt": "<image>what", "completion": "it", "images": [f"file://{picture}"]},
+            {"messages": chat({"type": "image"}), "images": ["a.png"]},
+            {"messages": chat({"type": "image", "image": "a.png"})},
+            {"messages": chat({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{coded}"}})},
+        ]
+    )
+    table = datasets.Dataset.from_list([plain | {"images": [{"bytes": picture.read_bytes(), "path": "gone.png"}]}])
+    table = table.cast_column("images", datasets.List(datasets.Image()))
+    assert with_images_undecoded(table)[0]["images"][0]["bytes"] == picture.read_bytes()
+    table.to_parquet(tmp_path / "rows.parquet")
+    with open(tmp_path / "rows.csv", "w", newline="") as file:
+        csv.writer(file).writerows(
+            [["prompt", "completion", "images"], ["what", "it", "['a.png']"], ["what", "it", "a.png"]]
+        )
+    rows += read(tmp_path / "rows.parquet") + read(tmp_path / "rows.csv")
+    assert len(rows) == 11 and len({row.id for row in rows}) == 1
+    assert (
+        rows[0].prompt
+        == vision.plain_inputs(model("idefics3"), vision.asking("what", [picture]))["input_ids"][0].tolist()
+    )
+    for file in (tmp_path / "cache").glob("tokens-*/*/examples.jsonl"):
+        assert coded[20:60] not in file.read_text() and "PNG" not in file.read_text()
+
+
+def test_images_in_later_turns_are_read_and_not_trained(read, picture, tmp_path, model):
+    other = vision.draw(tmp_path / "b.png", 1, (16, 16))
+    messages = [*chat({"type": "image", "path": str(picture)}), *chat({"type": "image", "path": str(other)})]
+    (row,) = read([{"messages": messages}], family="gemma3")
+    as_parts = [
+        each | {"content": [{"type": "text", "text": "it"}]} if each["role"] == "assistant" else each
+        for each in messages
+    ]
+    assert row.prompt + row.response == vision.plain_inputs(model("gemma3"), as_parts, False)["input_ids"][0].tolist()
+    assert len(row.targets) == 6 and len(row.images) == 2
+
+
+@pytest.mark.parametrize(
+    ("image", "message"),
+    [
+        ("gone.png", "there is no image .*gone.png"),
+        ("cut.png", "cut.png cannot be read"),
+        ("text.png", "text.png is broken"),
+        ("huge.png", "huge.png has more than 50,000,000 pixels"),
+        ("https://example.invalid/a.png?key=secret", "https://example.invalid/a.png is at a URL, and none is fetched"),
+        (7, "must be a path or bytes"),
+    ],
+)
+def test_a_bad_image_is_named_with_its_row(image, message, read, picture, tmp_path):
+    (tmp_path / "cut.png").write_bytes(picture.read_bytes()[:200])
+    (tmp_path / "text.png").write_text("no")
+    if image == "huge.png":
+        PIL.Image.new("1", (8000, 8000)).save(tmp_path / image)
+    rows = [{"prompt": "what", "completion": "it", "image": each} for each in ("a.png", image)]
+    with pytest.raises(UserError, match=f"rows.jsonl, line 2: .*{message}"):
+        read(rows)
+    assert len(read(rows, "data.skip_malformed=true")) == 1
+
+
+def test_places_and_images_must_agree_in_number(read, picture):
+    with pytest.raises(UserError, match="lists 1 images, and its turns have places for 2"):
+        read([{"prompt": "<image><image>what", "completion": "it", "images": ["a.png"]}])
+
+
+def test_a_cached_row_notices_that_its_image_has_changed_or_gone(read, picture):
+    rows = [{"prompt": "what", "completion": "it", "image": "a.png"}]
+    (first,) = read(rows)
+    vision.draw(picture, 1, (16, 40))
+    (second,) = read(rows)
+    assert first.images != second.images and first.prompt != second.prompt
+    picture.unlink()
+    with pytest.raises(UserError, match="line 1: there is no image"):
+        read(rows)
+
+
+def test_cutting_takes_text_and_never_a_part_of_an_image(read, picture, caplog):
+    short = {"prompt": "what", "completion": "it"}
+    rows = [{"system": "be brief " * 9, "prompt": "why " * 30, "completion": "it", "image": "a.png"}, short]
+    whole = read(rows, family="gemma3")[0]
+    token = max(set(whole.prompt), key=lambda each: (each > 258, whole.prompt.count(each)))
+    start = whole.prompt.index(token)
+    cut = read(rows, "data.too_long=cut", "data.max_length=50", family="gemma3")[0]
+    assert len(cut) == 50 and cut.prompt == [tiny.BOS, *whole.prompt[start - 1 : start + 17], *whole.prompt[-28:]]
+    assert len(read(rows, "data.too_long=cut", "data.max_length=20", family="gemma3")) == 1
+    assert "Dropped 1 row whose images do not fit" in caplog.text
+
+
+def test_rows_that_differ_only_in_their_image_can_be_held_out(model, tmp_path):
+    rows = [
+        {"prompt": "what", "completion": "it", "image": vision.draw(tmp_path / f"{at}.png", at).name} for at in range(4)
+    ]
+    path = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    data = tiny.inputs(
+        "algorithm=sft", f"model.path={model('llava')}", f"data.path={path}", "data.eval_fraction=0.25"
+    ).data
+    assert (data.train.size, len(data.held_out)) == (3, 1)
+
+
+def test_images_can_be_waived_and_text_that_spells_their_token_stays_text(read, picture, model):
+    rows = [{"messages": chat({"type": "image"}), "images": ["gone.png"]}, {"prompt": "<image>", "completion": "it"}]
+    token = json.loads((model("llava") / "config.json").read_text())["image_token_index"]
+    for row in read(rows, "data.columns.images=false", family="llava"):
+        assert not row.images and token not in row.prompt
