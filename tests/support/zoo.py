@@ -62,7 +62,7 @@ def save_model(folder, model_type, **options):
             config = small_config(model_type, depth, **options)
             kind = classes.language_model_class(config)._model_mapping[type(config)]
             model = shrinking.random_model(kind, config, seed=1)
-            model(input_ids=torch.tensor([[50, 51, 52]]), use_cache=False)
+            model(input_ids=torch.tensor([[50, 51, 52] * 7]), use_cache=False)
             break
         except Exception:
             if not depth:
@@ -95,9 +95,10 @@ def check(folder, home):
     expected.backward()
     assert_close(loss, expected.item(), atol=1e-4, rtol=1e-5)
     gradients = {name: weight.grad for name, weight in plain.named_parameters() if weight.grad is not None}
-    largest = max(gradient.abs().max() for gradient in gradients.values())
+    largest = max(gradient.norm() for gradient in gradients.values())
     for name, gradient in gradients.items():
-        assert_close(policy.engine.network.model.get_parameter(name).grad, gradient, atol=1e-4 * largest, rtol=1e-3)
+        error = (policy.engine.network.model.get_parameter(name).grad - gradient).norm()
+        assert error <= 1e-3 * max(gradient.norm(), 1e-2 * largest), f"{name}: {error} of {gradient.norm()}"
 
     prompts = [shared, shared, tokens(1), tokens(6), tokens(6)]
     rollout = policy.sample(Batch([Row(prompt) for prompt in prompts], (0,)), SamplingSettings(max_new_tokens=6))

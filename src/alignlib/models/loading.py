@@ -153,6 +153,8 @@ def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tu
         else:
             options["num_labels"] = source.labels or 1
         model, report = source.load(scoring_class(source.config), "weights", **options)
+    if spec.generates and model.get_output_embeddings() is None:
+        raise UserError(f"{source.key}.path: {source.path} cannot be used: it does not declare its output head.")
     for module in model.modules():
         # This CPU kernel of bitsandbytes repacks the weights, and has no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -175,7 +175,7 @@ def _attention(
     if unknown or attention_mask is not None:
         raise NotImplementedError(f"its attention takes {unknown[0] if unknown else 'a mask of its own'}")
     kernel = Kernel(scaling, sliding_window, softcap, dropout, s_aux)
-    return _attend(attention_pattern, module, kernel, query, key, value), None
+    return _attend(attention_pattern, module, kernel, query, key, value).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
