@@ -29,7 +29,15 @@ ELSEWHERE_AT_STAGE_3 = [
     "dpo",
     "ppo-critic",
     "ppo-episodes",
+    "dpo-experts",
+    "grpo-routed",
+    "sft-odd",
 ]
+SIX = ["sft-odd", "reward-model", "dpo", "kd", "ppo-critic", "grpo"]  # one of each kind of algorithm
+STAGED = [*SIX, "ppo-lora", "sft-experts", "minillm"]
+UNPACKED = ("t5", "padded", "rloo", "vision")
+PACKED = [name for name in EXPERIMENTS if not any(word in name for word in UNPACKED)]
+WITH_EXPERTS = ["sft-experts", "dpo-experts", "grpo-routed"]
 LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "single-small": (1, f"parallel=single {SMALL}", EXPERIMENTS | UNSHARDED),
     "zero3-one-rank": (1, "parallel=zero3", ["ppo-value-head"]),
@@ -59,6 +67,17 @@ LAYOUTS = {  # the ranks, the arguments, and the experiments that it can run
     "tp2": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE[:3]),
     "tp2-zero0": (2, "parallel=tp2 parallel.zero_stage=0", ["ppo-guarded", "ppo-episodes"]),
     "tp2-zero3": (2, "parallel=tp2 parallel.zero_stage=3", ["ppo-extras"]),
+    "tp2-lora": (2, "parallel=tp2", ["ppo-saved-adapter", "sft-experts"]),
+    "pp2": (2, f"parallel=pp2 {SMALL}", STAGED),
+    "pp2-one-pass": (2, "parallel=pp2", ["sft-odd"]),  # fewer micro-batches than stages
+    "sp2": (2, f"parallel=sp2 {SMALL}", ["reward-model", "ppo-critic", "grpo-experts", "dpo-hybrid"]),
+    "sp2-zero1": (2, "parallel=sp2 parallel.zero_stage=1", ["sft-odd"]),
+    "sp2-zero3": (2, f"parallel=sp2 parallel.zero_stage=3 {SMALL}", ["dpo", "kd", "grpo"]),
+    "ep2": (2, f"parallel=ep2 {SMALL}", WITH_EXPERTS[::2]),
+    "ep2-zero3": (2, "parallel=ep2 parallel.zero_stage=3", WITH_EXPERTS[1:]),
+    "pp2-dp2": (4, f"parallel=pp2 {SMALL}", ["grpo"]),
+    "sp2-dp2": (4, f"parallel=sp2 {SMALL}", ["dpo"]),
+    "ep2-dp2": (4, f"parallel=ep2 {SMALL}", ["sft-experts"]),
     "auto": (2, "parallel=auto", ["lamb"]),
     "tp2-dp2": (4, f"parallel=tp2 {SMALL}", ["ppo-guarded", "grpo-episodes"]),
 }
@@ -71,6 +90,17 @@ SLOW_LAYOUTS = {  # the rest of the grid, and those that compile code
     "zero2-offload-rest": (2, f"parallel=zero2-offload {SMALL}", ["ppo-lora"]),
     "auto-rest": (2, "parallel=auto", ["ppo-value-head"]),
     "tp2-rest": (2, f"parallel=tp2 parallel.zero_stage=1 {SMALL}", SPLITTABLE[3:]),
+    "pp2-rest": (2, f"parallel=pp2 {SMALL}", [name for name in PACKED if name not in STAGED]),
+    "sp2-rest": (2, f"parallel=sp2 {SMALL}", PACKED),
+    "sp2-zero3-rest": (2, "parallel=sp2 parallel.zero_stage=3", SIX),
+    "ep2-rest": (2, f"parallel=ep2 {SMALL}", WITH_EXPERTS[1:2]),
+    "ep2-zero3-rest": (2, f"parallel=ep2 parallel.zero_stage=3 {SMALL}", WITH_EXPERTS[:1]),
+    "pp2-dp2-rest": (4, f"parallel=pp2 {SMALL}", SIX),
+    "sp2-dp2-rest": (4, f"parallel=sp2 parallel.zero_stage=3 {SMALL}", SIX),
+    "sp4": (4, "parallel=sp2 parallel.sequence_parallel=4", ["sft-odd", "grpo"]),  # more ranks than key heads
+    "pp3": (3, f"parallel=pp2 parallel.pipeline=3 {SMALL}", ["sft-odd"]),
+    "ep2-dp2-rest": (4, f"parallel=ep2 {SMALL}", WITH_EXPERTS[1:]),
+    "ep2-dp2-zero3": (4, "parallel=ep2 parallel.zero_stage=3", WITH_EXPERTS),
     "raw-zero++": (4, f"parallel=zero3 {RAW}", ["ppo-value-head"]),
     "tp2-dp2-zero3": (4, "parallel=tp2 parallel.zero_stage=3", ["ppo-unscored"]),
     "zero3-nvme": (2, f"{NVME} {SMALL}", ["ppo-guarded", "ppo-lora"]),

@@ -48,6 +48,7 @@ SAMPLED = {
     "grpo-episodes": f"{GROUPS} algorithm=grpo loss=gspo {GAME} loss.beta=0.1 environment.concurrency=6",
     "ppo-episodes": f"{PPO} {GAME} {{vowels}} {STATEFUL}",
     "grpo-experts": f"{GROUPS} algorithm=grpo model.path={{experts}} {{vowels}} model.router_loss_coef=0.1 {LORA}",
+    "grpo-routed": f"{GROUPS} algorithm=grpo model.path={{experts}} {{vowels}} model.freeze_router=true loss.beta=0.1",
     "grpo-vision": f"{GROUPS} algorithm=grpo model.path={{qwen3_5}} {{vowels}} {IMAGES} loss.beta=0.1 buffer=disk",
 }
 OFFLINE = {
@@ -59,6 +60,8 @@ OFFLINE = {
     "dpo": "algorithm=dpo model.path={tied_qwen2} loss.sft_coef=0.1",
     "dpo-t5": "algorithm=dpo model.path={t5} model.lora.rank=2",
     "sft-experts": "algorithm=sft model.path={experts}",
+    "dpo-experts": "algorithm=dpo model.path={experts} model.gradient_checkpointing=true",
+    "sft-odd": f"algorithm=sft model.path={{three_blocks}} {CHATS} optimizer.clip_norm=0.5",
     "dpo-hybrid": "algorithm=dpo model.path={hybrid} model.gradient_checkpointing=true",
     "dpo-vision": f"algorithm=dpo model.path={{gemma3}} {IMAGES} model.train_vision=true",
     "sft-dora": "algorithm=sft model.path={llama} model.lora.rank=2 model.lora.dora=true model.lora.rslora=true",
@@ -119,6 +122,7 @@ def arguments_of(sampled, given, model, adapter, folder):
         "wide_llama": model("llama", seed=1, vocab_size=40),
         "wide_gpt2": model(hidden_size=256, vocab_size=300, initializer_range=0.05),
         "experts": model("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.1),
+        "three_blocks": model("mistral", num_hidden_layers=3),
         "hybrid": model("qwen3_next"),
         "pictures": tiny.write_rows(folder / "pictures.jsonl", vision.rows_with_images(folder)),
         "t5": model("t5"),

@@ -118,13 +118,22 @@ def _class_in(folder):
     return json.loads((folder / "config.json").read_text())["architectures"][0]
 
 
+def _check_oracle(folder):
+    """Some random models magnify rounding so much that transformers does not agree with itself."""
+    kind, row = getattr(transformers, _class_in(folder)), Row([50], list(range(40, 68)))
+    first, second = (kind.from_pretrained(folder).eval() for _ in range(2))
+    second.set_attn_implementation("eager")
+    assert_close(tiny.plain_log_probs(first, row), tiny.plain_log_probs(second, row), atol=1e-4, rtol=0)
+
+
 def outcome(model_type, home):
     try:
         if not classes.is_causal(transformers.AutoConfig.for_model(model_type, **LACKING.get(model_type, {}))):
             return None
         folder = save_model(home / "model", model_type)
+        _check_oracle(folder)
     except Exception:
-        return "Not tried, as no tiny one could be built"
+        return "Not tried, as no sound tiny one could be built"
     try:
         found = check(folder, home)
     except UserError as error:

@@ -1,7 +1,6 @@
 """Whole runs on chats: what sampling stops at, what the samples show, and what the exported model prompts with."""
 
 import json
-import shutil
 
 import pytest
 import transformers

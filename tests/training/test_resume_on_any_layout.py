@@ -16,10 +16,16 @@ LAYOUTS = {  # all on two ranks, but for `single`
     "zero2-offload": "parallel=zero2-offload",
     "zero3-offload": "parallel=zero3-offload",
     "tp2": "parallel=tp2 parallel.zero_stage=1",
+    "pp2": "parallel=pp2",
+    "sp2": "parallel=sp2",
+    "ep2": "parallel=ep2",
+    "pp2-bf16": "parallel=pp2 parallel.precision=bf16",
+    "ep2-zero3": "parallel=ep2 parallel.zero_stage=3",
     "zero0-bf16": "parallel=zero0 parallel.precision=bf16",
     "zero2-fp16": "parallel=zero2 parallel.precision=fp16",
     "zero3-bf16": "parallel=zero3 parallel.precision=bf16",
 }
+SPLITS = ["pp2", "sp2", "ep2"]
 ELSEWHERE = ["ppo-saved-adapter", "ppo-t5", "lm-stream", "distillm", "dpo-vision"]
 RESUMES = [  # the experiment, the layout that saves, and the layout that resumes
     *((name, "single", "single") for name in [*EXPERIMENTS, *UNSHARDED, "dropout"]),
@@ -33,12 +39,16 @@ RESUMES = [  # the experiment, the layout that saves, and the layout that resume
     ("ppo-guarded", "tp2", "single"),
     ("ppo-extras", "zero3", "zero2"),
     ("adafactor", "single", "zero0"),
+    *(("sft-experts", first, then) for first in SPLITS for then in ("single", *SPLITS)),
+    ("ppo-value-head", "pp2-bf16", "pp2-bf16"),
 ]
 SLOW_RESUMES = [
     *((name, "single", "zero3") for name in EXPERIMENTS if name not in ELSEWHERE),
     *(("ppo-value-head", "zero3", then) for then in ("zero3", "single", "zero2")),
     ("ppo-guarded", "zero2-offload", "zero2-offload"),
     ("lamb", "single", "zero0"),
+    *(("dpo-experts", first, then) for first, then in (("ep2-zero3", "ep2-zero3"), ("pp2", "ep2-zero3"))),
+    *(("ppo-critic", first, then) for first in SPLITS[:2] for then in SPLITS[:2]),
     ("dropout", "zero2", "zero2"),
 ]
 

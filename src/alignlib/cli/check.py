@@ -150,5 +150,5 @@ class _RewardTrial:
 def _machine(config: Config) -> Hardware:
     """The machine that a file is checked for: a node of GPUs, whatever this one has."""
     parallel = config.parallel
-    usual = 1 if parallel.zero_stage is None else math.lcm(USUAL_NODE, parallel.tensor_parallel)
+    usual = 1 if parallel.zero_stage is None else math.lcm(USUAL_NODE, parallel.ways)
     return Hardware.of_gpus(parallel.devices or usual)

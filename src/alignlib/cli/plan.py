@@ -3,6 +3,7 @@
 import argparse
 import logging
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -14,10 +15,10 @@ from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.config.compose.yaml_files import load_yaml
 from alignlib.config.config import Config
 from alignlib.core.bounds import GIB
-from alignlib.core.errors import Problems, UserError
+from alignlib.core.errors import Problem, Problems, UserError
 from alignlib.core.lazy import torch
 from alignlib.distributed.hardware import Hardware
-from alignlib.engines.settings import ParallelSettings
+from alignlib.engines.settings import SPLITS, ParallelSettings
 from alignlib.launch.workers import count_gpus
 from alignlib.planning.dry_run import checked, dry_run
 from alignlib.planning.placeholders import describe_models
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from alignlib.engines.memory_estimate import MemoryEstimate
     from alignlib.planning.estimate import Estimate
 
-LAYOUTS = ("single", "zero0", "zero1", "zero2", "zero3", "tp2")
+LAYOUTS = ("single", "zero0", "zero1", "zero2", "zero3", "tp2", "pp2", "sp2")
 OFFLOADING = ("zero2-offload", "zero3-offload")  # on a CPU they would move nothing
 WIDEST = 1000  # columns
 
@@ -77,7 +78,7 @@ def _machine(config: Config, options: argparse.Namespace) -> Hardware:
 
     gpus = 0 if options.cpu or options.memory else count_gpus()
     own_gpus = config.generator.gpus_for_trainer(gpus) if Job.for_training(config).uses_vllm(config) else gpus
-    usual = 1 if config.parallel.zero_stage is None else own_gpus or config.parallel.tensor_parallel
+    usual = 1 if config.parallel.zero_stage is None else own_gpus or config.parallel.ways
     devices = options.devices or config.parallel.devices or usual
     host, own = options.host_memory and options.host_memory * GIB, psutil.virtual_memory().total
     if gpus:
@@ -116,7 +117,7 @@ def _show_layouts(estimate: "Estimate", hardware: Hardware, terminal: Terminal) 
     headers = ["tokens", *(["host"] if on_gpus else []), *chosen.roles, "working", "peak"]
     figures = (Column(name, justify="right") for name in headers)
     table = Table("parallel=", *figures, "fits", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for name, settings in _layouts(chosen.settings, hardware).items():
+    for name, settings in _layouts(chosen.settings, hardware, chosen.anatomies[0].in_experts > 0).items():
         try:
             memory = estimate.memory(settings, _used_by(settings, hardware))
         except UserError as error:
@@ -155,15 +156,17 @@ def _show_choice(asked: ParallelSettings, memory: "MemoryEstimate", terminal: Te
         terminal.say(warning, style="yellow")
 
 
-def _layouts(own: ParallelSettings, hardware: Hardware) -> dict[str, ParallelSettings]:
+def _layouts(own: ParallelSettings, hardware: Hardware, has_experts: bool) -> dict[str, ParallelSettings]:
     """The presets that the machine allows, with the run's other settings, and the run's own if it is none of them."""
     found = {}
-    for name in (*LAYOUTS, *OFFLOADING) if hardware.device_type == "cuda" else LAYOUTS:
+    for name in (*LAYOUTS, *["ep2"] * has_experts, *(OFFLOADING if hardware.device_type == "cuda" else ())):
         preset = load_yaml(SHIPPED / "parallel" / f"{name}.yaml")
         if name == "single":
             preset["deepspeed"] = None
-        if hardware.devices % preset["tensor_parallel"] == 0:
-            found[name] = replace(own, **preset)
+        preset = dict.fromkeys(SPLITS, 1) | preset
+        with suppress(Problem):  # the run's other settings rule it out
+            if hardware.devices % max(preset[key] for key in SPLITS) == 0:
+                found[name] = replace(own, **preset)
     if own not in found.values():
         found["(yours)"] = own
     return found

@@ -85,8 +85,8 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def mesh(self, tensor_parallel: int) -> Mesh:
-        return Mesh(self.rank, self.size, tensor_parallel)
+    def mesh(self, tensor_parallel: int, sequence_parallel: int = 1, pipeline: int = 1) -> Mesh:
+        return Mesh(self.rank, self.size, tensor_parallel, sequence_parallel, pipeline)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""

@@ -74,8 +74,6 @@ def _to_gather(estimate: MemoryEstimate, rollout: Rollout) -> str:
     whole = sum(each.whole for each in footprints)
     cures = list(_split(estimate, rollout))
     if whole > USABLE * estimate.capacity:
-        if any(each.anatomy.adapter_weights for each in footprints):
-            cures.append("parallel.tensor_parallel without LoRA")
         cures += ["generator=vllm", "a smaller model", "larger devices"]
         return f"Gathered once they would take {whole / GIB:.1f} GiB of each device. Try {_either(cures)}."
     if rollout.sampling.cache_tokens:
@@ -130,7 +128,7 @@ def _more_room(estimate: MemoryEstimate) -> Iterator[str]:
 
 def _lora(estimate: MemoryEstimate) -> Iterator[str]:
     policy = estimate.anatomies[0].spec
-    if policy.learns and policy.trained and not policy.trained.uses_lora and estimate.settings.tensor_parallel == 1:
+    if policy.learns and policy.trained and not policy.trained.uses_lora and estimate.settings.expert_parallel == 1:
         yield "model.lora.rank=16"
 
 

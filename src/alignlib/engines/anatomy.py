@@ -1,5 +1,6 @@
 """Counts of a role's weights and activations, in elements, from its config alone."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -11,8 +12,11 @@ from typing import Any, NamedTuple
 from safetensors import safe_open
 
 from alignlib.engines.buckets import IN_A_BLOCK, Buckets, buckets_for
+from alignlib.models.classes import tower_weights
+from alignlib.models.experts import expert_weights
 from alignlib.models.loading import ModelSpec
 from alignlib.models.settings import ADAPTER_FILE
+from alignlib.models.stages import balanced_edges
 
 HEADS = ("lm_head", "embed_out")  # transformers' names for the output head
 GATED = re.compile(r"gate_proj|gate_up_proj|wi_0")  # a feed-forward layer that multiplies two branches
@@ -27,6 +31,7 @@ class Matrix(NamedTuple):
     inputs: int
     outputs: int
     uses: int  # for each token: 1, or the number of experts that it is routed to
+    copies: int = 1  # the number of experts
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,25 @@ class Anatomy:
         return sum(shape.numel() for name, shape in shapes.items() if len(shape) > 1 and IN_A_BLOCK.match(name))
 
     @cached_property
+    def in_experts(self) -> int:
+        return sum(self.sizes[name] for name in expert_weights(self.spec.source.skeleton))
+
+    def stage_edges(self, stages: int) -> list[int]:
+        """Where a pipeline cuts the blocks, by the multiplications that a token costs in each and in the head."""
+        costs: dict[str, float] = defaultdict(float)
+        for each in self.matrices:
+            costs[each.block] += each.uses * each.inputs * each.outputs
+        return balanced_edges(list(costs.values()), self.vocabulary * self.hidden_size, stages)
+
+    def fullest_stage(self, stages: int) -> float:
+        """The share of all weights that is on the stage with the most."""
+        edges, table = self.stage_edges(stages), self.config.vocab_size * self.hidden_size
+        held = [self.in_matrices * (end - start) / edges[-1] for start, end in itertools.pairwise(edges)]
+        held[0] += table
+        held[-1] += table if self.vocabulary else 0
+        return min(1, max(held) / sum(self.sizes.values()))
+
+    @cached_property
     def largest(self) -> int:
         """The elements of the largest weight, which is usually the embedding."""
         return max(self.sizes.values())
@@ -99,7 +123,7 @@ class Anatomy:
         copied = sum(size for name, size in self.sizes.items() if self._adapter_holds(name) and not _is_head(name))
         if self.spec.generates and any(map(self._adapter_holds, HEADS)):  # a tied head has no weight of its own
             copied += self.vocabulary * self.hidden_size
-        return copied + sum(self._rank(each) * (each.inputs + each.outputs) for each in self.matrices)
+        return copied + sum(self._rank(each) * each.copies * (each.inputs + each.outputs) for each in self.matrices)
 
     @cached_property
     def trains_vocabulary(self) -> bool:
@@ -119,10 +143,10 @@ class Anatomy:
     def matrices(self) -> list[Matrix]:
         found = []
         for name, shape in self.spec.source.weight_shapes.items():
-            if len(shape) > 1 and (block := IN_A_BLOCK.match(name)):
+            if len(shape) > 1 and name not in self._in_tower and (block := IN_A_BLOCK.match(name)):
                 outputs, inputs = reversed(shape[-2:]) if self.config.model_type in TRANSPOSED else shape[-2:]
                 uses = (getattr(self.config, "num_experts_per_tok", None) or 1) if len(shape) > 2 else 1
-                found.append(Matrix(name.removesuffix(".weight"), block.group(), inputs, outputs, uses))
+                found.append(Matrix(name.removesuffix(".weight"), block.group(), inputs, outputs, uses, shape[0] if len(shape) > 2 and "expert" in name else 1))
         return found
 
     @cached_property
@@ -182,12 +206,18 @@ class Anatomy:
     # What is trained
 
     def _is_frozen(self, name: str) -> bool:
-        """Whether `frozen_layers` freezes this weight or module."""
+        """Whether this weight or module is in a frozen tower, or `frozen_layers` freezes it."""
+        if name in self._in_tower:
+            return not (self.spec.trained and self.spec.trained.train_vision)
         if not (self.spec.trained and self.spec.trained.frozen_layers):
             return False
         if not (block := IN_A_BLOCK.match(name)):
             return not _is_head(name)
         return name.startswith("encoder.") or int(block.group().split(".")[-2]) < self.spec.trained.frozen_layers
+
+    @cached_property
+    def _in_tower(self) -> set[str]:
+        return set(tower_weights(self.spec.source.skeleton))
 
     def _rank(self, matrix: Matrix) -> int:
         """The rank of a matrix's adapter, or 0 if it has none. Names match as they do in peft."""

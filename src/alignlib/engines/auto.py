@@ -1,6 +1,7 @@
 """Choosing what the user has left open: the layout under `parallel=auto`, micro-batches and gradient checkpointing."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -29,6 +30,7 @@ LONE_CPU_TOKENS = 768  # without ZeRO a pass moves no weights, so a smaller one 
 SAVINGS = [(1, False), (2, False), (1, True), (2, True), (4, True), (8, True)]
 # Larger micro-batches that a GPU takes if they fit. Fewer passes mean fewer launches, and less for ZeRO to move.
 LARGER_TRAINING, LARGER_SCORING = (16384, 8192), (32768, 16384, 8192, 4096)
+SEQUENCE_SPLITS = (2, 4, 8, 16)
 NEARLY_AS_SMALL = 1.02  # where nothing fits, a saving below this is not worth its cost
 
 
@@ -43,8 +45,21 @@ def choose(
         tried.append(estimate)
     if fitting := [each for each in tried if each.fits]:
         return _enlarged(min(fitting, key=_slowness))
+    if split := _with_sequence_split(asked, anatomies, workload, hardware):
+        return split
     least = min(each.fullness for each in tried)
     return next(each for each in tried if each.fullness <= NEARLY_AS_SMALL * least)
+
+
+def _with_sequence_split(asked: ParallelSettings, anatomies: Sequence[Anatomy], workload: Workload, hardware: Hardware) -> MemoryEstimate | None:
+    """The least split of the tokens under which a run fits, where its longest row is too long for one device."""
+    if asked.zero_stage != "auto" or asked.ways > 1 or workload.has_images:
+        return None
+    for ways in (each for each in SEQUENCE_SPLITS if hardware.devices % each == 0):
+        with suppress(UserError):  # this model cannot be split so
+            if (estimate := choose(replace(asked, sequence_parallel=ways), anatomies, workload, hardware)).fits:
+                return estimate
+    return None
 
 
 def explain(asked: ParallelSettings, chosen: MemoryEstimate) -> str:
@@ -55,6 +70,8 @@ def explain(asked: ParallelSettings, chosen: MemoryEstimate) -> str:
         parts[0] += f" ({passes.scoring_tokens:,} for scoring)"
     if any(map(passes.checkpoints, specs)):
         parts.append("gradient checkpointing")
+    if chosen.settings.sequence_parallel > asked.sequence_parallel:
+        parts.insert(0, f"parallel.sequence_parallel={chosen.settings.sequence_parallel}")
     opening = f"parallel=auto chose {_name(chosen.settings)}, with" if asked.zero_stage == "auto" else "The run takes"
     return (
         f"{opening} {' and '.join(parts)}. It needs about {chosen.peak / GIB:.1f} GiB "
@@ -133,7 +150,7 @@ def _workable(
         except UserError as error:
             objection = error
             continue
-        if stage == 1 and any(placement.precision != "fp32" for placement in placements):
+        if stage == 1 and asked.pipeline == 1 and any(placement.precision != "fp32" for placement in placements):
             continue  # it would add micro-batches up in half precision, where stage 2 uses fp32
         found = True
         yield settings, len(offloads)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from alignlib.core.batch import Batch
 from alignlib.core.errors import RunError
+from alignlib.distributed.groups import own_group
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines.offloading import OffloadedWeights
 from alignlib.engines.placement import Placement
@@ -32,6 +34,15 @@ class MicroBatch:
     indices: list[int]  # of its rows in the whole batch
     counts: bool  # false for a filler, which an idle rank runs only to join the others' collectives
     teacher: Callable[[Batch], View] | None = None  # runs the teacher on these rows, if the loss asks for it
+    beside: "Beside | None" = None  # the role that the pass may read, for a pipeline, which must run it beforehand
+
+
+class Beside(Protocol):
+    """The part of a `Role` that a pipeline needs to run it beside another."""
+
+    engine: "Engine"
+
+    def in_use(self) -> AbstractContextManager[None]: ...
 
 
 def terms_of(loss: Loss, outputs: NetworkOutputs) -> Terms:
@@ -43,7 +54,7 @@ class Engine(ABC):
     """Holds one role's weights, runs its micro-batches, and steps its optimizer. `EngineFactory` makes one per role.
 
     All ranks make the same calls in the same order, unless `decoding` allows otherwise. A subclass implements the
-    abstract methods. One that interleaves micro-batches, as a pipeline would, also overrides `forward` and
+    abstract methods. One that interleaves micro-batches, as a pipeline does, also overrides `forward` and
     `forward_backward`.
     """
 
@@ -54,7 +65,8 @@ class Engine(ABC):
 
     def __init__(self, spec: ModelSpec, placement: Placement, ranks: Ranks) -> None:
         self.spec, self.placement = spec, placement
-        self.mesh = ranks.mesh(placement.tensor_parallel)
+        self.mesh = ranks.mesh(placement.tensor_parallel, placement.sequence_parallel, placement.pipeline)
+        self._group = own_group(self.mesh) if self.mesh.ways > 1 else None
 
     def forward(
         self, micro_batches: Iterable[MicroBatch], read: Callable[[NetworkOutputs], Result]
@@ -79,11 +91,14 @@ class Engine(ABC):
         """
         done = []
         for micro_batch, terms in self.forward(micro_batches, partial(terms_of, loss)):
-            if not terms["loss"].requires_grad:
-                raise RunError(f"The loss does not depend on any trained weight of {self.spec.source.key}.")
-            self._backward(terms["loss"] * (scale if micro_batch.counts else 0.0))
+            self._backward(self._scaled_loss(micro_batch, terms, scale))
             done.append((micro_batch, {name: value.detach() for name, value in terms.items()}))
         return done
+
+    def _scaled_loss(self, micro_batch: MicroBatch, terms: Terms, scale: float) -> Tensor:
+        if not terms["loss"].requires_grad:
+            raise RunError(f"The loss does not depend on any trained weight of {self.spec.source.key}.")
+        return terms["loss"] * (scale if micro_batch.counts else 0.0)
 
     @abstractmethod
     def run(self, work: Callable[[], Result]) -> Result:
@@ -93,9 +108,9 @@ class Engine(ABC):
     def decoding(self) -> AbstractContextManager[bool]:
         """Prepares for sampling. Yields whether each rank may now call the network directly, as often as it needs."""
 
-    @abstractmethod
     def _backward(self, loss: Tensor) -> None:
         """Adds the gradient of one micro-batch's loss."""
+        loss.backward()
 
     @abstractmethod
     def step(self, decide: Decide) -> None:
@@ -122,9 +137,12 @@ class Engine(ABC):
         Call `step` once before, so that the optimizer's state exists, and once after, so that the model is updated.
         """
 
-    def from_tp_leader(self, value: Result) -> Result:
-        """The `value` of the leader of this rank's tensor-parallel group. Every rank of the group must call this."""
-        return value
+    def from_leader(self, value: Result) -> Result:
+        """The `value` of the leader of the ranks that sample together. Every one of them must call this."""
+        held, mesh = [value], self.mesh.for_sampling
+        if mesh.ways > 1:
+            torch.distributed.broadcast_object_list(held, mesh.leader, self._group)
+        return held[0]
 
     @abstractmethod
     def load_weights(self, weights: Weights) -> None:

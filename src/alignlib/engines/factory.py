@@ -38,10 +38,14 @@ class EngineFactory:
         engine = self._build(spec, self.layout.place(spec), optimizer)
         if spec.trained and spec.trained.gradient_checkpointing is None and self.layout.passes.checkpoints(spec):
             _checkpoint_if_possible(engine)
-        if spec.generates:
+        if spec.generates and (engine.mesh.pipeline == 1 or engine.mesh.is_leader):
             with torch.no_grad():
                 engine.run(engine.network.measure_logit_transform)
         self._speed_up(engine)
+        if engine.mesh.sequence_parallel > 1:
+            from alignlib.engines.deepspeed.ulysses import sequence_split
+
+            engine.network.sequence = sequence_split(engine.mesh)
         if engine.placement.is_offloaded and self.ranks.device.type != "cpu":
             engine.offloaded = OffloadedWeights(engine.network, self.ranks.device)
         return engine
@@ -51,6 +55,10 @@ class EngineFactory:
             folder.cleanup()
 
     def _build(self, spec: ModelSpec, placement: Placement, optimizer: OptimizerSettings | None) -> Engine:
+        if placement.pipeline > 1:
+            from alignlib.engines.pipeline.engine import PipelineEngine
+
+            return PipelineEngine(spec, placement, optimizer, self.ranks)
         if placement.stage is None:
             return TorchEngine(spec, placement, optimizer, self.ranks)
         from alignlib.engines.deepspeed.config import deepspeed_config
@@ -109,6 +117,6 @@ def use_flex_attention(engine: Engine) -> None:
     """Turns FlexAttention on if it passes its self-check. Ranks may differ in this, as it uses no collectives."""
     network, survey = engine.network, Survey()
     with torch.no_grad():
-        engine.run(lambda: network.packed([Stretch([network.pad_id])], survey))
+        engine.run(lambda: network.relayed(lambda: network.packed([Stretch([network.pad_id])], survey)))
     if survey.flex_works(engine.spec.learns):
         network.packed_pattern = Flex

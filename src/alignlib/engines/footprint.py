@@ -33,8 +33,16 @@ class Footprint:
 
     @property
     def replicas(self) -> int:
-        """The number of data-parallel ranks."""
-        return self.hardware.devices // self.placement.tensor_parallel
+        """The number of ranks that hold the same weights, and so can shard them."""
+        return self.hardware.devices // (self.placement.tensor_parallel * self.placement.pipeline)
+
+    @cached_property
+    def _share(self) -> float:
+        """The share of the weights that a rank has, where a pipeline or the split of the experts leaves it a part."""
+        anatomy, placement = self.anatomy, self.placement
+        if placement.pipeline > 1:
+            return anatomy.fullest_stage(placement.pipeline)
+        return 1 - anatomy.in_experts / anatomy.weights * (1 - 1 / placement.expert_parallel)
 
     # At rest
 
@@ -45,7 +53,8 @@ class Footprint:
         per_matrix_weight = QUANTISED_BYTES.get(anatomy.spec.source.settings.quantization, self._width)
         start = self._trained if anatomy.spec.keeps_start else 0
         rest = anatomy.weights - anatomy.in_matrices + start
-        return per_matrix_weight * anatomy.in_matrices / self.placement.tensor_parallel + self._width * rest
+        in_matrices = per_matrix_weight * anatomy.in_matrices / self.placement.tensor_parallel
+        return (in_matrices + self._width * rest) * self._share
 
     @cached_property
     def held(self) -> float:
@@ -66,17 +75,19 @@ class Footprint:
         params, optimizer = (None if each == "none" else each for each in offloads)
         if self.hardware.device_type == "cpu":  # the host is the device
             params, optimizer = (None if each == "cpu" else each for each in (params, optimizer))
-        weights = self.whole / (self.replicas if stage == 3 else 1)
+        # Experts that are split are sharded among fewer ranks, so a shard is as large as if they were not.
+        shards = self.replicas * (self._share if placement.expert_parallel > 1 else 1)
+        weights = self.whole / (shards if stage == 3 else 1)
         if params and placement.is_offloaded:
             weights *= self._pinning_overhead
         if not spec.learns:
             return [(weights, params)]
-        has_master = stage or self._width != FP32
+        has_master = (stage and placement.pipeline == 1) or self._width != FP32
         states = self.workload.optimizer_states.get(spec.source.key, 2) + (1 if has_master else 0)
         return [
             (weights, params),
-            (FP32 * self._trained / self.replicas, optimizer) if stage >= 2 else (FP32 * self._trained, None),
-            (FP32 * self._trained * states / (self.replicas if stage else 1), optimizer),
+            (FP32 * self._trained / shards, optimizer) if stage >= 2 else (FP32 * self._trained, None),
+            (FP32 * self._trained * states / (shards if stage else 1), optimizer),
         ]
 
     @property
@@ -127,7 +138,7 @@ class Footprint:
     def stepping(self) -> float:
         """What the optimizer's step adds: ZeRO flattens a rank's share of the gradient into a new fp32 tensor."""
         stage = self.placement.stage
-        if not stage or (self.placement.offload_optimizer != "none" and self.hardware.device_type != "cpu"):
+        if not stage or self.placement.pipeline > 1 or (self.placement.offload_optimizer != "none" and self.hardware.device_type != "cpu"):
             return 0
         share = self._trained / self.replicas
         return FP32 * (min(share, SUB_GROUP) if stage == 3 else share) + (self._bucket if stage == 1 else 0)
@@ -139,7 +150,8 @@ class Footprint:
             step, longest = load.step_tokens, load.longest_example
         else:
             step, longest = load.step_rows * load.longest_row, load.group * load.longest_row
-        return max(min(budget, share * step / self.replicas), longest)
+        split = self.placement.sequence_parallel
+        return max(min(budget, share * step * split / self.replicas), longest) / split
 
     @property
     def _block_per_token(self) -> float:
@@ -182,7 +194,7 @@ class Footprint:
 
     @property
     def _bucket(self) -> float:
-        return FP32 * min(self.anatomy.buckets.reduce, self._trained) if self.placement.stage else 0
+        return FP32 * min(self.anatomy.buckets.reduce, self._trained) if self.placement.stage and self.placement.pipeline == 1 else 0
 
     @property
     def _borrowed_weights(self) -> float:
@@ -208,7 +220,7 @@ class Footprint:
     @property
     def cache_per_token(self) -> float:
         """The bytes of a token in the key-value cache."""
-        return self._width * self.anatomy.cached / self.placement.tensor_parallel
+        return self._width * self.anatomy.cached / (self.placement.tensor_parallel * self.placement.pipeline)
 
     @property
     def _width(self) -> int:
@@ -223,4 +235,4 @@ class Footprint:
         """The trained weights that this rank's part of the model has."""
         anatomy = self.anatomy
         whole_share = 1 - anatomy.in_matrices / anatomy.weights
-        return anatomy.trained_weights * (whole_share + (1 - whole_share) / self.placement.tensor_parallel)
+        return self._share * anatomy.trained_weights * (whole_share + (1 - whole_share) / self.placement.tensor_parallel)

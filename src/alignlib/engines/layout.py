@@ -34,16 +34,17 @@ class Layout:
         devices = hardware.devices
         if asked.zero_stage is None and devices > 1:
             raise UserError(f"parallel=single is one process, but {devices} were launched. Use parallel=zero2.")
-        if devices % asked.tensor_parallel:
-            raise UserError(
-                f"parallel.tensor_parallel={asked.tensor_parallel} must divide the {devices} ranks launched."
-            )
+        if devices % asked.ways:
+            raise UserError(f"parallel.{asked.split}={asked.ways} must divide the {devices} ranks launched.")
         self.hardware, self.specs = hardware, list(specs)
         workload = workload or Workload()
         anatomies = [Anatomy(spec) for spec in (*specs, *workload.brief_specs)]
         self.estimate = auto.choose(asked, anatomies, workload, hardware)
         self.settings, self.passes = self.estimate.settings, self.estimate.passes
         policy = self.place(specs[0])
+        for spec in specs[1:] if max(policy.pipeline, policy.sequence_parallel) > 1 else ():
+            if getattr(self.place(spec), self.settings.split) == 1:
+                logger.info(f"{spec.source.key} is not split, and runs whole on every rank.")
         self.raw_deepspeed: dict[str, Any] = {}
         if asked.deepspeed:
             from alignlib.engines.deepspeed.config import raw_settings
@@ -64,7 +65,7 @@ class Layout:
         for spec in self.specs:
             placement = self.place(spec)
             check_machine(spec, placement, self.settings, self.hardware)
-            if placement.stage is not None:
+            if placement.stage is not None and placement.pipeline == 1:
                 from alignlib.engines.deepspeed.config import check_precision
 
                 check_precision(placement)

@@ -3,13 +3,14 @@
 import ctypes.util
 import importlib.util
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from alignlib.core.errors import UserError
 from alignlib.distributed.hardware import Hardware
 from alignlib.engines.settings import ParallelSettings, check_offload
+from alignlib.engines.splits import objection
 from alignlib.engines.tensor_parallel import check_splittable
 from alignlib.models.loading import ModelSpec
 
@@ -25,6 +26,14 @@ class Placement:
     tensor_parallel: int
     offload_optimizer: str
     offload_params: str
+    pipeline: int = 1
+    sequence_parallel: int = 1
+    expert_parallel: int = 1
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        """Whether every pass exchanges something among all ranks, so that each must run as many."""
+        return self.stage == 3 or self.expert_parallel > 1
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,6 +48,11 @@ class Placement:
         parts = ["plain torch" if self.stage is None else f"ZeRO-{self.stage}", self.precision]
         if self.tensor_parallel > 1:
             parts.append(f"split {self.tensor_parallel} ways")
+        if self.pipeline > 1:
+            parts.append(f"{self.pipeline} stages")
+        for what, ways in (("tokens", self.sequence_parallel), ("experts", self.expert_parallel)):
+            if ways > 1:
+                parts.append(f"{what} split {ways} ways")
         if self.offload_optimizer != "none":
             parts.append(f"optimizer on {self.offload_optimizer}")
         if self.offload_params != "none":
@@ -79,15 +93,33 @@ def place(spec: ModelSpec, run: ParallelSettings, hardware: Hardware) -> Placeme
             params = "cpu"
     placement = Placement(stage, _precision(own.precision or run.precision, hardware), ways, optimizer, params)
     if ways > 1:
-        if own.adapter or (spec.trained and spec.trained.uses_lora):
-            raise UserError(f"{key}: LoRA cannot be combined with parallel.tensor_parallel. Use parallel=zero3.")
         check_splittable(source, ways, frozen=not trained)
+    if run.ways > run.tensor_parallel:
+        placement = _with_split(spec, placement, run)
     if stage in (2, 3) and not source.architecture.pads:
         raise UserError(
             f"{key}: {source.path} must run one row at a time, which ZeRO-{stage} cannot. Use parallel=zero1."
         )
     if own.quantization != "none":
         _check_quantization(spec, placement)
+    return placement
+
+
+def _with_split(spec: ModelSpec, placement: Placement, run: ParallelSettings) -> Placement:
+    """The placement in a run that splits blocks, tokens or experts. Another role than the policy may stay whole."""
+    key, own = spec.source.key, spec.source.settings
+    if run.pipeline > 1:
+        for name, unfit in (("zero_stage", (0, 2, 3)), ("offload_params", ("cpu", "nvme")), ("offload_optimizer", ("cpu", "nvme"))):
+            if getattr(own, name, None) in unfit and (spec.learns or getattr(own, name) != 0):
+                raise UserError(f"{key}.{name} cannot be combined with parallel.pipeline. Remove it, or use parallel=zero3.")
+    if getattr(own, "tensor_parallel", None) == 1 or (run.expert_parallel > 1 and not spec.learns):
+        return placement
+    if run.expert_parallel > 1 and placement.stage not in (2, 3):
+        raise UserError(f"parallel.expert_parallel needs ZeRO-2 or 3. Set {key}.zero_stage=2.")
+    if not (reason := objection(spec.source, run.split, run.ways)):
+        return replace(placement, **{run.split: run.ways})  # type: ignore[arg-type]
+    if key == "model":
+        raise UserError(f"parallel.{run.split} cannot split {spec.source.path}, since {reason}. Use parallel=zero3.")
     return placement
 
 

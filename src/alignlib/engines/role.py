@@ -90,7 +90,7 @@ class Role:
             return self._per_token(
                 batch,
                 lambda mine: mine.beside(other._view(mine.batch, self), divergence)["kl"],
-                lockstep=other.engine.placement.stage == 3,
+                beside=other,
             )
 
     def per_token(self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], columns: int) -> Tensor:
@@ -104,13 +104,17 @@ class Role:
         """[rows, labels]: a classifier's logits for rows of its own tokens, each a list or an array, and any images."""
         found: dict[int, Tensor] = {}
         records = [Record("", images=each) for each in images or [()] * len(rows)]
-        with self.ranks.clock.phase("scoring"), self.in_use(), self._seeing(any(images)):
+
+        def micro_batches() -> Iterator[MicroBatch]:
             for indices, counts in self._own_share([len(row) for row in rows]):
                 own = [Row(numpy.asarray(rows[index]).tolist(), record=records[index]) for index in indices]
-                logits = self.engine.run(partial(self.engine.network.classify, own))
-                if counts:
-                    found.update(zip(indices, logits, strict=True))
-            return self._gathered(found, [logits.shape[1]] * len(rows)).view(len(rows), -1)
+                yield MicroBatch(Batch(own), indices, counts)
+
+        with self.ranks.clock.phase("scoring"), self.in_use(), self._seeing(any(images)):
+            for micro_batch, logits in self.engine.forward(micro_batches(), lambda outputs: outputs.network.classify(outputs.batch.rows)):
+                if micro_batch.counts:
+                    found.update(zip(micro_batch.indices, logits, strict=True))
+            return self._gathered(found, [self.spec.source.labels or 1] * len(rows)).view(len(rows), -1)
 
     @torch.no_grad()
     def measure(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -121,7 +125,7 @@ class Role:
             (self.teacher or self).on_device(),
             self._seeing(batch.has_images),
         ):
-            micro_batches = self._micro_batches(batch.unfolded(), lockstep=self._teacher_is_sharded)
+            micro_batches = self._micro_batches(batch.unfolded(), self.teacher)
             return self._totals(self.engine.forward(micro_batches, partial(terms_of, loss)))
 
     def backward(self, batch: Batch, loss: Loss, scale: float = 1.0, update: int = 0) -> dict[str, float]:
@@ -129,21 +133,21 @@ class Role:
 
         A trainer calls `run.update`, which does this and steps the optimizer. `update` seeds the dropout.
         """
-        lockstep = self.engine.placement.stage == 2 or self._teacher_is_sharded  # stage 2 reduces in every pass
-        micro_batches = partial(self._micro_batches, batch.unfolded(), lockstep)
+        lockstep = self.engine.placement.stage == 2  # which reduces in every pass
+        micro_batches = partial(self._micro_batches, batch.unfolded(), self.teacher, lockstep)
         with (self.teacher or self).on_device(), self._seeing(batch.has_images, learning=True):
-            if not self.engine.network.routers:
+            if not (routers := self.engine.network.routers):
                 with self._dropout(*batch.key, update):
                     return self._totals(self.engine.forward_backward(micro_batches(), loss, scale))
             balancing = Balancing(self.router_loss_coef)
             if balancing.coefficient and not self._is_one_pass(batch.unfolded()):
                 with self._dropout(*batch.key, update), torch.no_grad():
                     counted = [self._counts(each) for each, _ in self.engine.forward(micro_batches(), balancing.count)]
-                balancing.whole, balancing.tokens = balancing.add_up(counted, self.ranks)
+                balancing.whole = balancing.add_up(counted, routers.shape, self.ranks)
             with self._dropout(*batch.key, update):
                 done = self.engine.forward_backward(micro_batches(), partial(balancing.terms, loss), scale)
-            chosen, _ = balancing.add_up([self._counts(each) for each, _ in done], self.ranks)
-            return self._totals(done) | load_of(chosen)
+            sums = balancing.add_up([self._counts(each) for each, _ in done], routers.shape, self.ranks)
+            return self._totals(done) | load_of(sums)
 
     def _is_one_pass(self, batch: Batch) -> bool:
         return (
@@ -153,7 +157,7 @@ class Role:
 
     def _counts(self, micro_batch: MicroBatch) -> bool:
         """Whether this rank reports a micro-batch's results. It does not for a filler, or if another has the same."""
-        return micro_batch.counts and self.engine.mesh.is_tp_leader
+        return micro_batch.counts and self.engine.mesh.is_leader
 
     @contextmanager
     def _seeing(self, has_images: bool, learning: bool = False) -> Iterator[None]:
@@ -180,10 +184,6 @@ class Role:
             if self.at_start:
                 stack.enter_context(self.engine.network.as_at_start())
             yield
-
-    @property
-    def _teacher_is_sharded(self) -> bool:
-        return self.teacher is not None and self.teacher.engine.placement.stage == 3
 
     @torch.no_grad()
     def _view(self, part: Batch, reader: "Role") -> View:
@@ -215,7 +215,9 @@ class Role:
         model, device = self.engine.network.model, self.ranks.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             # By the replica, since the ranks that split a layer must drop the same numbers.
-            draws = stream(self.spec.seed, "dropout", self.spec.source.key, self.engine.mesh.data_rank, *key)
+            mesh = self.engine.mesh
+            replica = mesh.data_rank if mesh.tensor_parallel > 1 else mesh.rank
+            draws = stream(self.spec.seed, "dropout", self.spec.source.key, replica, *key)
             torch.manual_seed(draws.integers(2**62))
             model.train()
             try:
@@ -238,13 +240,13 @@ class Role:
 
     @torch.no_grad()
     def _per_token(
-        self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], lockstep: bool = False, columns: int = 1
+        self, batch: Batch, read: Callable[[NetworkOutputs], Tensor], beside: "Role | None" = None, columns: int = 1
     ) -> Tensor:
         found: dict[int, Tensor] = {}
         batch = batch.unfolded()
         sizes = [columns * length for length in batch.lengths]
         with self.ranks.clock.phase("scoring"), self.in_use(), self._seeing(batch.has_images):
-            for micro_batch, values in self.engine.forward(self._micro_batches(batch, lockstep), read):
+            for micro_batch, values in self.engine.forward(self._micro_batches(batch, beside), read):
                 if micro_batch.counts:
                     rows = values.split([sizes[index] for index in micro_batch.indices])
                     found.update(zip(micro_batch.indices, rows, strict=True))
@@ -253,18 +255,19 @@ class Role:
     def _gathered(self, found: dict[int, Tensor], lengths: Sequence[int]) -> Tensor:
         """All ranks' values in fp32, row after row. Only now are this rank's own copied to the host."""
         mine = {}
-        if found and self.engine.mesh.is_tp_leader:
+        if found and self.engine.mesh.is_leader:
             values = torch.cat([*found.values()]).float().cpu().numpy()
             mine = dict(zip(found, split_rows(values, [lengths[index] for index in found]), strict=True))
         return torch.from_numpy(gather_rows(self.ranks, mine, lengths, numpy.float32))
 
-    def _micro_batches(self, batch: Batch, lockstep: bool) -> Iterator[MicroBatch]:
-        """This rank's part of a batch."""
+    def _micro_batches(self, batch: Batch, beside: "Role | None", lockstep: bool = False) -> Iterator[MicroBatch]:
+        """This rank's part of a batch. `beside` is a role whose logits the passes may read."""
+        lockstep = lockstep or bool(beside and beside.engine.placement.is_in_lockstep)
         units = self._units(batch)
         teacher = partial(self.teacher._view, reader=self) if self.teacher else None
         for chosen, counts in self._own_share([self._cost(batch, unit) for unit in units], lockstep):
             indices = [index for unit in chosen for index in units[unit]]
-            yield MicroBatch(batch.part(indices, self.ranks.device), indices, counts, teacher)
+            yield MicroBatch(batch.part(indices, self.ranks.device), indices, counts, teacher, beside)
 
     def _units(self, batch: Batch) -> list[list[int]]:
         """The sets of rows that must go into one micro-batch together, or that gain by it."""
@@ -283,7 +286,7 @@ class Role:
 
         Where passes communicate, as under ZeRO-3 or when `lockstep`, an idle rank joins in with the shortest row.
         """
-        lockstep, mesh = lockstep or self.engine.placement.stage == 3, self.engine.mesh
+        lockstep, mesh = lockstep or self.engine.placement.is_in_lockstep, self.engine.mesh
         mine = plan(tokens, mesh.data_size, self.micro_batch_tokens, not self.spec.packs)[mesh.data_rank]
         for position, indices in enumerate(mine):
             if indices:

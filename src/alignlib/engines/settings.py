@@ -9,6 +9,7 @@ from alignlib.models.settings import Offload, Precision
 
 LOAD_NAMES = ("experts/max_load", "experts/unused")
 ROUTING_NAMES = ("router_loss", *LOAD_NAMES)  # the metrics of a mixture of experts
+SPLITS = ("tensor_parallel", "pipeline", "sequence_parallel", "expert_parallel")
 
 
 @dataclass
@@ -16,6 +17,9 @@ class ParallelSettings:
     devices: Count | None = None  # processes on this node; by default one per GPU
     zero_stage: Literal[0, 1, 2, 3, "auto"] | None = "auto"  # DeepSpeed's stage; null is plain torch
     tensor_parallel: Count = 1  # the ranks that share each layer
+    pipeline: Count = 1  # the stages that the blocks are divided into
+    sequence_parallel: Count = 1  # the ranks that share the tokens of each pass
+    expert_parallel: Count = 1  # the ranks that share each layer's experts
     precision: Precision = "auto"  # auto: bf16 on a GPU that has it, otherwise fp32
     offload_optimizer: Offload = "none"
     offload_params: Offload = "none"
@@ -31,21 +35,46 @@ class ParallelSettings:
         if self.zero_stage is None and (self.devices or 1) > 1:
             message = f"parallel=single is one process. For {self.devices} devices use parallel=zero2."
             raise Problem("parallel.devices", message, also=["parallel.zero_stage"])
-        if self.zero_stage is None and (self.tensor_parallel > 1 or self.deepspeed):
-            key = "parallel.deepspeed" if self.deepspeed else "parallel.tensor_parallel"
-            raise Problem(key, f"{key} needs DeepSpeed, which parallel=single does not use. Use parallel=zero0.")
-        if self.devices and self.devices % self.tensor_parallel:
-            raise Problem(
-                "parallel.devices",
-                f"parallel.devices={self.devices} cannot be divided into groups of parallel.tensor_parallel="
-                f"{self.tensor_parallel}. Use parallel.devices={self.tensor_parallel}.",
-                also=["parallel.tensor_parallel"],
-            )
+        self._check_split()
         if self.zero_stage != "auto":
             check_offload("parallel", self.zero_stage, self.offload_optimizer, self.offload_params)
         if self.offload_params == "nvme" and self.gather_for_sampling is True:
             message = "Weights on NVMe cannot all be gathered. Use parallel.gather_for_sampling=auto."
             raise Problem("parallel.gather_for_sampling", message)
+
+    @property
+    def split(self) -> str:
+        """The key that divides the model among ranks. Where none does, that of one whose size is 1."""
+        return max(SPLITS, key=lambda name: getattr(self, name))
+
+    @property
+    def ways(self) -> int:
+        """The ranks that the model is divided among."""
+        return getattr(self, self.split)
+
+    def _check_split(self) -> None:
+        key, stage = f"parallel.{self.split}", self.zero_stage
+        if others := [f"parallel.{name}" for name in SPLITS if name != self.split and getattr(self, name) > 1]:
+            raise Problem(key, f"{key} cannot be combined with {others[0]}. Keep one, beside as high a parallel.zero_stage as it allows.", also=others)
+        if stage is None and (self.ways > 1 or self.deepspeed):
+            key = "parallel.deepspeed" if self.deepspeed else key
+            nearest = {"pipeline": "pp2", "sequence_parallel": "sp2", "expert_parallel": "ep2"}.get(self.split, "zero0")
+            raise Problem(key, f"{key} needs a layout for several processes, and parallel=single is one. Use parallel={nearest}.")
+        if self.devices and self.devices % self.ways:
+            raise Problem(
+                "parallel.devices",
+                f"parallel.devices={self.devices} cannot be divided into groups of {key}={self.ways}. Use parallel.devices={self.ways}.",
+                also=[key],
+            )
+        if self.pipeline > 1:
+            if stage not in (1, "auto"):
+                raise Problem("parallel.zero_stage", "A pipeline shards the optimizer's state, and no more. Set parallel.zero_stage=1.", also=[key])
+            unfit = {"offload_optimizer": "none", "offload_params": "none", "offload_frozen": False, "deepspeed": None}
+            for name, value in unfit.items():
+                if getattr(self, name) != value:
+                    raise Problem(f"parallel.{name}", f"A pipeline has no parallel.{name}. Remove it and use more stages, or use parallel=zero3-offload.", also=[key])
+        if self.expert_parallel > 1 and stage in (0, 1):
+            raise Problem("parallel.zero_stage", f"{key} needs ZeRO-2 or 3. Set parallel.zero_stage=2.", also=[key])
 
 
 def check_offload(section: str, stage: int | None, optimizer: str, params: str) -> None:

@@ -10,18 +10,24 @@ from alignlib.models.loading import ModelSpec
 EMA = "ema"
 
 
-def build_optimizer(settings: OptimizerSettings, spec: ModelSpec, weights: dict[str, Tensor]) -> torch.optim.Optimizer:
-    """The optimizer of a role, with a parameter group for each learning rate and weight decay."""
+def build_optimizer(settings: OptimizerSettings, spec: ModelSpec, weights: dict[str, Tensor], owned: dict[str, Tensor] | None = None) -> torch.optim.Optimizer:
+    """The optimizer of a role, with a parameter group for each learning rate and weight decay.
+
+    A rank that updates only the `owned` weights has the same groups, of which some may be empty.
+    """
+    owned = weights if owned is None else owned
     lora_lr = spec.trained.lora.lr if spec.trained else None
-    groups: dict[tuple[float, float], list[Tensor]] = {}
+    groups: dict[tuple[float, float, str | None], list[Tensor]] = {}
     for name, weight in weights.items():
         is_matrix = len(getattr(weight, "ds_shape", weight.shape)) > 1
         lr = lora_lr if lora_lr is not None and ".lora_" in name else settings.lr
-        groups.setdefault((lr, settings.weight_decay if is_matrix else 0.0), []).append(weight)
+        kind = lr, settings.weight_decay if is_matrix else 0.0, getattr(weight, "group_name", None)
+        groups.setdefault(kind, []).extend([owned[name]] if name in owned else [])
     return settings.build(
         [
             {"params": members, "peak_lr": lr, "weight_decay": decay, "full_decay": decay, EMA: settings.ema_decay}
-            for (lr, decay), members in groups.items()
+            | ({"moe": True, "name": experts} if experts else {})  # DeepSpeed sums these among fewer ranks
+            for (lr, decay, experts), members in groups.items()
         ]
     )
 
@@ -54,7 +60,8 @@ def members(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 @torch.no_grad()
 def apply(optimizer: torch.optim.Optimizer, factor: float | None) -> None:
     """One update, on the gradient times `factor`. With None no weight moves, but the optimizer's state is created."""
-    weights = members(optimizer)
+    if not (weights := members(optimizer)):
+        return
     for weight in weights:
         if weight.grad is None:  # ZeRO treats an unused weight so too
             weight.grad = torch.zeros_like(weight)

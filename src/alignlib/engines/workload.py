@@ -36,6 +36,7 @@ class Workload:
     group: int = 1  # the rows of that example
     shares_prompts: bool = False  # whether several rows have one prompt
     reads_teacher_logits: bool = False
+    has_images: bool = False
     micro_batch_tokens: int | None = None  # the user's setting
     optimizer_states: dict[str, float] = field(default_factory=dict)  # fp32 numbers for each trained weight, by role
     samplings: tuple[Sampling, ...] = ()

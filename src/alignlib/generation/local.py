@@ -36,7 +36,7 @@ class LocalGenerator:
         self.role, self.cache_size, self.counts, self.version = role, cache_size, counts, 0
         self.player: EpisodePlayer | None = None  # with one, each request becomes an episode
         network = role.engine.network
-        is_recordable = role.engine.mesh.tensor_parallel == 1 and not network.architecture.is_recurrent
+        is_recordable = role.engine.mesh.for_sampling.ways == 1 and not network.architecture.is_recurrent
         if gpu_kernels and is_recordable and not network.static_decoding:
             network.static_decoding = StaticDecoding()
 
@@ -52,7 +52,7 @@ class LocalGenerator:
             else:
                 found = self._sampled(own, settings, teacher_mix)
         mine = {indices[number]: response for number, response in found.items()}
-        return Responses.gather(self.role.ranks, mine if self.role.engine.mesh.is_tp_leader else {})
+        return Responses.gather(self.role.ranks, mine if self.role.engine.mesh.for_sampling.is_leader else {})
 
     def submit(self, requests: Sequence[Request], settings: SamplingSettings) -> Finished:
         return Finished(self.generate(requests, settings), self.role.ranks)
@@ -111,7 +111,7 @@ class LocalGenerator:
 
     def _own_share(self, requests: Sequence[Request], stopping: Stopping) -> list[int]:
         """The indices of this rank's requests, longest prompt first. A group is split only for an idle rank."""
-        mesh, prompts = self.role.engine.mesh, [request.prompt for request in requests]
+        mesh, prompts = self.role.engine.mesh.for_sampling, [request.prompt for request in requests]
         runs = [list(run) for _, run in itertools.groupby(range(len(prompts)), lambda at: requests[at].opening)]
         units = pieces(runs, lambda _: True, mesh.data_size)
         lengths = [len(prompts[unit[0]]) for unit in units]
@@ -132,16 +132,16 @@ class LocalGenerator:
         """Of the ranks that split a model only the leader plays, so that no tool is called twice."""
         engine, found = self.role.engine, dict[int, Response]()
         largest = [Request([0], (), limit=player.context(settings))] * min(len(own), player.at_once)
-        turns = Turns(player, dict(enumerate(own)) if engine.mesh.is_tp_leader else {}, settings)
+        turns = Turns(player, dict(enumerate(own)) if engine.mesh.for_sampling.is_leader else {}, settings)
         with self.sampler(settings, only=largest) as sampler:
-            turns.serve(sampler, engine.from_tp_leader)
+            turns.serve(sampler, engine.from_leader)
         self.role.ranks.on_each(lambda: found.update(turns.responses()))
         return found
 
     def _searched(self, own: Sequence[Request], settings: DecodingSettings) -> dict[int, Response]:
         network, stopping = self.role.engine.network, self.stopping(settings)
         with _ready([self.role]) as call:
-            if call:
+            if call or network.cut:
                 raise UserError("Beam search needs whole weights. Use parallel=zero0, or gather them for sampling.")
             return {at: beam_search(network, settings, stopping, request.prompt) for at, request in enumerate(own)}
 

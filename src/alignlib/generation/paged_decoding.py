@@ -163,7 +163,7 @@ class PagedDecoder:
 
     def __init__(self, network: Network, pages: int, page_size: int) -> None:
         self.network, self.cache = network, PagedCache(pages, page_size)
-        self.is_sparse = network.device.type == "cpu" and network.model.dtype == torch.float32
+        self.is_sparse = network.device.type == "cpu" and network.dtype == torch.float32
         self.states = RecurrentStates(network.model.config) if network.architecture.is_recurrent else None
         self._shifts: WeakKeyDictionary[Draft, int] = WeakKeyDictionary()
 

@@ -111,7 +111,7 @@ class Sampler:
                 self.call([partial(self._prefill_in_step, at, rows) for at in range(len(self.networks))])
             else:
                 for decoder in paged:
-                    decoder.prefill(rows)
+                    decoder.network.relayed(partial(decoder.prefill, rows))
         for decoder in paged:
             decoder.copy(arrivals)
 
@@ -135,7 +135,7 @@ class Sampler:
             pairs = zip(self.networks, self.decoders, strict=True)
             works = [partial(self._logits, network, partial(decoder.step, index, last)) for network, decoder in pairs]
             logits = self.call(works) if self.call else [work() for work in works]
-            last, noted = self.chooser(logits, uniforms[index], history)
+            last, noted = self._choose(logits, uniforms[index], history)
             if history is not None:
                 history = torch.cat([history, last[:, None]], dim=1)
             tokens.append(last)
@@ -143,8 +143,18 @@ class Sampler:
         self.steps += steps
         return torch.stack(tokens, dim=1), torch.stack(records, dim=1)
 
+    def _choose(self, logits: list[Tensor], uniforms: Tensor, history: Tensor | None) -> tuple[Tensor, Tensor]:
+        """In a pipeline the last stage chooses, and tells the others."""
+        network, rows = self.networks[0], len(uniforms)
+        if network.cut and not network.cut.is_last:
+            chosen = uniforms.new_empty(rows, dtype=torch.long), uniforms.new_empty(rows, len(self.chooser.names))
+        else:
+            chosen = self.chooser(logits, uniforms, history)
+        return network.from_last_stage(chosen[0]), network.from_last_stage(chosen[1])
+
     def _logits(self, network: Network, run: Callable[[], Tensor]) -> Tensor:
-        hidden = run()
+        if (hidden := network.relayed(run)) is None:
+            return torch.empty(0)
         return network.head(self.chooser.settings.temperature).narrowed(self.width).logits(hidden)
 
     def _history(self, rows: Sequence[Draft]) -> Tensor:

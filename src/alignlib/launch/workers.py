@@ -40,7 +40,7 @@ def count_devices(settings: ParallelSettings, generator: GeneratorSettings | Non
     if gpus and (settings.devices or 0) > gpus:
         message = f"parallel.devices={settings.devices}, but this node has {gpus} GPUs. Lower it."
         raise Problem("parallel.devices", message)
-    return settings.devices or (generator.gpus_for_trainer(gpus) if generator else gpus) or settings.tensor_parallel
+    return settings.devices or (generator.gpus_for_trainer(gpus) if generator else gpus) or settings.ways
 
 
 def launch(tree: Tree, folder: RunFolder, devices: int, lock: int, job: Job) -> int:

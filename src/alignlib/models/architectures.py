@@ -7,7 +7,6 @@ FREEZABLE = (
     *("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "opt", "cohere", "gpt2", "gpt_neox"),
     *("granite", "olmo2", "phi", "phi3", "smollm3", "t5", "mt5"),
 )
-SPLITTABLE = ("llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "opt")
 # No trial could show this, since a layer may differ from Llama's only at values that the trial never reaches.
 WITH_LLAMA_LAYERS = ("llama", "qwen2", "qwen3", "mistral", "granite", "smollm3")
 WITH_FINISHED_MASKS = ("t5", "mt5")
@@ -28,10 +27,6 @@ class Architecture:
     has_own_cache: bool = True
     why_slow: str = ""  # the reason that it does not pack
     why_refused: str = ""
-
-    @property
-    def splits(self) -> bool:
-        return self.model_type in SPLITTABLE
 
     @property
     def freezes_layers(self) -> bool:

@@ -1,5 +1,6 @@
 """A loss on two models' logits over the whole vocabulary, computed a chunk at a time from their hidden states."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,18 +16,29 @@ class View(NamedTuple):
     hidden: Tensor  # [targets, hidden]
     head: Head
 
+    def at(self, targets: slice) -> "View":
+        return View(self.hidden[targets], self.head)
 
-def compare(student: View, teacher: View, targets: Tensor, loss: LogitsLoss) -> dict[str, Tensor]:
+
+def compare(student: View, teacher: View, targets: Tensor, loss: LogitsLoss, first: int = 0) -> dict[str, Tensor]:
     """Applies `loss` to the two models' logits at `targets`, [targets], and returns its terms by name.
 
     The term `loss` is summed to a scalar, and has a gradient for the student. The others are [targets], with none.
+    `first` is the place of these targets among those of the micro-batch.
     """
+    if first:
+        loss = partial(_from, first, loss)
     terms: dict[str, Tensor] = {}  # filled by the forward pass, since autograd can return only tensors
     head = student.head
     total = _ChunkedLoss.apply(
         student.hidden, head.weight, head.bias, head, teacher, targets, loss, terms, torch.is_grad_enabled()
     )
     return terms | {"loss": total}
+
+
+def _from(first: int, loss: LogitsLoss, logits: Logits) -> dict[str, Tensor]:
+
+    return loss(logits._replace(at=slice(first + logits.at.start, first + logits.at.stop)))
 
 
 class _ChunkedLoss(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """The routers of a mixture of experts, and what they choose in a pass."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,56 +36,57 @@ def chosen_experts(config: Any) -> int:
     return next((value for name in _CHOSEN if isinstance(value := getattr(text, name, None), int)), 1)
 
 
-@dataclass
-class Routing:
-    """What the routers did in the passes of one micro-batch, summed over tokens. Each tensor is [experts].
-
-    A token counts once for each row that it belongs to, so the sums are the same whether or not rows share a prompt.
-    """
-
-    balances: bool  # whether the balancing loss will be taken of it
-    tokens: Tensor | float = 0.0
-    chosen: dict[int, Tensor] = field(default_factory=dict)  # by the router's number: how often each was chosen
-    probabilities: list[Tensor] = field(default_factory=list)  # with a gradient, for each call of a router
-
-
 class Routers:
-    """Watches a model's routers. Their outputs are only held during a pass, and are summed by `finish`.
+    """Watches a model's routers, and sums what they do in a pass over its tokens.
 
-    So no checkpointed block computes anything in its first run that it would not in its second.
+    The sums are one tensor, [routers + 2, experts], so that passes, ranks and stages can add theirs up. It has how often
+    each router chose each expert, then all routers' probabilities, with their gradient, and then the tokens routed.
+    The outputs are only held during the pass, so no checkpointed block computes more the first time than the second.
     """
 
     def __init__(self, decoder: Any) -> None:
         routers = list(routers_of(decoder).values())
-        self.count, self._top_k = len(routers), chosen_experts(decoder.config)
-        self._outputs: list[tuple[int, int, Any]] | None = None
+        self._top_k = chosen_experts(decoder.config)
+        self._outputs: list[tuple[int, Tensor, Any]] | None = None
+        sizes = (getattr(weight, "ds_shape", weight.shape) for weight in reversed(list(routers[0][0].parameters())))
+        self.shape = len(routers) + 2, min(min(size) for size in sizes if len(size) == 2)
         for number, (router, index) in enumerate(routers):
             wrap_forward(router, Stage.ROWS, partial(partial, _noting, partial(self._hold, number, index)))
+
+    def watch_in_two_parts(self, routers: Sequence[tuple[nn.Module, nn.Module]]) -> None:
+        """Watches these in place of the model's own: in each, one module gives the logits, and one the choice."""
+        for number, (gate, router) in enumerate(routers):
+            logits: list[Tensor] = []
+            wrap_forward(gate, Stage.ROWS, partial(partial, _noting, logits.append))
+            wrap_forward(router, Stage.ROWS, partial(partial, _noting, partial(self._hold_both, number, logits)))
 
     def start(self) -> None:
         self._outputs = []
 
-    def finish(self, routing: Routing, weights: Tensor) -> None:
-        """Adds the pass since `start` to `routing`. `weights`, [tokens], says how many rows each token belongs to."""
+    def finish(self, weights: Tensor) -> Tensor:
+        """The sums of the pass since `start`. `weights`, [tokens], says how many rows each token belongs to.
+
+        So they are the same whether or not rows share their prompt.
+        """
         outputs, self._outputs = self._outputs or [], None
-        for number, index, output in outputs:
-            parts = output if isinstance(output, tuple) else (output,)
-            logits = parts[index if isinstance(output, tuple) else 0].flatten(0, -2)
-            own = [each for each in parts if isinstance(each, Tensor) and not each.is_floating_point()]
+        counts, probabilities = weights.new_zeros(self.shape[0] - 2, self.shape[1]), weights.new_zeros(self.shape[1])
+        for number, logits, output in outputs:
+            own = [each for each in output if isinstance(each, Tensor) and not each.is_floating_point()]
             # A router that adds a bias before it chooses says what it chose.
             is_told = own and own[0].dim() > 1 and own[0].shape[:-1].numel() == len(logits)
             chosen = own[0].flatten(0, -2) if is_told else logits.topk(self._top_k).indices
-            counts = weights.new_zeros(logits.shape[-1])
-            counts.index_add_(0, chosen.flatten(), weights[:, None].expand(chosen.shape).flatten())
-            routing.chosen[number] = routing.chosen.get(number, 0) + counts
-            if routing.balances:
-                routing.probabilities.append(weights @ logits.softmax(-1, dtype=torch.float32))
-        routing.tokens = routing.tokens + weights.sum()
+            counts[number].index_add_(0, chosen.flatten(), weights[:, None].expand(chosen.shape).flatten())
+            probabilities = probabilities + weights @ logits.softmax(-1, dtype=torch.float32)
+        return torch.cat([counts, probabilities[None], (len(outputs) * weights.sum()).expand(1, self.shape[1])])
 
     @torch.compiler.disable
     def _hold(self, number: int, index: int, output: Any) -> None:
         if self._outputs is not None:
-            self._outputs.append((number, index, output))
+            parts = output if isinstance(output, tuple) else (output,)
+            self._outputs.append((number, parts[index if isinstance(output, tuple) else 0].flatten(0, -2), parts))
+
+    def _hold_both(self, number: int, logits: list[Tensor], output: tuple[Any, ...]) -> None:
+        self._hold(number, 0, (logits.pop(), *output))
 
 
 def _noting(note: Callable[[Any], None], forward: Forward, *arguments: Any, **options: Any) -> Any:

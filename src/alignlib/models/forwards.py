@@ -35,9 +35,11 @@ class Stage(IntEnum):
     COMPILE = 5
     # `mix_by_pattern`, which gives a block the pattern of the pass as an argument, for checkpointing to keep.
     BIND = 6
-    # `StartingTop.remembering`, which skips a frozen block whose output is known. It is outermost, so that a skipped
+    # `StartingTop.remembering`, which skips a frozen block whose output is known. It is far out, so that a skipped
     # block costs nothing, and so that adding it for each micro-batch compiles nothing again.
     REMEMBER = 7
+    # `PipelineCut`, which skips the blocks of other stages, and ends the pass where nothing inside could catch that.
+    PIPELINE = 8
 
 
 def wrap_forward(module: nn.Module, stage: Stage, wrapper: Wrapper) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 #   reward          a reward model in training, with a score for the last token; its head too may be new
 #   classifier      a trained classifier or reward model, which must have its head
 Task = Literal["lm", "lm-with-values", "critic", "reward", "classifier"]
+Load = Callable[..., tuple[Any, set[str]]]  # from the model's options to the model, and the weights that it lacks
 
 
 @dataclass(frozen=True)
@@ -71,14 +73,17 @@ class ModelSpec:
 
 
 def load_network(
-    spec: ModelSpec, dtype: torch.dtype, device: torch.device, writable: Writable = nullcontext
+    spec: ModelSpec, dtype: torch.dtype, device: torch.device, writable: Writable = nullcontext, load: Load | None = None
 ) -> Network:
-    """Loads a role's network onto `device`. An engine that has the weights sharded as they load passes `writable`."""
+    """Loads a role's network onto `device`. An engine that has the weights sharded as they load passes `writable`.
+
+    One that loads only a part of them passes `load`.
+    """
     source, trained = spec.source, spec.trained
-    model, new_weights = _load_model(spec, dtype, device)
+    model, new_weights = _load_model(spec, dtype, device, load)
     _initialise_score_head(new_weights, spec, writable)
     add_embeddings(model, source.new_tokens, writable)
-    value_head = _new_value_head(model, dtype) if spec.task == "lm-with-values" else None
+    value_head = _new_value_head(model, dtype).to(device) if spec.task == "lm-with-values" else None
     adapter = None
     if trained and not trained.uses_lora:
         _freeze_parts(model, trained)
@@ -94,7 +99,7 @@ def load_network(
     if trained and trained.frozen_layers:
         bottom = freeze_bottom(model, trained.frozen_layers)
         if spec.keeps_start:
-            twin, _ = _load_model(spec, dtype, device)  # loaded again, since shards cannot be copied
+            twin, _ = _load_model(spec, dtype, device, load)  # loaded again, since shards cannot be copied
             start = StartingTop(model, twin, bottom)
             fuse_activations(start)
     fuse_activations(model)
@@ -126,40 +131,35 @@ def stop_tokens(source: ModelSource, model: Any) -> list[int]:
     return sorted({token for token in candidates if token is not None})
 
 
-def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> tuple[Any, list[nn.Parameter]]:
+def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device, load: Load | None) -> tuple[Any, list[nn.Parameter]]:
     """Returns transformers' model, and the weights of its score head if the checkpoint did not have them."""
     source = spec.source
-    # On a GPU, transformers would by default download kernels from the hub and run them, and fail when offline.
-    options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True, "use_kernels": False}
-    if spec.packs:
-        options["attn_implementation"] = packed_attention(source.config)
-    if source.settings.quantization != "none":
-        options["quantization_config"] = _quantization(source.settings.quantization, dtype)
-    # Each weight goes to the device as it is read, so that the host never holds them all. Shards are made there.
-    if not is_deepspeed_zero3_enabled():
-        options["device_map"] = {"": device}
+    config = copy.deepcopy(source.config)
     if spec.trained and spec.trained.drops_out:
-        rates = dict.fromkeys(source.dropout_keys, spec.trained.dropout)
-        if source.takes_images:
-            options["config"] = copy.deepcopy(source.config)
-            options["config"].get_text_config().update(rates)
-        else:
-            options |= rates
-    if spec.generates:
-        model, report = source.load(source.language_model_class, "weights", **options)
+        config.get_text_config().update(dict.fromkeys(source.dropout_keys, spec.trained.dropout))
+    if not spec.generates:
+        config.num_labels = source.labels or 1
+    options: dict[str, Any] = {"attn_implementation": packed_attention(config)} if spec.packs else {}
+    if load:
+        model, missing = load(config=config, **options)
     else:
-        if "config" in options:
-            options["config"].num_labels = source.labels or 1
-        else:
-            options["num_labels"] = source.labels or 1
-        model, report = source.load(scoring_class(source.config), "weights", **options)
+        # On a GPU, transformers would by default download kernels from the hub and run them, and fail when offline.
+        options |= {"config": config, "dtype": dtype, "output_loading_info": True, "use_kernels": False}
+        if source.settings.quantization != "none":
+            options["quantization_config"] = _quantization(source.settings.quantization, dtype)
+        # Each weight goes to the device as it is read, so that the host never holds them all. Shards are made there.
+        if not is_deepspeed_zero3_enabled():
+            options["device_map"] = {"": device}
+        kind = source.language_model_class if spec.generates else scoring_class(config)
+        model, report = source.load(kind, "weights", **options)
+        missing = set(report["missing_keys"])
     if spec.generates and model.get_output_embeddings() is None:
         raise UserError(f"{source.key}.path: {source.path} cannot be used: it does not declare its output head.")
     for module in model.modules():
         # This CPU kernel of bitsandbytes repacks the weights, and has no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    return model, _new_score_weights(model, set(report["missing_keys"]), spec)
+    return model, _new_score_weights(model, missing, spec)
 
 
 def _new_score_weights(model: Any, missing: set[str], spec: ModelSpec) -> list[nn.Parameter]:

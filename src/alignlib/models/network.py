@@ -11,19 +11,22 @@ from torch import Tensor, nn
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
 from alignlib.core.transfers import to_device
+from alignlib.distributed.groups import Relay
 from alignlib.losses.base import LogitsLoss
 from alignlib.models.architectures import Architecture
 from alignlib.models.blocks import trim_last_block
 from alignlib.models.classes import decoder_of, trunk_of
 from alignlib.models.distillation import View, compare
-from alignlib.models.experts import Routers, Routing
+from alignlib.models.experts import Routers
 from alignlib.models.frozen_layers import StartingTop
 from alignlib.models.head import Head, LogitTransform
 from alignlib.models.kernels.attention import AttentionPattern, Mutual, Packed
 from alignlib.models.kernels.fp32_products import writes_fp32
 from alignlib.models.long_rope import rotate_by_row, switch_length
 from alignlib.models.recurrent import mix_by_pattern
+from alignlib.models.sequence import SequenceSplit, SplitPattern
 from alignlib.models.sight import Sight
+from alignlib.models.stages import HandOver, PipelineCut
 from alignlib.models.stretches import Stretch
 
 Result = TypeVar("Result")
@@ -66,9 +69,14 @@ class Network(nn.Module):
         self.static_decoding: Any = None  # on a GPU, the engine may set a `StaticDecoding`
         self.sight: Any = sight
         self.always_sees = False  # whether a pass with no image runs the tower on a blank one, as other ranks' do
-        self.routing: Routing | None = None  # where a pass adds what its routers did
+        self._routing: list[Tensor] | None = None
+        self.sequence: SequenceSplit | None = None  # under sequence parallelism, the engine's factory sets it
+        self.cut: PipelineCut | None = None
+        # What a pipeline's schedule has from the stage before: the states, by `is_at_start`, and the routers' sums.
+        self.received: dict[bool, Tensor] = {}
+        self.routed_before: Tensor | None = None
         self.rope_switch = switch_length(model.config)
-        self._is_at_start = False
+        self.is_at_start = False
         self.trunk: Any  # the model without its head
         vars(self)["trunk"] = trunk_of(model)
         self._pass: dict[str, Any] = {}  # what layers that get no such argument must know of the running pass
@@ -91,9 +99,18 @@ class Network(nn.Module):
         return self.architecture.packs
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.model.get_input_embeddings().weight.dtype
+
+    @property
+    def hidden_size(self) -> int:
+        """The width of the states between blocks."""
+        return self.model.config.get_text_config().hidden_size
+
+    @property
     def route(self) -> tuple[bool, ...]:
         """What decides which modules a pass runs: whether this is the reference, skips its bottom, and sees."""
-        return self._is_at_start, bool(self.start and self.start.recalls), self.always_sees
+        return self.is_at_start, bool(self.start and self.start.recalls), self.always_sees
 
     def forward(self, work: Callable[[], Result]) -> Result:
         """Runs `work`, which holds all that reads the weights, loss included: ZeRO-3 gathers them only in this call."""
@@ -110,12 +127,12 @@ class Network(nn.Module):
     @contextmanager
     def as_at_start(self) -> Iterator[None]:
         """Makes the network its own reference for a block, by swapping in its starting layers or disabling LoRA."""
-        was_at_start, self._is_at_start = self._is_at_start, True
+        was_at_start, self.is_at_start = self.is_at_start, True
         try:
             with self.start.in_place(self.model) if self.start else self._without_adapter():
                 yield
         finally:
-            self._is_at_start = was_at_start
+            self.is_at_start = was_at_start
 
     @contextmanager
     def _without_adapter(self) -> Iterator[None]:
@@ -127,7 +144,10 @@ class Network(nn.Module):
 
     def idle_step(self) -> Tensor:
         """A dummy step of decoding, for a rank with no rows left. It gathers the same weights in the same order."""
-        hidden = self.at_targets([Row([self.pad_id], [self.pad_id])])
+        if self.packs:
+            hidden = self.packed([Stretch([self.pad_id])], Packed([1], read=self.tensor([0])))
+        else:
+            hidden = self.at_targets([Row([self.pad_id], [self.pad_id])])
         return self.head(1.0).logits(hidden)
 
     def decoder_prompt(self, prompt: Sequence[int]) -> Sequence[int]:
@@ -137,8 +157,8 @@ class Network(nn.Module):
     def at_targets(self, rows: Sequence[Row]) -> Tensor:
         """[targets, hidden]: the final states that predict the rows' targets."""
         positions = [[len(row.prompt) - 1 + index for index in row.trained] for row in rows]
-        # A last token predicts nothing, but transformers' balancing loss counts its routing.
-        return self._states(rows, positions, with_last=bool(self.routing and self.routing.balances))
+        # A last token predicts nothing. But the balancing loss counts its routing, and a stage cannot know what is read.
+        return self._states(rows, positions, with_last=self._routing is not None or self.cut is not None)
 
     def at_ends(self, rows: Sequence[Row]) -> Tensor:
         """[rows, hidden]: the final state at each row's last token, even if that has the padding's id."""
@@ -148,13 +168,21 @@ class Network(nn.Module):
         """Whether a row of so many tokens takes LongRoPE's long frequencies."""
         return length > (self.rope_switch or length)
 
-    def _states(self, rows: Sequence[Row], positions: Tokens, with_last: bool) -> Tensor:
-        """[positions, hidden]: the final states at the given positions of each row."""
+    def tokens_in(self, rows: Sequence[Row]) -> int:
+        """The length of the packed pass over these rows, with their last tokens."""
+        return sum(map(len, self._stretches(rows, with_last=True)))
+
+    def _stretches(self, rows: Sequence[Row], with_last: bool) -> list[Stretch]:
         stretches = []
         for row, before in zip(rows, [None, *rows], strict=False):
             tokens = (row.prompt + row.response)[: None if with_last else -1]
             start = len(row.prompt) if before is not None and self._may_borrow(row, before) else 0
             stretches.append(Stretch(tokens, start, row.images, self.is_long(len(row))))
+        return stretches
+
+    def _states(self, rows: Sequence[Row], positions: Tokens, with_last: bool) -> Tensor:
+        """[positions, hidden]: the final states at the given positions of each row."""
+        stretches = self._stretches(rows, with_last)
         if not self.packs:
             return self._padded_states(stretches, positions)
         wanted, weights = [], list[int]()  # indices into the packed sequence, and the rows that each token belongs to
@@ -164,14 +192,28 @@ class Network(nn.Module):
                 lender_start = start
             wanted += [lender_start + at if at < count else start + at - count for at in own]
             weights += [1] * len(stretch)
-            for at in range(lender_start, lender_start + count) if self.routing else ():
+            for at in range(lender_start, lender_start + count) if self._routing is not None else ():
                 weights[at] += 1
         if self.always_sees and not any(row.images for row in rows):
             stretches.append(self.sight().blank)
             weights += [0] * len(stretches[-1])
+        if self.sequence:
+            return self._split_states(self.sequence, stretches, wanted, weights)
         pattern = self.pattern_of(stretches, read=self.tensor(sorted(set(wanted))))
         with self._watching_routers(weights):
             return self.packed(stretches, pattern).index_select(0, self.tensor(wanted))
+
+    def _split_states(self, split: SequenceSplit, stretches: list[Stretch], wanted: list[int], weights: list[int]) -> Tensor:
+        """The states at `wanted`, of which this rank computes those among its own tokens."""
+        if lacking := -len(weights) % split.ways:  # a row that nothing reads makes the shares equal
+            stretches, weights = [*stretches, Stretch([self.pad_id] * lacking)], weights + [0] * lacking
+        own = split.own(len(weights))
+        mine = [(slot, at - own.start) for slot, at in enumerate(wanted) if own.start <= at < own.stop]
+        slots, places = (to_device(torch.tensor([each[side] for each in mine], dtype=torch.long), self.device) for side in (0, 1))
+        read = to_device(torch.tensor(sorted({at for _, at in mine}), dtype=torch.long), self.device)
+        with self._watching_routers(weights[own]):
+            states = self.packed(stretches, SplitPattern(self.pattern_of(stretches), split, read), own)
+        return split.total(states.new_zeros(len(wanted), states.shape[1]).index_copy(0, slots, states.index_select(0, places)))
 
     def _may_borrow(self, row: Row, before: Row) -> bool:
         """Whether a row need not run its prompt, since the row before it has just done so."""
@@ -197,16 +239,14 @@ class Network(nn.Module):
         mutual = self.sight().mutual(stretches) if any(each.images for each in stretches) else Mutual()
         return self.packed_pattern(list(map(len, stretches)), [each.start for each in stretches], read, mutual)
 
-    def packed(self, stretches: Sequence[Stretch], pattern: AttentionPattern) -> Tensor:
-        """[tokens, hidden]: the final states of stretches laid end to end."""
-        is_long = (
-            self.tensor([each.is_long for each in stretches for _ in range(len(each))]) if self.rope_switch else None
-        )
+    def packed(self, stretches: Sequence[Stretch], pattern: AttentionPattern, own: slice = slice(None)) -> Tensor:
+        """[tokens, hidden]: the final states of stretches laid end to end, or of this rank's `own` part of them."""
+        is_long = self.tensor([each.is_long for each in stretches for _ in range(len(each))][own]) if self.rope_switch else None
         if any(each.images for each in stretches):
             with self.sight().inputs(self.trunk, stretches, self.device) as inputs:
                 return self._run(inputs, pattern, is_long)
-        ids = [token for each in stretches for token in each.tokens[each.start :]]
-        positions = [at for each in stretches for at in range(each.start, len(each.tokens))]
+        ids = [token for each in stretches for token in each.tokens[each.start :]][own]
+        positions = [at for each in stretches for at in range(each.start, len(each.tokens))][own]
         return self._run({"input_ids": self.tensor([ids]), "position_ids": self.tensor([positions])}, pattern, is_long)
 
     def step(self, ids: Tensor, positions: Tensor, pattern: AttentionPattern) -> Tensor:
@@ -227,22 +267,47 @@ class Network(nn.Module):
             self._pass.clear()
 
     @contextmanager
-    def routed(self, routing: Routing) -> Iterator[Routing]:
-        """Has the passes of a block add what their routers do to `routing`."""
-        self.routing = routing
+    def routed(self) -> Iterator[list[Tensor]]:
+        """Yields a list whose one entry becomes the sums of what the routers do in the block's passes."""
+        assert self.routers
+        self._routing = [torch.zeros(self.routers.shape, device=self.device)]
         try:
-            yield routing
+            yield self._routing
         finally:
-            self.routing = None
+            self._routing = None
 
     @contextmanager
     def _watching_routers(self, weights: Sequence[int]) -> Iterator[None]:
-        if not (self.routers and self.routing):
+        if not self.routers or self._routing is None or self.is_at_start:
             yield
             return
         self.routers.start()
-        yield
-        self.routers.finish(self.routing, self.tensor(weights).float())
+        try:
+            yield
+        finally:  # a stage's pass ends by an exception
+            sums = self.routers.finish(self.tensor(weights).float())
+            self._routing[0] = self._routing[0] + sums
+        if self.sequence:
+            self._routing[0] = self._routing[0] - sums + self.sequence.total(sums)
+        if self.routed_before is not None:
+            self._routing[0] = self._routing[0] + self.routed_before
+
+    def join_pipeline(self, cut: PipelineCut, group: Any, ranks: Sequence[int]) -> None:
+        """Makes this one stage of the pipeline of `ranks`. Outside a schedule, a pass goes from stage to stage."""
+        self.cut, self._relay = cut, Relay(group, ranks, cut.stage)
+        cut.receive = lambda like: self.received[self.is_at_start] if self.received else self._relay.receive(like)
+
+    def relayed(self, run: Callable[[], Tensor]) -> Tensor | None:
+        """Runs a pass that every stage takes together, as in decoding. Only the last stage gets its result."""
+        try:
+            return run()
+        except HandOver as ended:
+            self._relay.send(ended.states)
+            return None
+
+    def from_last_stage(self, values: Tensor) -> Tensor:
+        """The last stage's `values`. The others give a tensor of that shape to fill."""
+        return self._relay.from_last(values) if self.cut else values
 
     def padded(self, rows: Tokens) -> dict[str, Tensor]:
         """transformers' `input_ids` and `attention_mask`, both [rows, longest row].
@@ -281,13 +346,17 @@ class Network(nn.Module):
             head_inputs.append(inputs[0][0])
             return known.repeat(logits.shape[-1])[: logits.shape[-1]].view(logits.shape).clone()
 
+        if self.cut:  # only the last stage does this, on states of its own
+            self.received[False] = torch.linspace(-1, 1, self.hidden_size).to(self.device, self.dtype)[None, None]
         with self.model.get_output_embeddings().register_forward_hook(substitute):
             result = self._own_logits(token)[0, 0]
         result, known = result[: len(known)].float(), known[: len(result)]
         scale = (result[0] / known[0]).item()
         is_capped = result[1] < scale * known[1] / 2
         transform = LogitTransform(scale, cap=result[1].item() if is_capped else None)
-        hidden = self.at_targets([Row([token], [token])]) * self._head_input_scale
+        hidden = self.at_ends([Row([token])]) if self.cut else self.at_targets([Row([token], [token])])
+        hidden = hidden * self._head_input_scale
+        self.received.clear()
         same_input = bool(head_inputs) and torch.allclose(head_inputs[-1], hidden, atol=1e-2)
         if not (same_input and torch.allclose(transform.apply_(known.clone()), result, rtol=1e-4, atol=1e-4)):
             raise UserError(f"{self.model.name_or_path} cannot be used: its output head is more than a linear layer.")
@@ -336,7 +405,11 @@ class NetworkOutputs:
     @cached_property
     def log_probs(self) -> Tensor:
         """[targets]: the log-probability of each target."""
-        return self.view.head.log_probs(self.view.hidden, self.targets)
+        (hidden, head), split = self.view, self.network.sequence
+        if not split:
+            return head.log_probs(hidden, self.targets)
+        own, count = split.at_least_one(len(hidden))
+        return split.joined(head.log_probs(hidden[own], self.targets[own])[:count], len(hidden))
 
     @cached_property
     def values(self) -> Tensor:
@@ -356,4 +429,9 @@ class NetworkOutputs:
     def beside(self, other: View, loss: LogitsLoss) -> dict[str, Tensor]:
         """Applies `loss` to this network's logits and another model's, over the tokens that the other has."""
         own = View(self.view.hidden, self.view.head.narrowed(other.head.width))
-        return compare(own, other, self.targets, loss)
+        if not (split := self.network.sequence):
+            return compare(own, other, self.targets, loss)
+        share, count = split.at_least_one(len(self.targets))
+        terms = compare(own.at(share), other.at(share), self.targets[share], loss, share.start)
+        total = split.total(terms.pop("loss") * min(count, 1))
+        return {name: split.joined(values[:count], len(self.targets)) for name, values in terms.items()} | {"loss": total}

@@ -8,7 +8,7 @@ import copy
 import random
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -30,12 +30,14 @@ from alignlib.models.own_cache import OwnCache
 from alignlib.models.recurrent import RecurrentStates, mixers_of
 from alignlib.models.shrinking import REACH, random_model, shrunken
 from alignlib.models.sight import MutualIn, Sight
+from alignlib.models.stages import HandOver, PipelineCut
 from alignlib.models.stretches import Stretch
 
-TOLERANCE = 1e-3  # of a state's length. Rounding gives about 1e-6, and rows that leak into each other 1e-2 or more.
+TOLERANCE = 1e-4  # of a state's length. Rounding gives about 1e-6, and rows that leak into each other 1e-2 or more.
 CPU = torch.device("cpu")
 _found: dict[tuple[type, str], Architecture] = {}
 _mutual_in: dict[tuple[str, str], MutualIn] = {}
+_why_no_pipeline: dict[str, str | None] = {}
 
 
 class Differs(Exception):
@@ -60,19 +62,15 @@ def probe(config: Any) -> Architecture:
 
 def _probed(config: Any) -> Architecture:
     slow = Architecture(config.model_type)
-    for narrow in (True, False):
-        try:
-            trial = _Trial(_copy_of(config, narrow))
-            break
-        except Exception as error:  # whatever the model's code makes of sizes that we chose
-            slow = replace(slow, why_slow=slow.why_slow or f"no small copy of it could be tried ({first_line(error)})")
-    else:
-        return slow
+    try:
+        trial = _trial_of(config)
+    except Differs as error:
+        return replace(slow, why_slow=str(error))
     decoder = decoder_of(trial.model)
     blocks = blocks_of(decoder)
     slow = replace(slow, has_experts=bool(routers_of(decoder)))
     fast = replace(slow, packs=True, why_slow="", is_recurrent=any(map(mixers_of, blocks)))
-    if blocks and hasattr(blocks[-1], "mlp") and not fast.has_experts:
+    if blocks and hasattr(blocks[-1], "mlp") and not fast.has_experts and trial.runs_last(blocks):
         if not _failure(trial.packed, trimmed := replace(fast, trims=True)):
             return trimmed
     if not (why_slow := _failure(trial.packed, fast)):
@@ -81,6 +79,25 @@ def _probed(config: Any) -> Architecture:
     if not slow.pads and (why_refused := _failure(trial.alone, slow)):
         return replace(slow, why_refused=why_refused)
     return replace(slow, has_own_cache=not _failure(trial.cached, slow))
+
+
+def why_no_pipeline(config: Any, architecture: Architecture) -> str | None:
+    """Why a model that packs cannot be cut between its blocks, or None if it can."""
+    if (key := config.to_json_string()) not in _why_no_pipeline:
+        with _quietly():
+            failure = _failure(_trial_of(config).staged, architecture)
+        _why_no_pipeline[key] = f"a block needs more than the block before it made ({failure})" if failure else None
+    return _why_no_pipeline[key]
+
+
+def _trial_of(config: Any) -> "_Trial":
+    """With narrow blocks, or if the model's code cannot take the sizes that we chose, with its own if they are small."""
+    try:
+        return _Trial(_copy_of(config, narrow=True))
+    except Exception as error:
+        with suppress(Exception):
+            return _Trial(_copy_of(config, narrow=False))
+        raise Differs(f"no small copy of it could be tried ({first_line(error)})") from error
 
 
 def _copy_of(config: Any, narrow: bool, same_tokens: bool = False) -> Any:
@@ -112,6 +129,31 @@ class _Trial:
         shared = tokens(REACH // 2)
         self.rows = [Row(tokens(3), tokens(3)), *(Row(shared, tokens(n)) for n in (REACH + 9, REACH + 2, REACH // 2))]
         self.expected = [_head_inputs(model, row) for row in self.rows]
+
+    def runs_last(self, blocks: list[Any]) -> bool:
+        """Whether each block runs once and in order. Some models go through theirs several times."""
+        calls: list[Any] = []
+        with ExitStack() as hooks:
+            for block in blocks:
+                hooks.enter_context(block.register_forward_hook(lambda own, *_: calls.append(own)))
+            self.model(input_ids=torch.tensor([self.rows[0].prompt]), use_cache=False)
+        return calls == blocks
+
+    def staged(self, architecture: Architecture) -> None:
+        """Runs the rows through a pipeline that has a stage for each block."""
+        blocks = blocks_of(decoder_of(self.model))
+        if not self.runs_last(blocks):
+            raise Differs("its blocks do not each run once")
+        network, made = _network(self.model, architecture), list[Tensor]()
+        cut = PipelineCut(range(len(blocks) + 1), 0, lambda _: made.pop())
+        for cut.stage in range(len(blocks)):
+            cut.apply(network.model)
+            try:
+                _compare(network.at_targets(self.rows), torch.cat(self.expected))
+            except HandOver as ended:
+                made.append(ended.states)
+                if ended.states.shape[-1] != network.hidden_size:
+                    raise Differs("its states are not of its hidden size") from None
 
     def packed(self, architecture: Architecture) -> None:
         network = _network(self.model, architecture)

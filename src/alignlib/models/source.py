@@ -23,7 +23,7 @@ from alignlib.data.tokenizer_changes import TokenizerChanges
 from alignlib.models import classes, snapshots
 from alignlib.models.architectures import Architecture
 from alignlib.models.probing import Differs, probe, probe_sight
-from alignlib.models.settings import ADAPTER_FILE, ModelSettings
+from alignlib.models.settings import ADAPTER_FILE, ModelSettings, TrainedModelSettings
 from alignlib.models.sight import Sight
 
 # The files of a model's folder that decide what it computes.
@@ -195,6 +195,13 @@ class ModelSource:
         """The number of outputs of a sequence classifier, or 0 for any other model."""
         is_classifier = any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
         return self.config.num_labels if is_classifier else self.adapter_labels
+
+    @cached_property
+    def uses_dora(self) -> bool:
+        if not self.settings.adapter:
+            return isinstance(self.settings, TrainedModelSettings) and self.settings.lora.dora
+        with self._explaining_failure("adapter"):
+            return bool(json.loads(Path(self.settings.adapter, "adapter_config.json").read_bytes()).get("use_dora"))
 
     @cached_property
     def adapter_labels(self) -> int:

@@ -30,9 +30,14 @@ class StartingModel:
         self._vocabulary = vocabulary_names(self.model)
         self.aliases = aliases(self.model)
 
-    def skeleton(self, dtype: torch.dtype) -> Any:
-        """A new copy of the model on the meta device, with the same tied weights and vocabulary as in training."""
-        model = self._from_config(dtype)
+    def skeleton(self, dtype: torch.dtype, empty: Any = None, **options: Any) -> Any:
+        """A new copy of the model on the meta device, with the same tied weights and vocabulary as in training.
+
+        `empty` is the context to build it in, if not all of it is to be on that device.
+        """
+        model = self._from_config(dtype, empty, **options)
+        if empty:  # which gives each name of a tied weight a weight of its own
+            model.tie_weights()
         for name in self._untied:
             untie(model, name)
             del model.all_tied_weights_keys[name]
@@ -64,13 +69,13 @@ class StartingModel:
         except OSError:
             return load(folder, "config.json", _from_model_config=True)
 
-    def _from_config(self, dtype: torch.dtype) -> Any:
+    def _from_config(self, dtype: torch.dtype, empty: Any = None, config: Any = None, **options: Any) -> Any:
         source = self.spec.source
-        config, model_class = copy.deepcopy(source.config), source.language_model_class
+        config, model_class = config or copy.deepcopy(source.config), source.language_model_class
         if not self.spec.generates:
             config.num_labels, model_class = source.labels or 1, scoring_class(config)
-        with torch.device("meta"):
-            return model_class.from_config(config, dtype=dtype, trust_remote_code=False)
+        with empty or torch.device("meta"):
+            return model_class.from_config(config, dtype=dtype, trust_remote_code=False, **options)
 
     def _differ(self, first: str, second: str) -> bool:
         stored = self.stored

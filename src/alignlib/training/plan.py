@@ -142,7 +142,8 @@ class RunPlan:
             lengths_of_data = lengths_of_data.with_rows_of(self._block_length)
         if self.config.environment:
             lengths_of_data = replace(lengths_of_data, longest_episode=self.episode_context)
-        return workload_of(self.config, self.components, self.roles, self.job, lengths_of_data, self.step_size)
+        workload = workload_of(self.config, self.components, self.roles, self.job, lengths_of_data, self.step_size)
+        return replace(workload, has_images=lengths_of_data.has_images)
 
     @cached_property
     def example_lengths(self) -> ExampleLengths:
@@ -356,6 +357,8 @@ class RunPlan:
                     "model.train_vision", "model.train_vision needs rows with images, and none has any. Remove it."
                 )
             return
+        if (parallel := self.config.parallel).split in ("pipeline", "sequence_parallel"):
+            raise UserError(f"parallel.{parallel.split} cannot split rows with images. Use parallel=zero3.")
         if self.served or self.plays_episodes:
             key, value = ("generator", "local") if self.served else ("environment", "none")
             raise UserError(

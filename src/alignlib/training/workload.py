@@ -32,6 +32,7 @@ class ExampleLengths:
     longest_prompt: int
     group: int  # the rows of an example
     longest_episode: int = 0  # the context of one, where the run has an environment
+    has_images: bool = False
 
     def room_after_prompt(self, new_tokens: int) -> int:
         """The most tokens that follow the longest prompt: those of a response, or the rest of an episode."""
@@ -52,6 +53,7 @@ class ExampleLengths:
             longest_row=max(len(row) for each in extremes for row in each.rows),
             longest_prompt=max(len(each.rows[0].prompt) for each in extremes),
             group=len(sample[0].rows),
+            has_images=data.has_images,
         )
         has_replies = found.mean_targets > 0
         return found.with_rows_of(max_length) if max_length and has_replies and not data.train.size else found

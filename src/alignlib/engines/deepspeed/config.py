@@ -19,7 +19,7 @@ from alignlib.distributed.hardware import Hardware
 from alignlib.engines.buckets import buckets_for
 from alignlib.engines.placement import Placement
 from alignlib.engines.settings import ParallelSettings
-from alignlib.engines.tensor_parallel import autotp_config
+from alignlib.engines.tensor_parallel import TensorPlan
 from alignlib.models.loading import ModelSpec
 
 NO_CLIPPING = 1e30  # we clip; at 0 DeepSpeed would not always compute the norm
@@ -39,6 +39,9 @@ OURS = {
     "torch_autocast": "parallel.precision",
     "data_types": "parallel.precision",
     "tensor_parallel": "parallel.tensor_parallel",
+    "expert_parallel": "parallel.expert_parallel",
+    "sequence_parallel_size": "parallel.sequence_parallel",
+    "pipeline": "parallel.pipeline",
     "activation_checkpointing": "model.gradient_checkpointing",
     "compile": "parallel.compile",
     "checkpoint": "checkpoint.every",
@@ -73,6 +76,8 @@ QUANTISED = ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "z
 def deepspeed_config(spec: ModelSpec, placement: Placement, raw: Mapping[str, Any], swap: Path) -> dict[str, Any]:
     """The config for `deepspeed.initialize`. `swap` is the folder for offload to NVMe."""
     config = _own_config(placement)
+    if placement.tensor_parallel > 1:
+        config["tensor_parallel"] = TensorPlan.of(spec.source).autotp_config(placement.tensor_parallel)
     zero, buckets = config["zero_optimization"], buckets_for(spec)
     zero |= {
         "reduce_bucket_size": buckets.reduce,
@@ -124,7 +129,9 @@ def _own_config(placement: Placement) -> dict[str, Any]:
     if placement.precision != "fp32" and placement.stage in (2, 3):
         config["data_types"] = {"grad_accum_dtype": "fp32"}
     if placement.tensor_parallel > 1:
-        config["tensor_parallel"] = autotp_config(placement.tensor_parallel)
+        config["tensor_parallel"] = {"autotp_size": placement.tensor_parallel}
+    if placement.expert_parallel > 1:
+        config["expert_parallel"] = {"enabled": True, "autoep_size": placement.expert_parallel, "use_grouped_mm": on_gpu and placement.precision == "bf16"}
     return config
 
 

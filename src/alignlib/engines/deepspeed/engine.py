@@ -1,4 +1,4 @@
-"""DeepSpeed: ZeRO stages 0 to 3, offload and tensor parallelism."""
+"""DeepSpeed: ZeRO stages 0 to 3, offload, and tensor and expert parallelism."""
 
 import math
 import os
@@ -17,8 +17,8 @@ from deepspeed.utils import groups
 from torch import Tensor
 
 from alignlib.distributed.ranks import Ranks
-from alignlib.engines import tensor_parallel
 from alignlib.engines.deepspeed.config import NO_CLIPPING
+from alignlib.engines.deepspeed.experts import replacements, watch_new_routers
 from alignlib.engines.deepspeed.loading import freeing_replaced_shards, load_for_deepspeed
 from alignlib.engines.deepspeed.traces import Traces
 from alignlib.engines.deepspeed.whole_layers import gather_layers_whole, mark_separate_experts
@@ -26,6 +26,7 @@ from alignlib.engines.engine import Decide, Engine, Weights
 from alignlib.engines.optimizers import OptimizerSettings
 from alignlib.engines.placement import Placement
 from alignlib.engines.stepping import apply, build_optimizer, members
+from alignlib.engines.tensor_parallel import TensorPlan
 from alignlib.models.classes import towers_of
 from alignlib.models.loading import ModelSpec
 from alignlib.models.network import Result
@@ -51,14 +52,15 @@ class DeepSpeedEngine(Engine):
         self.network = load_for_deepspeed(spec, placement, ranks.device, config)
         if placement.stage == 3:
             mark_separate_experts(self.network)
-        self.weights = self.network.trained_weights()
-        self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.weights.items()}
+        self.plan = TensorPlan.of(spec.source) if self.ways > 1 else None
+        loaded: dict[str, Tensor] = dict(self.network.named_parameters())
+        self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.network.trained_weights().items()}
         given: list[Tensor] = []
 
         def new_optimizer(settings: OptimizerSettings, _: object) -> torch.optim.Optimizer:
-            """DeepSpeed calls this after AutoTP, which replaces the weights that it splits."""
-            self.weights = self.network.trained_weights()
-            self.optimizer = build_optimizer(settings, spec, self.weights)
+            """DeepSpeed calls this after AutoTP and AutoEP, which replace the weights that they split."""
+            self._find_weights(loaded)
+            self.optimizer = build_optimizer(settings, spec, self.network.trained_weights())
             # At stage 0, `initialize` would take a step of its own.
             self.optimizer.step = lambda: None  # type: ignore[assignment, method-assign, misc]
             given.extend(members(self.optimizer))
@@ -67,6 +69,10 @@ class DeepSpeedEngine(Engine):
         optimizer = partial(new_optimizer, settings) if settings else None
         with freeing_replaced_shards():
             self.engine = deepspeed.initialize(model=self.network, optimizer=optimizer, config=config)[0]
+        if not settings:
+            self._find_weights(loaded)
+        if placement.expert_parallel > 1:
+            watch_new_routers(self.network)
         self.engine.clip_fp32_gradients = self._keep_norm
         if placement.stage == 3:
             gather_layers_whole(self.network)
@@ -77,6 +83,16 @@ class DeepSpeedEngine(Engine):
         has_masters = settings and placement.stage == 0
         self.masters = dict(zip(given, members(self.optimizer), strict=True)) if has_masters else {}
 
+    def _find_weights(self, loaded: dict[str, Tensor]) -> None:
+        """Finds what now stands for each weight that was `loaded`, and lets go of those. Frozen ones stay frozen."""
+        if self.plan:  # AutoTP keeps the names
+            loaded |= {name: self.network.get_parameter(name) for name in loaded}
+        self._replaced = replacements(self.network, loaded, self.placement.expert_parallel)
+        loaded.clear()
+        for name, replaced in self._replaced.items():
+            for weight in replaced.parts:
+                weight.requires_grad_(name in self.shapes)
+
     def run(self, work: Callable[[], Result]) -> Result:
         if self.traces:
             self.traces.choose(work)
@@ -85,18 +101,20 @@ class DeepSpeedEngine(Engine):
     @contextmanager
     def decoding(self) -> Iterator[bool]:
         weights = list(self.network.parameters())
+        are_own = self.placement.expert_parallel == 1  # otherwise every pass trades tokens with the other ranks
         if not self.traces:  # the weights are whole
-            yield True
+            yield are_own
         elif self.placement.offload_params != "nvme" and self.may_gather(sum(w.ds_numel * w.itemsize for w in weights)):  # type: ignore[attr-defined]
             with _gathered([self.network]):
-                yield True
+                yield are_own
         else:
             # Only a rank that reads a prompt with an image runs the tower, so that alone is gathered.
             with self.traces.decoding(), _gathered(list(towers_of(self.network.model).values())):
                 yield False
 
     def _backward(self, loss: Tensor) -> None:
-        # DeepSpeed averages over the replicas, and we want their sum.
+        # DeepSpeed averages over the replicas, and we want their sum. It takes the ranks that split a pass's tokens
+        # for replicas too, and each of those has the whole loss.
         self.engine.backward(loss * self.mesh.data_size, scale_wrt_gas=False)
 
     def step(self, decide: Decide) -> None:
@@ -127,20 +145,29 @@ class DeepSpeedEngine(Engine):
         del self.engine, self.network, self.traces
 
     def gather(self, name: str, slot: str) -> Tensor:
-        weight = self.weights[name]
-        if self.placement.stage == 0:
-            value = self._unsharded(weight, slot)
-        elif slot == "weight":
-            value = deepspeed.utils.safe_get_full_fp32_param(weight)
-        else:
-            value = deepspeed.utils.safe_get_full_optimizer_state(weight, slot)
-        if self.ways > 1:
-            value = tensor_parallel.join(name, value, groups.get_tensor_model_parallel_group())
+        value = self._replaced[name].joined(partial(self._whole, slot))
+        if self.plan:
+            value = self.plan.join(name, value, groups.get_tensor_model_parallel_group())
         return value.detach()
 
     def write(self, name: str, slot: str, whole: Tensor) -> None:
-        weight: Any = self.weights[name]
-        value = self._own_part(name, whole)
+        for weight, value in self._replaced[name].divided(self._own_part(name, whole)):
+            self._set(weight, slot, value)
+
+    def load_weights(self, weights: Weights) -> None:
+        for name, whole in weights:
+            for weight, value in self._replaced[name].divided(self._own_part(name, whole)):
+                with deepspeed.zero.GatheredParameters([weight], modifier_rank=0):
+                    weight.data.copy_(value)
+
+    def _whole(self, slot: str, weight: Tensor) -> Tensor:
+        if self.placement.stage == 0:
+            return self._unsharded(weight, slot)
+        if slot == "weight":
+            return deepspeed.utils.safe_get_full_fp32_param(weight)
+        return deepspeed.utils.safe_get_full_optimizer_state(weight, slot)
+
+    def _set(self, weight: Any, slot: str, value: Tensor) -> None:
         if self.placement.stage == 0:
             self._unsharded(weight, slot).copy_(value)
             return
@@ -151,7 +178,7 @@ class DeepSpeedEngine(Engine):
                 deepspeed.utils.safe_set_local_fp32_param,
                 deepspeed.utils.safe_set_local_optimizer_state,
             )
-            size, index = weight.ds_tensor.ds_numel, self.mesh.data_rank
+            size, index = weight.ds_tensor.ds_numel, torch.distributed.get_rank(weight.ds_process_group)
             shard = value.flatten()[index * size : (index + 1) * size]
             value = torch.nn.functional.pad(shard, (0, size - len(shard)))
         if slot == "weight":
@@ -159,23 +186,8 @@ class DeepSpeedEngine(Engine):
         else:
             set_state(weight, value, slot)
 
-    def from_tp_leader(self, value: Result) -> Result:
-        held = [value]
-        if self.ways > 1:
-            leader, group = self.mesh.data_rank * self.ways, groups.get_tensor_model_parallel_group()
-            torch.distributed.broadcast_object_list(held, leader, group)
-        return held[0]
-
-    def load_weights(self, weights: Weights) -> None:
-        for name, whole in weights:
-            weight = self.network.get_parameter(name)
-            with deepspeed.zero.GatheredParameters([weight], modifier_rank=0):
-                weight.data.copy_(self._own_part(name, whole))
-
     def _own_part(self, name: str, whole: Tensor) -> Tensor:
-        if self.ways == 1:
-            return whole
-        return tensor_parallel.own_part(name, whole, groups.get_tensor_model_parallel_group())
+        return self.plan.own_part(name, whole, groups.get_tensor_model_parallel_group()) if self.plan else whole
 
     def _unsharded(self, weight: Tensor, slot: str) -> Tensor:
         master = self.masters[weight]

@@ -12,8 +12,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from alignlib.engines import tensor_parallel
 from alignlib.engines.placement import Placement
+from alignlib.engines.tensor_parallel import TensorPlan
 from alignlib.models.loading import ModelSpec, load_network
 from alignlib.models.network import Network
 
@@ -32,7 +32,7 @@ def load_for_deepspeed(spec: ModelSpec, placement: Placement, device: torch.devi
     with _loading_into_shards(config), _tying_by_whole_weights():
         network = load_network(spec, placement.dtype, device, writable)
     if splits:
-        _gather_unsplit_weights(network)
+        _gather_unsplit_weights(network, TensorPlan.of(spec.source))
     return network
 
 
@@ -82,11 +82,11 @@ def _tying_by_whole_weights() -> Iterator[None]:
         PreTrainedModel.tie_weights = tie  # type: ignore[method-assign]
 
 
-def _gather_unsplit_weights(network: Network) -> None:
+def _gather_unsplit_weights(network: Network, plan: TensorPlan) -> None:
     """Makes an ordinary weight of each that AutoTP will not split, such as the embeddings. Ties are kept."""
     gathered: dict[nn.Parameter, nn.Parameter] = {}
     for name, weight in list(network.named_parameters(remove_duplicate=False)):
-        if tensor_parallel.is_split(name) or not is_zero_param(weight):
+        if plan.dimension(name) is not None or not is_zero_param(weight):
             continue
         if weight not in gathered:
             with deepspeed.zero.GatheredParameters([weight]):

@@ -13,26 +13,27 @@ from torch import Tensor, nn
 
 from alignlib.models.forwards import Forward, Stage, wrap_forward
 
-_open_contexts = 0  # of `in_place`
+_is_in_place = False
 
 
 @contextmanager
-def in_place() -> Iterator[None]:
+def in_place(allowed: bool = True) -> Iterator[None]:
     """Lets the backward passes inside it add straight to `weight.grad`.
 
     Autograd then never sees those gradients, so this does not suit an engine whose hooks wait for them, as ZeRO's do.
+    A forward pass must not run inside it, unless in a block that it is not `allowed` in.
     """
-    global _open_contexts
-    _open_contexts += 1
+    global _is_in_place
+    before, _is_in_place = _is_in_place, allowed
     try:
         yield
     finally:
-        _open_contexts -= 1
+        _is_in_place = before
 
 
 def own_gradient(weight: Tensor | None) -> Tensor | None:
     """`weight.grad`, if it exists and may now be added to in place. Otherwise None."""
-    if _open_contexts and weight is not None and weight.is_leaf and weight.is_cpu:
+    if _is_in_place and weight is not None and weight.is_leaf and weight.is_cpu:
         return weight.grad
     return None
 
