@@ -41,6 +41,7 @@ nav:
       - workflow.md
       - sweeps.md
       - reports.md
+      - models.md
       - evaluation.md
       - plugins.md
       - migration.md

@@ -34,7 +34,7 @@ def planned(*arguments, ranks=2):
         ("parallel=tp2", "gpt2 models cannot be split"),
         ("parallel=tp2 model.path={llama} parallel.tensor_parallel=4", "must divide the 2 ranks"),
         ("parallel=tp2 model.path={odd}", "num_key_value_heads is 1"),
-        ("parallel=tp2 model.path={llama} model.lora.rank=2", "Use parallel=zero3"),
+        ("parallel=tp2 model.path={llama} model.lora.rank=2 model.lora.dora=true", "Use parallel=zero3"),
         ("parallel=tp2 model.path={llama} reference.path={gpt2}", "Set reference.tensor_parallel=1"),
         ("parallel=zero3-offload critic.path={gpt2} critic.zero_stage=2", "critic.offload_params=none"),
         ("reference.zero_stage=2", "Use 0 or 3"),

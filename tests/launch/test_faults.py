@@ -119,8 +119,9 @@ def test_no_worker_outlives_a_killed_launcher(troubled, folder):
         assert_gone(workers)
 
 
-def test_a_killed_rank_is_the_one_cause_shown(troubled, folder):
-    result = tiny.command(*troubled, *TWO_RANKS, env={"TROUBLE": "SIGKILL"})
+@pytest.mark.parametrize("layout", [TWO_RANKS, ["parallel=pp2"], pytest.param(["parallel=sp2"], marks=pytest.mark.slow)])
+def test_a_killed_rank_is_the_one_cause_shown(layout, troubled, folder):
+    result = tiny.command(*troubled, *layout, env={"TROUBLE": "SIGKILL"})
     assert (result.returncode, status(folder)) == (1, "failed")
     assert re.fullmatch(r"Error: Rank 1 was killed by SIGKILL.*\n.*checkpoint of step 2.*\n", result.stderr)
 

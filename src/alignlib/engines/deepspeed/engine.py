@@ -19,7 +19,7 @@ from torch import Tensor
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines.deepspeed.config import NO_CLIPPING
 from alignlib.engines.deepspeed.experts import replacements, watch_new_routers
-from alignlib.engines.deepspeed.loading import freeing_replaced_shards, load_for_deepspeed
+from alignlib.engines.deepspeed.loading import freeing_replaced_shards, load_for_deepspeed, showing_adapted_layers
 from alignlib.engines.deepspeed.traces import Traces
 from alignlib.engines.deepspeed.whole_layers import gather_layers_whole, mark_separate_experts
 from alignlib.engines.engine import Decide, Engine, Weights
@@ -67,7 +67,7 @@ class DeepSpeedEngine(Engine):
             return self.optimizer
 
         optimizer = partial(new_optimizer, settings) if settings else None
-        with freeing_replaced_shards():
+        with freeing_replaced_shards(), showing_adapted_layers(self.network):
             self.engine = deepspeed.initialize(model=self.network, optimizer=optimizer, config=config)[0]
         if not settings:
             self._find_weights(loaded)

@@ -50,6 +50,22 @@ def freeing_replaced_shards() -> Iterator[None]:
 
 
 @contextmanager
+def showing_adapted_layers(network: Network) -> Iterator[None]:
+    """Lets AutoTP look inside peft's layers. Each offers its base's `weight`, and so would pass for a linear layer."""
+    if not network.adapter:
+        yield
+        return
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    weight = BaseTunerLayer.weight
+    del BaseTunerLayer.weight
+    try:
+        yield
+    finally:
+        BaseTunerLayer.weight = weight
+
+
+@contextmanager
 def _loading_into_shards(config: dict[str, Any]) -> Iterator[None]:
     """Has transformers build a ZeRO-3 model partitioned from the start, which it does while `switch` lives."""
     switch = HfDeepSpeedConfig(config)
