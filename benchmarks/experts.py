@@ -20,7 +20,9 @@ MODULES, WEIGHTS = ["q_proj", "k_proj", "v_proj", "o_proj"], ["experts.gate_up_p
 
 def write_rows(source, home):
     with gzip.open(source, "rt") as file:
-        rows = [row for row in map(json.loads, file) if len(row["instruction"] + row["context"] + row["response"]) < 900]
+        rows = [
+            row for row in map(json.loads, file) if len(row["instruction"] + row["context"] + row["response"]) < 900
+        ]
     chats = [
         {
             "prompt": [{"role": "user", "content": f"{row['instruction']}\n\n{row['context']}".strip()}],

@@ -119,7 +119,9 @@ def test_no_worker_outlives_a_killed_launcher(troubled, folder):
         assert_gone(workers)
 
 
-@pytest.mark.parametrize("layout", [TWO_RANKS, ["parallel=pp2"], pytest.param(["parallel=sp2"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "layout", [TWO_RANKS, ["parallel=pp2"], pytest.param(["parallel=sp2"], marks=pytest.mark.slow)]
+)
 def test_a_killed_rank_is_the_one_cause_shown(layout, troubled, folder):
     result = tiny.command(*troubled, *layout, env={"TROUBLE": "SIGKILL"})
     assert (result.returncode, status(folder)) == (1, "failed")

@@ -4,16 +4,21 @@ import argparse
 
 from alignlib.cli.target import split_target
 from alignlib.config.compose.request import add_config_arguments
-from alignlib.launch.inference import evaluate_model
+from alignlib.launch.inference import compare_models, evaluate_model
+from alignlib.reporting.terminal import printable
 
 
 def evaluate(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="alignlib eval",
-        usage="alignlib eval MODEL_OR_RUN_OR_CHECKPOINT [KEY=VALUE ...]",
-        description="Score a model. A run is scored on its own held-out rows, unless data.path names others.",
+        usage="alignlib eval MODEL_OR_RUN_OR_CHECKPOINT [ANOTHER] [KEY=VALUE ...]",
+        description="Score a model, or compare two. A run is scored on its own held-out rows, unless data.path names others.",
     )
     add_config_arguments(parser)
     options = parser.parse_intermixed_args(arguments)
     name, words = split_target(options.arguments)
-    evaluate_model(name, words, options.config_dir)
+    other, words = split_target(words)
+    if name and other:
+        print(printable(compare_models([name, other], words, options.config_dir)))
+    else:
+        evaluate_model(name, words, options.config_dir)

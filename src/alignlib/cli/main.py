@@ -32,6 +32,7 @@ COMMANDS = {
     "compare": "compare",
     "eval": "evaluate",
     "generate": "generate",
+    "chat": "chat",
     "export": "export",
 }
 DEFAULT_COMMAND = "train"  # it has no name on the command line

@@ -14,7 +14,7 @@ usage: alignlib [FILE.yaml] [KEY=VALUE ...]      train, as in: alignlib algorith
        --cfg job | --config-dir DIR              print every key | find your own presets in DIR
        alignlib COMMAND [--help]
 before:  init  check  plan  doctor  inspect  precompute  completion
-after:   resume  compare  eval  generate  export
+after:   resume  compare  eval  generate  chat  export
 """
 LISTED_GROUPS = (
     "algorithm",

@@ -51,7 +51,7 @@ def examine(given: Mapping[str, Any], problems: Problems) -> Config:
     known = known_part(given, schema.defaults, [*COMPONENTS, *SETTINGS], problems)
     with limited_interpolation("The settings"):
         tree = _resolved(known, schema.defaults, problems)
-    if "teacher" in tree and not tree["teacher"]["path"]:
+    if "teacher" in tree and not any(map(tree["teacher"].get, ("path", "url", "choices"))):
         tree["teacher"]["path"] = DEFAULT_TEACHERS.get(str(tree["model"]["path"]))
     paths.anchor(tree)
     for leak in secrets.leaks(tree):

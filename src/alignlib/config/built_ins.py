@@ -3,10 +3,10 @@
 import importlib
 
 MODULES = {
-    "trainers": "distillm distillm2 dpo grpo kd kto minillm nothing ppo reward_model seqkd sft",
+    "trainers": "distillm distillm2 dpo grpo kd kto minillm nothing on_policy_kd online_dpo ppo reward_model rft seqkd sft",
     "losses": "divergences group kto ppo preference ranking",
     "buffers": "disk on_policy replay",
-    "evaluation": "metrics",
+    "evaluation": "metrics passing",
     "rewards": "checks classifiers episodes function http judge maths mix",
     "engines": "optimizers schedules",
 }

@@ -39,6 +39,7 @@ FREE_ON_RESUME: Table = [
     ("generator", [r"(?!lag$)\w+"]),
     (ANY_REWARD, ["timeout", "retries", "pause", "batch_size", "concurrency", "url", "token_variable", "thread_safe"]),
     (ANY_ENVIRONMENT, ["timeout", "concurrency", "fixed_order", "max_failures", "url", "token_variable", "command"]),
+    (r"teacher(\.choices\.[^.]+)?", ["url", "token_variable", "timeout", "retries", "concurrency", "path"]),
     # Files may move, because a resume compares their content instead.
     (ANY_ROLE, ["path", "revision", "adapter"]),
     ("data", ["path", "revision", "sources", "template"]),

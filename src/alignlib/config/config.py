@@ -20,7 +20,7 @@ from alignlib.environments.settings import EnvironmentSettings
 from alignlib.evaluation.settings import EvalSettings
 from alignlib.generation.settings import GeneratorSettings
 from alignlib.losses.base import Loss
-from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TrainedModelSettings
+from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TeacherSettings, TrainedModelSettings
 from alignlib.rewards.base import Reward
 from alignlib.trainers.base import OfflineTrainer, Trainer
 
@@ -71,7 +71,7 @@ class Config:
     reference: FrozenModelSettings | None = None
     critic: TrainedModelSettings | None = None
     reward_model: FrozenModelSettings | None = None
-    teacher: FrozenModelSettings | None = None
+    teacher: TeacherSettings | None = None
     pretrain: PretrainSettings | None = None
     environment: EnvironmentSettings | None = None  # where the user gives one
     warnings: list[Problem] = field(default_factory=list)  # of keys that have no effect, and of the demo's defaults
@@ -108,7 +108,12 @@ class Config:
         if section == "environment":
             return "sampling" not in self.trainer_type.sections
         owner = "reward" if section == "reward_model" else section
-        return owner in FOR_METRICS and owner not in self.trainer_type.sections
+        return owner in FOR_METRICS and not self.learns_from(owner)
+
+    def learns_from(self, section: str) -> bool:
+        """Whether the trainer uses a section: one that it always has, or an optional one that is set."""
+        trainer = self.trainer_type
+        return section in trainer.sections or (section in trainer.optional_sections and section in self.tree)
 
     def is_default(self, section: str) -> bool:
         """Whether the user has changed nothing in a section."""

@@ -9,7 +9,8 @@ from alignlib.config.environment_rules import environment_contradictions
 from alignlib.config.generator_rules import generator_contradictions
 from alignlib.config.sections import ROLES
 from alignlib.core.errors import Problem
-from alignlib.models.settings import LoraSettings, TrainedModelSettings
+from alignlib.models.settings import LoraSettings, TeacherSettings, TrainedModelSettings
+from alignlib.rewards.endpoint import check_url
 from alignlib.trainers.base import OnPolicyTrainer, Trainer
 
 
@@ -29,10 +30,49 @@ def contradictions(config: Config, components: Components) -> Iterator[Problem]:
 def _roles(config: Config) -> Iterator[Problem]:
     for role in ROLES:
         settings = getattr(config, role)
-        if settings and not settings.path and (role in ("model", "reward_model", "teacher") or settings.revision):
+        if isinstance(settings, TeacherSettings) and (problems := list(_served_teacher(config, settings))):
+            yield from problems
+        elif isinstance(settings, TeacherSettings) and settings.is_served:
+            continue
+        elif settings and not settings.path and (role in ("model", "reward_model", "teacher") or settings.revision):
             yield Problem(f"{role}.path", f"{role}.path needs a value: a hub name or a folder.")
         if isinstance(settings, TrainedModelSettings):
             yield from _lora(role, settings)
+
+
+def _served_teacher(config: Config, teacher: TeacherSettings) -> Iterator[Problem]:
+    if bool(teacher.column) != bool(teacher.choices) or (teacher.url and teacher.choices):
+        yield Problem("teacher.choices", "Set either teacher.url, or teacher.column with teacher.choices.")
+    if not teacher.is_served:
+        for name in ("token_variable", "timeout", "retries", "concurrency"):
+            if getattr(teacher, name) != getattr(TeacherSettings, name):
+                yield Problem(f"teacher.{name}", f"teacher.{name} is for a served teacher. Set teacher.url.")
+        return
+    if not teacher.path and not (teacher.choices and all(choice.path for choice in teacher.choices.values())):
+        yield Problem(
+            "teacher.path", "A served teacher needs teacher.path too, for its tokenizer. Name the server's model."
+        )
+    for key, url in teacher.servers.values():
+        try:
+            check_url(key, url)
+        except Problem as problem:
+            yield problem
+    if config.trainer_type.reads_teacher_logits:
+        yield Problem(
+            "teacher.url",
+            "A server gives no whole distribution. Use algorithm=on-policy-kd or seqkd, or remove teacher.url.",
+        )
+    if config.trainer_type.grades_samples and config.sampling and config.sampling.temperature != 1:
+        yield Problem(
+            "sampling.temperature",
+            "A server scores only at temperature 1. Remove sampling.temperature.",
+            also=["teacher.url"],
+        )
+    for name in ("adapter", "quantization", "zero_stage", "offload_params", "precision", "tensor_parallel"):
+        if getattr(teacher, name) != getattr(TeacherSettings, name):
+            yield Problem(
+                f"teacher.{name}", f"teacher.{name} is for a teacher that is loaded. Give that to the server instead."
+            )
 
 
 def _lora(role: str, settings: TrainedModelSettings) -> Iterator[Problem]:

@@ -18,10 +18,10 @@ def environment_contradictions(config: Config, components: Components) -> Iterat
         if isinstance(components.reward, EnvironmentAlone) and "environment" not in config.tree:
             yield Problem("reward.name", "reward=environment needs one. Choose an environment, or another reward.")
         return
-    if "sampling" in sections and "reward" not in sections:
+    if "sampling" in sections and not config.learns_from("reward"):
         yield Problem(
             "environment",
-            f"algorithm={config.tree['algorithm']['name']} cannot learn from episodes. Use ppo, grpo or rloo, or "
+            f"algorithm={config.tree['algorithm']['name']} cannot learn from episodes. Use ppo, grpo, rloo, rft or on-policy-kd, or "
             "remove environment.",
         )
     if config.data.formatted:

@@ -16,6 +16,12 @@ from alignlib.core.errors import Problem
 from alignlib.evaluation.direction import known_direction
 from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
 
+KEYS_OF_METRICS = {
+    ("exposure-bias", ALL_METRICS): ("exposure_length", "exposure_samples"),
+    ("pass-at-k", "majority"): ("k", "samples", "pass_score"),
+    ("lm-eval", ALL_METRICS): ("tasks", "task_shots", "task_limit"),
+}
+
 
 def keys_without_effect(config: Config, components: Components) -> Iterator[Problem]:
     """A warning for each."""
@@ -26,10 +32,16 @@ def keys_without_effect(config: Config, components: Components) -> Iterator[Prob
     for role in ROLES:
         if (settings := getattr(config, role)) and settings.revision and os.path.isabs(settings.path or ""):
             yield _no_effect(f"{role}.revision", f"{role}.path is a folder")
-    if not {"exposure-bias", ALL_METRICS} & set(config.eval.metrics):
-        for name in ("exposure_length", "exposure_samples"):
-            if getattr(config.eval, name) != getattr(EvalSettings, name):
-                yield _no_effect(f"eval.{name}", "eval.metrics does not list exposure-bias")
+    for metrics, names in KEYS_OF_METRICS.items():
+        for name in () if set(metrics) & set(config.eval.metrics) else names:
+            if getattr(config.eval, name) != getattr(EvalSettings(), name):
+                yield _no_effect(f"eval.{name}", f"eval.metrics does not list {metrics[0]}")
+    if (
+        "reward" in config.trainer_type.optional_sections
+        and "reward" not in config.tree
+        and config.tree["algorithm"].get("reward_weight", 1) != 1
+    ):
+        yield _no_effect("algorithm.reward_weight", "no reward is set")
     if config.log.project != LogSettings.project and not config.log.wandb:
         yield _no_effect("log.project", "log.wandb is off")
 

@@ -37,8 +37,8 @@ def _sections(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
             yield section, values
             if section == "reward" and isinstance(parts := values.get("parts"), dict):
                 yield from ((f"reward.parts.{label}", each) for label, each in parts.items() if isinstance(each, dict))
-            if section == "environment" and isinstance(choices := values.get("choices"), dict):
-                named = ((f"environment.choices.{label}", each) for label, each in choices.items())
+            if section in ("environment", "teacher") and isinstance(choices := values.get("choices"), dict):
+                named = ((f"{section}.choices.{label}", each) for label, each in choices.items())
                 yield from ((key, each) for key, each in named if isinstance(each, dict))
             if section == "data" and isinstance(sources := values.get("sources"), list):
                 sources[:] = [{"path": each} if isinstance(each, str) else each for each in sources]
@@ -48,11 +48,13 @@ def _sections(tree: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
 def places(tree: dict[str, Any]) -> Iterator[tuple[str, Any, Any, str]]:
     """Each setting that may name a file: its section's name and values, its key, and the path in its value.
 
-    For a tool, the list of tools takes the place of the section, and the key is an index.
+    For a tool or a task, their list takes the place of the section, and the key is an index.
     """
     for section, values in _sections(tree):
         if section.startswith("environment"):
             yield from _tools(section, values)
+        if section == "eval" and isinstance(tasks := values.get("tasks"), list):
+            yield from (("eval.tasks", tasks, at, task) for at, task in enumerate(tasks) if str(task).endswith(".yaml"))
         for key in KEYS:
             if isinstance(value := values.get(key), str) and value:
                 path = value.rpartition(":")[0] if key == "target" else value

@@ -22,7 +22,7 @@ from alignlib.engines.settings import ParallelSettings
 from alignlib.environments.settings import EnvironmentSettings
 from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
 from alignlib.generation.settings import GeneratorSettings
-from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TrainedModelSettings
+from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TeacherSettings, TrainedModelSettings
 from alignlib.rewards.mix import Mix, part_schema
 
 # The sections that name a registered class, with its kind in the registry.
@@ -40,7 +40,7 @@ SETTINGS: dict[str, type] = {
     "reference": FrozenModelSettings,
     "critic": TrainedModelSettings,
     "reward_model": FrozenModelSettings,
-    "teacher": FrozenModelSettings,
+    "teacher": TeacherSettings,
     "data": DataSettings,
     "pretrain": PretrainSettings,
     "parallel": ParallelSettings,
@@ -78,8 +78,8 @@ FOR_METRICS = ("teacher", "reference", "reward")  # the sections that a metric m
 # The component of a section for which neither the user nor the trainer names one.
 DEFAULT_NAMES = {"algorithm": "ppo", "reward": "sentiment", "optimizer": "adamw", "critic_optimizer": "adamw"}
 
-# The usual `eval.sampling` follows MiniLLM's protocol, under which no call could be made twice.
-EPISODE_DECODING = {"no_repeat_ngram": 0, "max_length": 2**31}
+# Under MiniLLM's protocol no call could be made twice, so every metric samples episodes in this way.
+EPISODE_DECODING = {"no_repeat_ngram": 0, "max_length": 2**31, "max_new_tokens": 512}
 
 Wanted = dict[str, Mapping[str, Any]]  # sections, each with the values that the trainer prefers to its defaults
 
@@ -162,6 +162,10 @@ def _metric_names(given: Mapping[str, Any]) -> list[str]:
 def _wanted_sections(given: Mapping[str, Any], trainer: Any) -> Wanted:
     wanted: Wanted = {section: {} for section in ALWAYS}
     wanted |= trainer.sections
+    optional = getattr(trainer, "optional_sections", ())
+    wanted |= {
+        section: {} for section in optional if section in given or (section == "reward" and has_environment(given))
+    }
     if "loss" in wanted and not getattr(_component("loss", given, wanted["loss"], trainer)[1], "uses_reference", True):
         wanted.pop("reference", None)
     # `all` means the metrics that can be measured, so it adds only the roles that the user has named.

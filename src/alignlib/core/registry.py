@@ -21,7 +21,12 @@ Component = TypeVar("Component", bound=type)
 KINDS = ("trainer", "loss", "buffer", "reward", "metric", "optimizer", "schedule")
 _components: dict[str, dict[str, type]] = {kind: {} for kind in KINDS}
 # The built-in components that are newer than the first release. Users had plugins of these names, and those win.
-REPLACEABLE = {("reward", "judge"), ("reward", "math"), ("reward", "environment"), ("metric", "episodes")}
+REPLACEABLE = {
+    *(("trainer", name) for name in ("on-policy-kd", "online-dpo", "rft")),
+    ("loss", "cispo"),
+    *(("reward", name) for name in ("judge", "math", "environment")),
+    *(("metric", name) for name in ("episodes", "pass-at-k", "majority", "lm-eval", "sampled-kl")),
+}
 
 
 def register(kind: str, name: str) -> Callable[[Component], Component]:

@@ -146,7 +146,16 @@ class Anatomy:
             if len(shape) > 1 and name not in self._in_tower and (block := IN_A_BLOCK.match(name)):
                 outputs, inputs = reversed(shape[-2:]) if self.config.model_type in TRANSPOSED else shape[-2:]
                 uses = (getattr(self.config, "num_experts_per_tok", None) or 1) if len(shape) > 2 else 1
-                found.append(Matrix(name.removesuffix(".weight"), block.group(), inputs, outputs, uses, shape[0] if len(shape) > 2 and "expert" in name else 1))
+                found.append(
+                    Matrix(
+                        name.removesuffix(".weight"),
+                        block.group(),
+                        inputs,
+                        outputs,
+                        uses,
+                        shape[0] if len(shape) > 2 and "expert" in name else 1,
+                    )
+                )
         return found
 
     @cached_property

@@ -51,7 +51,9 @@ def choose(
     return next(each for each in tried if each.fullness <= NEARLY_AS_SMALL * least)
 
 
-def _with_sequence_split(asked: ParallelSettings, anatomies: Sequence[Anatomy], workload: Workload, hardware: Hardware) -> MemoryEstimate | None:
+def _with_sequence_split(
+    asked: ParallelSettings, anatomies: Sequence[Anatomy], workload: Workload, hardware: Hardware
+) -> MemoryEstimate | None:
     """The least split of the tokens under which a run fits, where its longest row is too long for one device."""
     if asked.zero_stage != "auto" or asked.ways > 1 or workload.has_images:
         return None

@@ -32,6 +32,7 @@ class OptimizerSettings:
     schedule_options: dict[str, Any] = field(default_factory=dict)
     min_lr: NonNegative = 0.0  # where a decay ends
     warmup_steps: Natural = 0  # in optimizer updates
+    warmup_ratio: BelowOne = field(default=0.0, kw_only=True)  # the same as a share of all the run's updates
     decay_steps: Count | None = None  # the updates from the warm-up to `min_lr`; by default all the rest
     clip_norm: NonNegative = 1.0  # 0 is off
     ema_decay: BelowOne | None = None  # keep a moving average of the weights, and export it too
@@ -42,6 +43,9 @@ class OptimizerSettings:
     def check_settings(self, key: str) -> None:
         """Refuses settings that cannot hold together. `key` is `optimizer` or `critic_optimizer`."""
         schedule = self._schedule(key)
+        if self.warmup_steps and self.warmup_ratio:
+            message = f"{key}.warmup_steps and {key}.warmup_ratio both set the warm-up. Set one of them to 0."
+            raise Problem(f"{key}.warmup_ratio", message, also=[f"{key}.warmup_steps"])
         if self.min_lr > self.lr or ((self.min_lr or self.decay_steps) and not schedule.decays):
             raise Problem(
                 f"{key}.min_lr",
@@ -62,11 +66,11 @@ class OptimizerSettings:
     @property
     def follows_run_length(self) -> bool:
         """Whether the learning rate of an update depends on the number of steps in the run."""
-        return self._schedule().decays and not self.decay_steps
+        return bool(self.warmup_ratio) or (self._schedule().decays and not self.decay_steps)
 
     def shares(self, total_updates: int) -> Share:
         """The schedule, as a function from the number of updates done to the share of `lr` for the next."""
-        schedule, warmup = self._schedule(), self.warmup_steps
+        schedule, warmup = self._schedule(), self.warmup_steps or math.ceil(round(self.warmup_ratio * total_updates, 9))
         floor = self.min_lr / self.lr if self.min_lr else 0.0
         end = warmup + (self.decay_steps or max(total_updates - warmup, 1))
         shape = schedule.shape(warmup, end)

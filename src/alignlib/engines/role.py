@@ -111,7 +111,9 @@ class Role:
                 yield MicroBatch(Batch(own), indices, counts)
 
         with self.ranks.clock.phase("scoring"), self.in_use(), self._seeing(any(images)):
-            for micro_batch, logits in self.engine.forward(micro_batches(), lambda outputs: outputs.network.classify(outputs.batch.rows)):
+            for micro_batch, logits in self.engine.forward(
+                micro_batches(), lambda outputs: outputs.network.classify(outputs.batch.rows)
+            ):
                 if micro_batch.counts:
                     found.update(zip(micro_batch.indices, logits, strict=True))
             return self._gathered(found, [self.spec.source.labels or 1] * len(rows)).view(len(rows), -1)

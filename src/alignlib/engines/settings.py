@@ -55,11 +55,17 @@ class ParallelSettings:
     def _check_split(self) -> None:
         key, stage = f"parallel.{self.split}", self.zero_stage
         if others := [f"parallel.{name}" for name in SPLITS if name != self.split and getattr(self, name) > 1]:
-            raise Problem(key, f"{key} cannot be combined with {others[0]}. Keep one, beside as high a parallel.zero_stage as it allows.", also=others)
+            raise Problem(
+                key,
+                f"{key} cannot be combined with {others[0]}. Keep one, beside as high a parallel.zero_stage as it allows.",
+                also=others,
+            )
         if stage is None and (self.ways > 1 or self.deepspeed):
             key = "parallel.deepspeed" if self.deepspeed else key
             nearest = {"pipeline": "pp2", "sequence_parallel": "sp2", "expert_parallel": "ep2"}.get(self.split, "zero0")
-            raise Problem(key, f"{key} needs a layout for several processes, and parallel=single is one. Use parallel={nearest}.")
+            raise Problem(
+                key, f"{key} needs a layout for several processes, and parallel=single is one. Use parallel={nearest}."
+            )
         if self.devices and self.devices % self.ways:
             raise Problem(
                 "parallel.devices",
@@ -68,11 +74,19 @@ class ParallelSettings:
             )
         if self.pipeline > 1:
             if stage not in (1, "auto"):
-                raise Problem("parallel.zero_stage", "A pipeline shards the optimizer's state, and no more. Set parallel.zero_stage=1.", also=[key])
+                raise Problem(
+                    "parallel.zero_stage",
+                    "A pipeline shards the optimizer's state, and no more. Set parallel.zero_stage=1.",
+                    also=[key],
+                )
             unfit = {"offload_optimizer": "none", "offload_params": "none", "offload_frozen": False, "deepspeed": None}
             for name, value in unfit.items():
                 if getattr(self, name) != value:
-                    raise Problem(f"parallel.{name}", f"A pipeline has no parallel.{name}. Remove it and use more stages, or use parallel=zero3-offload.", also=[key])
+                    raise Problem(
+                        f"parallel.{name}",
+                        f"A pipeline has no parallel.{name}. Remove it and use more stages, or use parallel=zero3-offload.",
+                        also=[key],
+                    )
         if self.expert_parallel > 1 and stage in (0, 1):
             raise Problem("parallel.zero_stage", f"{key} needs ZeRO-2 or 3. Set parallel.zero_stage=2.", also=[key])
 

@@ -10,7 +10,9 @@ from alignlib.models.loading import ModelSpec
 EMA = "ema"
 
 
-def build_optimizer(settings: OptimizerSettings, spec: ModelSpec, weights: dict[str, Tensor], owned: dict[str, Tensor] | None = None) -> torch.optim.Optimizer:
+def build_optimizer(
+    settings: OptimizerSettings, spec: ModelSpec, weights: dict[str, Tensor], owned: dict[str, Tensor] | None = None
+) -> torch.optim.Optimizer:
     """The optimizer of a role, with a parameter group for each learning rate and weight decay.
 
     A rank that updates only the `owned` weights has the same groups, of which some may be empty.

@@ -13,7 +13,7 @@ _LOWEST = (
     "rejected reward, bad reward, empty rate, repeat rate, tied groups, unscored, skipped, overflows, staleness, "
     "timed out, seconds, memory"
 )
-_HIGHEST = "reward, score, accuracy, margin, rouge, exact match, distinct, stop rate"
+_HIGHEST = "reward, score, accuracy, margin, rouge, exact match, distinct, stop rate, pass at, majority, acc"
 # These words make the name of another quantity: `reward_std` is not a reward, and `loss_scale` is not a loss.
 _NEITHER = "std, sem, coef, scale, weight, unreadable"
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from alignlib.core.batch import Batch, Row
+from alignlib.core.hashing import hash_of
 from alignlib.data.examples import as_batch
 from alignlib.data.limits import Limits
 from alignlib.data.settings import Kind
 from alignlib.data.views import Views
 from alignlib.evaluation.samples import sample_line
-from alignlib.evaluation.settings import EvalSettings
+from alignlib.evaluation.settings import EvalSettings, within
 from alignlib.models.settings import DecodingSettings
 from alignlib.rewards.texts import ResponseTexts
 
@@ -36,6 +39,12 @@ class Metric:
 
     The run adds them where the algorithm has no use for them.
     """
+
+    samples_freely: ClassVar[bool] = False
+    """Whether its responses are sampled with no n-gram ban and a long limit, and not by MiniLLM's protocol."""
+
+    needs_random_samples: ClassVar[bool] = False
+    """Whether it is refused under greedy and beam search."""
 
     result_names: ClassVar[tuple[str, ...]] = ()
     """The numbers that a built-in metric may return, against which `sweep.metric` is checked. A plugin needs none."""
@@ -74,6 +83,21 @@ class Evaluation:
 
     _sampled: dict[tuple[Any, ...], Batch] = field(default_factory=dict)
 
+    grade: Callable[[Batch], Batch] | None = None
+    """`TrainerContext.with_teacher`. It needs `teacher` in `Metric.sections`."""
+
+    protocol: DecodingSettings | None = None
+    """How responses are sampled, before the context limits them. By default it is MiniLLM's protocol."""
+
+    by_prompt: dict[str, dict[str, float]] = field(default_factory=dict)
+    """What `note` has been given, by which `alignlib eval A B` compares two models."""
+
+    used: list[DecodingSettings] = field(default_factory=list)
+    """The settings of each sample that has been asked for, so that a result can say how it was sampled."""
+
+    _texts: dict[int, list[str]] = field(default_factory=dict, init=False)
+    _scores: dict[int, Sequence[float | None]] = field(default_factory=dict, init=False)
+
     @property
     def policy(self) -> Role:
         """The model that is being evaluated."""
@@ -91,8 +115,7 @@ class Evaluation:
     @cached_property
     def decoding(self) -> DecodingSettings:
         """The settings of `eval.sampling`, with `max_length` lowered to fit the models' context."""
-        settings = self.settings.sampling
-        return replace(settings, max_length=int(min(settings.max_length, self.context)))
+        return within(self.protocol or self.settings.sampling.as_minillm(), self.context)
 
     @cached_property
     def prompts(self) -> Batch:
@@ -113,22 +136,53 @@ class Evaluation:
             settings = DecodingSettings(
                 most or settings.max_new_tokens, max_length=settings.max_length, no_repeat_ngram=0
             )
+        self.used.append(settings)
         key = (role, seed, repr(settings))
         if key not in self._sampled:
             self._sampled[key] = self.roles[role].sample(replace(self.prompts, key=(seed, "metrics")), settings)
         return self._sampled[key]
 
-    @cached_property
+    @property
     def rollouts(self) -> dict[int, Batch]:
         """The policy's samples for each of `eval.seeds`. Greedy and beam search are not random, and use the first."""
         seeds = self.settings.seeds[:1] if self.decoding.searches else self.settings.seeds
         return {seed: self.sample(seed) for seed in seeds}
 
-    @cached_property
+    @property
     def responses(self) -> dict[int, list[str]]:
-        """The texts of `rollouts`: for each seed, one for each of `prompts`. The ranks share the decoding."""
-        ranks, decode = self.policy.ranks, self.views.builder.template.response_text
-        return {seed: ResponseTexts(ranks, rollout.rows, decode).gathered() for seed, rollout in self.rollouts.items()}
+        """The texts of `rollouts`: for each seed, one for each of `prompts`."""
+        return {seed: self.texts(seed) for seed in self.rollouts}
+
+    def texts(self, seed: int) -> list[str]:
+        """The texts of `sample(seed)`. The ranks share the decoding."""
+        rows = self.sample(seed).rows
+        if seed not in self._texts:
+            self._texts[seed] = ResponseTexts(
+                self.policy.ranks, rows, self.views.builder.template.response_text
+            ).gathered()
+        return self._texts[seed]
+
+    def scores(self, seed: int) -> Sequence[float | None]:
+        """The reward's scores of `sample(seed)`, found once."""
+        texts = self.texts(seed)
+        if seed not in self._scores:
+            self._scores[seed] = self.score(self.sample(seed).rows, texts)
+        return self._scores[seed]
+
+    def note(self, name: str, values: Sequence[float | None], rows: Sequence[Row] | None = None) -> None:
+        """Records a value, or None, for each of `prompts` or of other `rows`. Those of one row of data are averaged."""
+        found: dict[str, list[float]] = {}
+        for row, value in zip(self.prompts.rows if rows is None else rows, values, strict=True):
+            if value is not None:
+                found.setdefault(f"{hash_of([row.record.origin, row.record.prompt]):016x}", []).append(value)
+        self.by_prompt[name] = {prompt: fmean(own) for prompt, own in found.items()}
+
+    def mean_over_prompts(self, name: str, values: Sequence[float | None]) -> dict[str, float]:
+        """Notes the values, and returns their mean as `name`, with its standard error as `name_sem`."""
+        self.note(name, values)
+        present = [value for value in values if value is not None]
+        error = {f"{name}_sem": stdev(present) / math.sqrt(len(present))} if len(present) > 1 else {}
+        return {name: fmean(present), **error} if present else {}
 
     @cached_property
     def references(self) -> list[list[str]]:
@@ -136,11 +190,9 @@ class Evaluation:
         return [list(row.record.references) for row in self.prompts.rows]
 
     def samples(self) -> list[dict[str, Any]]:
-        """The lines for `eval_samples.jsonl`. There are none unless a metric has read `responses`."""
-        if "responses" not in vars(self):  # reading the property would sample them
-            return []
+        """The lines for `eval_samples.jsonl`. There are none unless a metric has read some texts."""
         return [
             sample_line(self.views.builder.template, row, text) | {"seed": seed}
-            for seed, texts in self.responses.items()
+            for seed, texts in self._texts.items()
             for row, text in zip(self.prompts.rows, texts, strict=True)
         ]

@@ -10,15 +10,13 @@ from statistics import fmean, stdev
 from typing import Any, ClassVar
 
 from alignlib.core import text
-from alignlib.core.batch import Batch
 from alignlib.core.lazy import torch
 from alignlib.core.registry import register
 from alignlib.data.settings import Kind
 from alignlib.distributed.arrays import map_rows
 from alignlib.environments.statistics import EPISODE_NAMES, describe_episodes
 from alignlib.evaluation.evaluation import Evaluation, Metric
-from alignlib.losses.base import Outputs
-from alignlib.losses.language import cross_entropy, perplexity
+from alignlib.losses.language import perplexity
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +43,8 @@ def against_references(
         return map_rows(evaluation.policy.ranks, lambda index: measure(*pairs[index]), len(pairs))
 
     per_seed = [measured(texts) for texts in evaluation.responses.values()]
+    rows = [row for row, answers in zip(evaluation.prompts.rows, references, strict=True) if answers]
+    evaluation.note(name, [value for values in per_seed for value in values], rows * len(per_seed))
     return over_seeds(name, map(fmean, per_seed)) if per_seed[0] else {}
 
 
@@ -57,8 +57,10 @@ class Perplexity(Metric):
     result_names: ClassVar = ("perplexity",)
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
-        loss = evaluation.policy.measure(evaluation.batch("replies"), cross_entropy)["loss"]
-        return {"perplexity": perplexity(loss)}
+        batch = evaluation.batch("replies")
+        losses = -evaluation.policy.log_probs(batch)
+        evaluation.note("nll_per_reply", batch.row_sums(losses).tolist(), batch.rows)
+        return {"perplexity": perplexity(losses.double().mean().item())}
 
 
 @register("metric", "rouge-l")
@@ -85,6 +87,7 @@ class ExactMatch(Metric):
     """The percentage of responses that equal a reference, ignoring case, ASCII punctuation and spacing."""
 
     takes: ClassVar[Kind] = "replies"
+    samples_freely: ClassVar = True
     result_names: ClassVar = ("exact_match", "exact_match_std")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
@@ -113,6 +116,8 @@ class Length(Metric):
     result_names: ClassVar = ("response_length", "response_length_std")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        lengths = [length for rollout in evaluation.rollouts.values() for length in rollout.lengths]
+        evaluation.note("response_length", lengths, [*evaluation.prompts.rows] * len(evaluation.rollouts))
         return over_seeds("response_length", (fmean(rollout.lengths) for rollout in evaluation.rollouts.values()))
 
 
@@ -122,12 +127,14 @@ class MeanReward(Metric):
     """The mean reward of the sampled responses, leaving out those that get no score."""
 
     sections: ClassVar = ("reward",)
+    samples_freely: ClassVar = True
     result_names: ClassVar = ("mean_reward", "mean_reward_std")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
-        scores = [
-            evaluation.score(evaluation.rollouts[seed].rows, texts) for seed, texts in evaluation.responses.items()
-        ]
+        scores = [evaluation.scores(seed) for seed in evaluation.rollouts]
+        evaluation.note(
+            "mean_reward", [score for each in scores for score in each], [*evaluation.prompts.rows] * len(scores)
+        )
         scored = [[score for score in each if score is not None] for each in scores]
         if sum(map(len, scored)) < sum(map(len, scores)):
             logger.warning("The reward gave some held-out rows no score. They are left out of mean_reward.")
@@ -158,6 +165,7 @@ class TeacherKL(Metric):
         (role,) = self.sections
         rollout = evaluation.sample(evaluation.settings.seeds[0], pure=True)
         sums = rollout.row_sums(evaluation.policy.kl_to(evaluation.roles[role], rollout))  # [rows]
+        evaluation.note(f"{role}_kl_per_response", sums.tolist())
         mean = sums.sum() / rollout.target_count
         # The standard error is taken over responses, because the tokens of one response are not independent.
         error = (sums - mean * torch.tensor(rollout.lengths)).norm() / rollout.target_count
@@ -177,6 +185,38 @@ class ReferenceKL(TeacherKL):
     result_names: ClassVar = ("reference_kl", "reference_kl_sem", "reference_kl_per_response")
 
 
+@register("metric", "sampled-kl")
+@dataclass
+class SampledKL(Metric):
+    """The reverse KL to a teacher with any tokens, estimated from the policy's samples, in nats for each byte of text."""
+
+    sections: ClassVar = ("teacher",)
+    result_names: ClassVar = ("sampled_kl_per_byte", "sampled_kl_per_byte_sem")
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        assert evaluation.grade
+        rollout = evaluation.grade(evaluation.sample(evaluation.settings.seeds[0], pure=True))
+        kl = rollout.row_sums(rollout["old_log_probs"] - rollout["teacher_log_probs"])
+        sizes = rollout.row_sums(rollout["token_bytes"] * (rollout["chunk_sizes"] > 0))
+        total = sizes.sum().clamp(min=1)
+        mean = kl.sum() / total
+        # Each prompt's part in the ratio, so that their mean is the ratio and their spread its error.
+        return evaluation.mean_over_prompts(
+            "sampled_kl_per_byte", (mean + len(kl) * (kl - mean * sizes) / total).tolist()
+        )
+
+
+@register("metric", "lm-eval")
+@dataclass
+class HarnessTasks(Metric):
+    """The tasks in `eval.tasks`, by lm-evaluation-harness. They bring their own rows."""
+
+    def __call__(self, evaluation: Evaluation) -> dict[str, float]:
+        from alignlib.evaluation.harness import run_tasks
+
+        return run_tasks(evaluation.policy, evaluation.settings)
+
+
 @register("metric", "preference-accuracy")
 @dataclass
 class PreferenceAccuracy(Metric):
@@ -186,14 +226,17 @@ class PreferenceAccuracy(Metric):
     result_names: ClassVar = ("preference_accuracy",)
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
-        generates = evaluation.policy.spec.generates
-
-        def correct(outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
-            scores = batch.row_means(outputs.log_probs) if generates else outputs.scores
-            return {"loss": batch.row_mean(scores[::2] > scores[1::2])}  # chosen and rejected rows alternate
-
-        pairs = evaluation.batch("pairs" if generates else "whole pairs")
-        return {"preference_accuracy": evaluation.policy.measure(pairs, correct)["loss"]}
+        policy = evaluation.policy
+        pairs = evaluation.batch("pairs" if policy.spec.generates else "whole pairs")
+        if policy.spec.generates:
+            scores = pairs.row_means(policy.log_probs(pairs))
+        else:
+            scores = policy.classify(
+                [row.prompt + row.response for row in pairs.rows], [row.images for row in pairs.rows]
+            )[:, 0]
+        is_right = (scores[::2] > scores[1::2]).double()  # chosen and rejected rows alternate
+        evaluation.note("preference_accuracy", is_right.tolist(), pairs.rows[::2])
+        return {"preference_accuracy": is_right.mean().item()}
 
 
 @register("metric", "exposure-bias")

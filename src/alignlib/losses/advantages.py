@@ -146,3 +146,11 @@ class ScoreShaping:
         if self.scaling != "none":
             rewards = rewards / (self.moments.std or 1.0)
         return rewards if self.clip is None else rewards.clamp(-self.clip, self.clip)
+
+
+def ranked_by_group(scores: torch.Tensor, groups: torch.Tensor) -> list[list[int]]:
+    """Each group's row indices, from its highest score to its lowest. Rows that tie keep their order."""
+    found: dict[int, list[int]] = {group: [] for group in groups.tolist()}
+    for row in scores.argsort(descending=True, stable=True).tolist():
+        found[int(groups[row])].append(row)
+    return list(found.values())

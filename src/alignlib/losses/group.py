@@ -132,6 +132,27 @@ class GSPO(GRPOLoss):
     reduction: Literal["token", "sequence", "constant"] = "sequence"
 
 
+@register("loss", "cispo")
+@dataclass
+class CISPO(GroupLoss):
+    """CISPO (MiniMax, 2025), which clips each token's importance weight, so that no token loses its gradient."""
+
+    term_names: ClassVar = ("loss", "clip_fraction")
+    takes_correction: ClassVar = True
+
+    epsilon: Positive = 1.0  # the weight is at least 1 - epsilon, so by default it has no floor
+    epsilon_high: Positive = 4.0  # and at most 1 + epsilon_high
+    scale_by_std: bool = True
+    mask_truncated: bool = False  # a response that was cut off counts in its group's mean, but is not trained on
+    resample: Natural = 0  # the most rounds in which tied groups are replaced
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> dict[str, torch.Tensor]:
+        ratio = (outputs.log_probs.detach() - batch["old_log_probs"]).exp()
+        weight = ratio.clamp(1 - self.epsilon, 1 + self.epsilon_high)
+        loss = -weight * batch.spread(batch["advantages"]) * outputs.log_probs
+        return {"loss": self.mean(batch, corrected(batch, loss)), "clip_fraction": batch.token_mean(weight != ratio)}
+
+
 class LeaveOneOutLoss:
     """The base class of the losses of `algorithm=rloo`. A subclass writes `__call__`.
 

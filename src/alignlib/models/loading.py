@@ -73,7 +73,11 @@ class ModelSpec:
 
 
 def load_network(
-    spec: ModelSpec, dtype: torch.dtype, device: torch.device, writable: Writable = nullcontext, load: Load | None = None
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    writable: Writable = nullcontext,
+    load: Load | None = None,
 ) -> Network:
     """Loads a role's network onto `device`. An engine that has the weights sharded as they load passes `writable`.
 
@@ -131,7 +135,9 @@ def stop_tokens(source: ModelSource, model: Any) -> list[int]:
     return sorted({token for token in candidates if token is not None})
 
 
-def _load_model(spec: ModelSpec, dtype: torch.dtype, device: torch.device, load: Load | None) -> tuple[Any, list[nn.Parameter]]:
+def _load_model(
+    spec: ModelSpec, dtype: torch.dtype, device: torch.device, load: Load | None
+) -> tuple[Any, list[nn.Parameter]]:
     """Returns transformers' model, and the weights of its score head if the checkpoint did not have them."""
     source = spec.source
     config = copy.deepcopy(source.config)

@@ -203,17 +203,23 @@ class Network(nn.Module):
         with self._watching_routers(weights):
             return self.packed(stretches, pattern).index_select(0, self.tensor(wanted))
 
-    def _split_states(self, split: SequenceSplit, stretches: list[Stretch], wanted: list[int], weights: list[int]) -> Tensor:
+    def _split_states(
+        self, split: SequenceSplit, stretches: list[Stretch], wanted: list[int], weights: list[int]
+    ) -> Tensor:
         """The states at `wanted`, of which this rank computes those among its own tokens."""
         if lacking := -len(weights) % split.ways:  # a row that nothing reads makes the shares equal
             stretches, weights = [*stretches, Stretch([self.pad_id] * lacking)], weights + [0] * lacking
         own = split.own(len(weights))
         mine = [(slot, at - own.start) for slot, at in enumerate(wanted) if own.start <= at < own.stop]
-        slots, places = (to_device(torch.tensor([each[side] for each in mine], dtype=torch.long), self.device) for side in (0, 1))
+        slots, places = (
+            to_device(torch.tensor([each[side] for each in mine], dtype=torch.long), self.device) for side in (0, 1)
+        )
         read = to_device(torch.tensor(sorted({at for _, at in mine}), dtype=torch.long), self.device)
         with self._watching_routers(weights[own]):
             states = self.packed(stretches, SplitPattern(self.pattern_of(stretches), split, read), own)
-        return split.total(states.new_zeros(len(wanted), states.shape[1]).index_copy(0, slots, states.index_select(0, places)))
+        return split.total(
+            states.new_zeros(len(wanted), states.shape[1]).index_copy(0, slots, states.index_select(0, places))
+        )
 
     def _may_borrow(self, row: Row, before: Row) -> bool:
         """Whether a row need not run its prompt, since the row before it has just done so."""
@@ -241,7 +247,11 @@ class Network(nn.Module):
 
     def packed(self, stretches: Sequence[Stretch], pattern: AttentionPattern, own: slice = slice(None)) -> Tensor:
         """[tokens, hidden]: the final states of stretches laid end to end, or of this rank's `own` part of them."""
-        is_long = self.tensor([each.is_long for each in stretches for _ in range(len(each))][own]) if self.rope_switch else None
+        is_long = (
+            self.tensor([each.is_long for each in stretches for _ in range(len(each))][own])
+            if self.rope_switch
+            else None
+        )
         if any(each.images for each in stretches):
             with self.sight().inputs(self.trunk, stretches, self.device) as inputs:
                 return self._run(inputs, pattern, is_long)
@@ -434,4 +444,6 @@ class NetworkOutputs:
         share, count = split.at_least_one(len(self.targets))
         terms = compare(own.at(share), other.at(share), self.targets[share], loss, share.start)
         total = split.total(terms.pop("loss") * min(count, 1))
-        return {name: split.joined(values[:count], len(self.targets)) for name, values in terms.items()} | {"loss": total}
+        return {name: split.joined(values[:count], len(self.targets)) for name, values in terms.items()} | {
+            "loss": total
+        }

@@ -42,6 +42,37 @@ class FrozenModelSettings(ModelSettings):
 
 
 @dataclass
+class ServedChoice:
+    """One of `teacher.choices`."""
+
+    url: str
+    path: str | None = None  # for its tokenizer and template; by default `teacher.path`
+
+
+@dataclass
+class TeacherSettings(FrozenModelSettings):
+    """The keys of a teacher. One that is served is never loaded, and `path` gives only its tokenizer and template."""
+
+    url: str | None = None  # of a vLLM server that runs it
+    column: str | None = None  # whose value chooses a row's teacher
+    choices: dict[str, ServedChoice] = field(default_factory=dict)  # the served teacher for each value
+    token_variable: str | None = None  # the environment variable that holds the servers' API key
+    timeout: Positive = 600.0  # the seconds that one answer may take
+    retries: Natural = 3
+    concurrency: Count = 32  # the most requests that a rank has waiting
+
+    @property
+    def is_served(self) -> bool:
+        return bool(self.url or self.choices)
+
+    @property
+    def servers(self) -> dict[str, tuple[str, str]]:
+        """Each server's config section and URL, by the column's value."""
+        chosen = {value: (f"teacher.choices.{value}", choice.url) for value, choice in self.choices.items()}
+        return {"": ("teacher", self.url)} if self.url else chosen
+
+
+@dataclass
 class LoraSettings:
     """The keys of a new LoRA adapter. A saved adapter brings its own shape."""
 
@@ -97,7 +128,7 @@ class SamplingSettings:
 
 @dataclass
 class DecodingSettings(SamplingSettings):
-    """The keys of `eval.sampling`. In evaluating and generating, text need not follow the model's distribution."""
+    """How text is written in evaluating and generating, where it need not follow the model's distribution."""
 
     max_new_tokens: Count = 512
     max_length: Count = 512  # of prompt and response together; for an encoder-decoder, of the response

@@ -65,7 +65,9 @@ class PipelineCut:
                 wrap_forward(block, Stage.PIPELINE, partial(partial, self._at_edge, receives, hands_over))
         if self.stage:
             embedding = model.get_input_embeddings()
-            wrap_forward(embedding, Stage.PIPELINE, lambda _: partial(_zeros, embedding.weight.shape[1], embedding.weight.dtype))
+            wrap_forward(
+                embedding, Stage.PIPELINE, lambda _: partial(_zeros, embedding.weight.shape[1], embedding.weight.dtype)
+            )
 
     def _at_edge(self, receives: bool, hands_over: bool, forward: Forward, *arguments: Any, **options: Any) -> Any:
         states, *others = arguments or [options.pop("hidden_states")]
@@ -93,7 +95,9 @@ def balanced_edges(blocks: Sequence[float], head: float, stages: int) -> list[in
     best = {end: (before[end], [0, end]) for end in range(1, len(blocks) + 1)}
     for _ in range(stages - 1):
         best = {
-            end: min((max(cost, before[end] - before[at]), [*edges, end]) for at, (cost, edges) in best.items() if at < end)
+            end: min(
+                (max(cost, before[end] - before[at]), [*edges, end]) for at, (cost, edges) in best.items() if at < end
+            )
             for end in range(min(best) + 1, len(blocks) + 1)
         }
     return best[len(blocks)][1]

@@ -45,7 +45,8 @@ def write_card(target: Path, tree: Tree, step: int, run: Path, averaged: bool) -
     summary |= {"Data": ", ".join(data), "Algorithm": algorithm}
     summary |= {section.capitalize(): tree[section]["name"] for section in ("loss", "reward") if section in tree}
     if "teacher" in tree:
-        summary["Teacher"] = tree["teacher"]["path"]
+        paths = [tree["teacher"]["path"], *(each.get("path") for each in tree["teacher"].get("choices", {}).values())]
+        summary["Teacher"] = ", ".join(dict.fromkeys(filter(None, paths)))
     summary |= {"Steps": step, "alignlib": importlib.metadata.version("alignlib")}
     results = Result.read(run).held_out(step) if is_run(run) else {}
     card = render(

@@ -36,6 +36,7 @@ class TrainerContext(Protocol):
 
     loss: Any  # the loss that the user chose, of the trainer's `loss_family`
     buffer: Any  # the buffer that the user chose, of the trainer's `buffer_family`
+    has_reward: bool  # whether `score` may be called, for a trainer to which `reward` is an optional section
     total_steps: int  # the number of steps in the whole run
 
     @property
@@ -81,6 +82,14 @@ class TrainerContext(Protocol):
     def with_responses(self, prompts: Batch) -> Batch:
         """The responses that were sampled before training: for each prompt, one row for each of `responders`."""
 
+    def with_teacher(self, rollout: Batch) -> Batch:
+        """Has the teacher grade a sampled rollout, whatever its tokens, and whether or not it is served.
+
+        It adds three columns, each [targets]. `teacher_log_probs` is a token's share of the teacher's log-probability
+        of its chunk of text, or else its own `old_log_probs`. `chunk_sizes` is the tokens on the longer side of that
+        chunk: 1 where the two align one to one, and 0 where the token is not graded. `token_bytes` is its length.
+        """
+
     def held_out(self) -> Batch:
         """The held-out rows with the data's own replies. The batch is empty if the data has no replies."""
 
@@ -125,6 +134,8 @@ class Trainer:
     They are `loss`, `buffer`, `reward`, `sampling`, `reference`, `critic`, `critic_optimizer`, `teacher` and
     `pretrain`. `{"loss": {"name": "sigmoid"}, "reference": {}, "optimizer": {"lr": 1e-6}}` is DPO's.
     """
+    optional_sections: ClassVar[tuple[str, ...]] = ()
+    """Those that it uses only if the user sets them."""
     takes: ClassVar[Kind] = "prompts"
     """The rows of its batches: `prompts`, `replies`, `text`, `pairs`, `whole pairs` or `labelled replies`."""
     stage: ClassVar[Stage] = "rl"  # the part of `data.shares` that it trains on: `sft`, `reward` or `rl`
@@ -134,6 +145,7 @@ class Trainer:
     balances_experts: ClassVar[bool] = False  # whether `model.router_loss_coef` follows the checkpoint by default
     responders: ClassVar[tuple[str, ...]] = ()  # the roles that answer every prompt before training starts
     reads_teacher_logits: ClassVar[bool] = False  # if so, the teacher must share the policy's tokenizer
+    grades_samples: ClassVar[bool] = False  # whether it calls `run.with_teacher`
 
     # What a built-in trainer may log, against which `sweep.metric` is checked. A plugin needs none of these.
     step_names: ClassVar[Names] = ()  # beyond those of the loop, the chosen loss and `run.score`
@@ -196,8 +208,13 @@ class OnPolicyTrainer(Trainer):
 
     @property
     def responses_per_prompt(self) -> int:
-        """The number of rows that `experience` makes of each prompt, from which a step's updates are counted."""
+        """The number of responses that `experience` samples for each prompt."""
         return 1
+
+    @property
+    def rows_per_prompt(self) -> int:
+        """The most rows that `experience` keeps of each prompt, from which a step's updates are counted."""
+        return self.responses_per_prompt
 
     def step(self, run: TrainerContext, prompts: Batch) -> None:
         if experience := run.experience(prompts):

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
+from functools import cached_property
 from itertools import zip_longest
 from statistics import fmean
 from typing import Any
@@ -27,6 +28,7 @@ from alignlib.rewards.base import Scores
 from alignlib.rewards.episodes import score_rows
 from alignlib.rewards.texts import ResponseTexts
 from alignlib.trainers.base import Statistics
+from alignlib.training.grading import Grader
 from alignlib.training.models import Models
 from alignlib.training.rollouts import FreshRollouts, RolloutSource
 from alignlib.training.step_metrics import StepMetrics
@@ -49,7 +51,7 @@ class TrainerRun:
         self.config, self.ranks, self.template = plan.config, plan.ranks, plan.template
         self.loss: Any = plan.components.loss
         self.buffer: Any = plan.components.buffer
-        self.total_steps = plan.total_steps
+        self.total_steps, self.has_reward = plan.total_steps, plan.components.reward is not None
         self._progress = plan.reward_context.progress
         # The rows that `sample` has logged in this step, by `id`, each with any line of samples.jsonl.
         self._logged: dict[int, tuple[Row, dict[str, Any] | None]] = {}
@@ -123,6 +125,16 @@ class TrainerRun:
         batch = Batch(rows, prompts.key, group=len(responders))
         self.metrics.counted["tokens"] += batch.token_count
         return batch
+
+    def with_teacher(self, rollout: Batch) -> Batch:
+        return self._grader(rollout)
+
+    @cached_property
+    def _grader(self) -> Grader:
+        teachers = self.plan.teachers
+        role = None if teachers and teachers.are_served else self.teacher
+        assert teachers
+        return Grader(teachers, self.template, self.ranks, role)
 
     def with_reference(self, batch: Batch) -> Batch:
         if not getattr(self.loss, "uses_reference", True):

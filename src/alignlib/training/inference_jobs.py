@@ -32,19 +32,22 @@ def evaluate(models: Models, folder: RunFolder, terminal: Terminal) -> None:
     read = {section for metric in plan.metrics for section in metric.sections}
     models.load(leave_out={"teacher", "reference"} - read)
     run = TrainerRun(models)
-    results = measure(run, plan.metrics)
+    measured = measure(run, plan.metrics)
+    shown = "\n\n".join(filter(None, [table(measured.results), "\n".join(measured.how_sampled())]))
     if plan.ranks.is_main:
         facts = {
             "format_version": FORMAT_VERSION,
             "model": plan.job.label or plan.roles.policy.source.path,
             "examples": len(plan.data.held_out),
-            "metrics": results,
+            "metrics": measured.results,
+            "sampling": measured.sampling,
+            "by_prompt": measured.by_prompt,
             "warnings": terminal.warnings,
         }
         storage.replace_text(folder.path / "results.json", json.dumps(facts, indent=2) + "\n")
-        storage.replace_text(folder.path / "results.txt", table(results) + "\n")
+        storage.replace_text(folder.path / "results.txt", shown + "\n")
         folder.append("eval_samples.jsonl", ({"step": 0, **sample} for sample in run.metrics.samples))
-    terminal.say(f"\n{table(results)}\n\nThe results are in {folder.path / 'results.json'}")
+    terminal.say(f"\n{shown}\n\nThe results are in {folder.path / 'results.json'}")
 
 
 def _holds_out_as_trained(plan: RunPlan) -> bool:
@@ -75,7 +78,7 @@ def generate(models: Models, folder: RunFolder) -> None:
         raise UserError(f"{plan.roles.policy.source.path} is a reward model, and writes no text.")
     if plan.data.held_out and config.data.path != DEMO:
         raise UserError("generate answers every row of data.path. Remove the keys that hold rows out.")
-    longest, limit = plan.data.train.lengths().max(), config.eval.sampling.max_length
+    longest, limit = plan.data.train.lengths().max(), config.eval.sampling.as_minillm().max_length
     if longest >= limit and not template.encoder_decoder:
         raise UserError(
             f"A prompt has {longest} tokens, which leaves no room in sampling.max_length={limit}. Raise it."

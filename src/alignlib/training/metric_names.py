@@ -13,6 +13,7 @@ from alignlib.engines.settings import ROUTING_NAMES
 from alignlib.environments.statistics import BY_TOOL, EPISODE_NAMES
 from alignlib.evaluation import rollouts
 from alignlib.evaluation.metrics import Episodes
+from alignlib.evaluation.passing import PassAtK
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation import counts
 from alignlib.generation.settings import SYNC_NAMES
@@ -41,9 +42,13 @@ class MetricNames:
             return cls(frozenset(), open_prefix="")
         step, held_out = _logged_in_training(config, trainer, loss)
         held_out += [name for metric in filter(_is_built_in, measured) for name in metric.result_names]
+        if PassAtK in measured:
+            held_out += [f"pass_at_{k}{end}" for k in config.eval.k for end in ("", "_sem")]
         known = frozenset([*step, *(EVAL + name for name in held_out)])
         return cls(
-            known, open_prefix=None if all(map(_is_built_in, measured)) else EVAL, has_tools=bool(config.environment)
+            known,
+            open_prefix=None if all(map(_is_built_in, measured)) and not config.eval.tasks else EVAL,
+            has_tools=bool(config.environment),
         )
 
     def may_include(self, name: str) -> bool:
@@ -71,7 +76,7 @@ def _logged_in_training(config: Config, trainer: Any, loss: Any) -> tuple[list[s
         step.append("pretrain_loss")
     if "job" in config.tree.get("buffer", {}) or config.generator.lag:
         step.append("staleness")
-    if "reward" in trainer.sections:
+    if config.learns_from("reward"):
         parts = [f"{name}/{label}" for label in _parts(config) for name in EACH_REWARD]
         scored = ["tokens", *rollouts.DESCRIBED, *EACH_REWARD, *parts, *(EPISODE_NAMES if config.environment else ())]
         step, held_out = step + scored, held_out + scored

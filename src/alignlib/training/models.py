@@ -25,6 +25,7 @@ from alignlib.models.loading import ModelSpec
 from alignlib.models.settings import SamplingSettings
 from alignlib.training.plan import RunPlan
 from alignlib.training.roles import router_loss_coef
+from alignlib.training.served_responses import ServedResponses
 from alignlib.training.serving import weights_folder
 from alignlib.training.stored_reference import StoredReference
 from alignlib.training.stored_responses import StoredResponses
@@ -86,6 +87,9 @@ class Models:
             self.roles["teacher"] = self._load_role("teacher", roles.teacher)
         if roles.teacher and "teacher" in roles.responders:
             self._store_responses("teacher", roles.teacher)
+        elif "teacher" in roles.responders:
+            self.stored_responses.append(ServedResponses(self.plan))
+            logger.info(f"The teacher's responses are in {self.stored_responses[-1].path}")
         policy = self._load_policy()
         if "policy" in roles.responders:  # as it starts, before any checkpoint is restored
             self._store_responses("policy", roles.policy)
@@ -214,7 +218,7 @@ class Models:
                 f"The reason: {source.architecture.why_slow.rstrip('.')}."
             )
         engine = self._engines.start(spec, optimizer)
-        if spec is plan.roles.teacher:
+        if spec is plan.roles.teacher and not plan.trainer.grades_samples:
             engine.network.width = len(source.tokenizer)
         tokens = plan.layout.passes.tokens_of(spec)
         role = Role(spec, engine, plan.ranks, tokens, plan.config.sampling or SamplingSettings())

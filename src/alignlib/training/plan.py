@@ -1,5 +1,6 @@
 """All that is settled about a run before any weights load: its roles, template, data, steps and layout."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -28,6 +29,7 @@ from alignlib.generation.stopping import extra_stop_tokens
 from alignlib.generation.vllm.weights import check_servable
 from alignlib.models.loading import ModelSpec
 from alignlib.models.long_rope import check_one_side, switch_length
+from alignlib.models.source import ModelSource
 from alignlib.trainers.base import OnPolicyTrainer
 from alignlib.trainers.nothing import NoTraining
 from alignlib.training import lengths, serving, templates
@@ -37,6 +39,7 @@ from alignlib.training.metric_choice import choose_metrics
 from alignlib.training.reward_context import RewardRun
 from alignlib.training.roles import RolePlan, Sources, open_sources, plan_roles
 from alignlib.training.step_metrics import Progress
+from alignlib.training.teachers import Teacher, Teachers, TeacherServer
 from alignlib.training.workload import ExampleLengths, workload_of
 
 logger = logging.getLogger(__name__)
@@ -87,6 +90,7 @@ class RunPlan:
             lambda: self.roles,
             self._check_eval_limit,
             lambda: self.teacher_template,
+            lambda: self.teachers,
             lambda: self.limits,
             self._check_stop_tokens,
             self._check_served,
@@ -95,7 +99,7 @@ class RunPlan:
     def checks_of_data(self) -> list[Check]:
         """The checks that need all the rows to have been read."""
         checks: list[Check] = [self._check_validation, lambda: self.episodes, lambda: self.reward_context]
-        checks += [self._check_images, self._check_rope_switch, lambda: self.layout]
+        checks += [self._check_images, self._check_rope_switch, self._check_teachers, lambda: self.layout]
         if self.job.name in ("train", "rollout"):
             checks += [self._check_best, self._check_profile_step]
         if self.job.name in ("train", "rollout", "eval"):
@@ -110,6 +114,14 @@ class RunPlan:
         for key, url in urls.lost_queries(self.config.given_tree).items():
             if {"reward": self.uses_reward, "environment": self.plays_episodes}.get(key.partition(".")[0], True):
                 raise Problem(key, urls.ask_again(key, url))
+        if (
+            self.teachers
+            and self.teachers.are_served
+            and self.job.name != "generate"
+            and self.trainer.grades_samples
+            and not self.job.from_stored_rollouts
+        ):
+            self.ranks.on_main(self.teachers.check_servers)
         if self.uses_reward and (check := getattr(self.components.reward, "check_environment", None)):
             check()
 
@@ -178,7 +190,29 @@ class RunPlan:
     @cached_property
     def teacher_template(self) -> Template:
         """The policy's template, unless the teacher has other tokens."""
-        return templates.teacher_template(self.config.data, self.roles, self.trainer, self.template, self._row_schema)
+        return self._template_of(self.roles.teacher.source) if self.roles.teacher else self.template
+
+    def _template_of(self, teacher: ModelSource) -> Template:
+        student = self.roles.policy.source
+        return templates.teacher_template(
+            self.config.data, teacher, student, self.trainer, self.template, self._row_schema
+        )
+
+    @cached_property
+    def teachers(self) -> Teachers | None:
+        """The one teacher that is loaded, or those that are served."""
+        settings = self.config.teacher
+        if not (settings and settings.is_served):
+            return (
+                Teachers({"": Teacher(self.roles.teacher.source, self.teacher_template)})
+                if self.roles.teacher
+                else None
+            )
+        found = {}
+        for value, (key, url) in settings.servers.items():
+            source = self.roles.sources[key]
+            found[value.strip().lower()] = Teacher(source, self._template_of(source), TeacherServer(key, url, settings))
+        return Teachers(found, settings.column)
 
     @cached_property
     def limits(self) -> Limits:
@@ -258,7 +292,7 @@ class RunPlan:
         buffer, size = self.components.buffer, self.step_size
         if not buffer:
             return steps
-        responses = self.trainer.responses_per_prompt if isinstance(self.trainer, OnPolicyTrainer) else 1
+        responses = self.trainer.rows_per_prompt if isinstance(self.trainer, OnPolicyTrainer) else 1
         in_full_step = buffer.updates(size * responses)
         if not self.data.train.size:
             return steps * in_full_step
@@ -298,7 +332,7 @@ class RunPlan:
     def reward_context(self) -> RewardRun:
         """What the reward is called with. Reading this prepares the reward, which may ask for models."""
         environment = self.config.environment
-        new_tokens = (self.config.sampling or self.config.eval.sampling).max_new_tokens
+        new_tokens = (self.config.sampling or self.config.eval.sampling.free()).max_new_tokens
         context = RewardRun(
             self.ranks,
             self.template,
@@ -320,7 +354,10 @@ class RunPlan:
     @cached_property
     def metrics(self) -> list[Metric]:
         own_tokens = self.teacher_template is not self.template
-        return choose_metrics(self.config, self.data, self.roles.policy.generates, own_tokens)
+        is_served = bool(self.config.teacher and self.config.teacher.is_served)
+        return choose_metrics(
+            self.config, self.data, self.roles.policy.source, self.roles.policy.generates, own_tokens or is_served
+        )
 
     # Checks that no part above needs
 
@@ -330,7 +367,7 @@ class RunPlan:
             if is_of_any_job or not self.job.is_inference:
                 logger.warning(str(warning))
         sampling = self.config.sampling
-        if "reward" in self.trainer.sections and sampling and (sampling.top_k or sampling.top_p < 1):
+        if self.config.learns_from("reward") and sampling and (sampling.top_k or sampling.top_p < 1):
             logger.warning(
                 "With sampling.top_k or sampling.top_p the samples do not follow the policy, so the KL penalty is "
                 "biased and may turn negative. Leave them at 0 and 1 for training."
@@ -342,7 +379,7 @@ class RunPlan:
             raise UserError("data.eval_limit needs held-out rows. Set data.eval_path, .eval_split or .eval_fraction.")
 
     def _check_stop_tokens(self) -> None:
-        for settings in filter(None, (self.config.sampling, self.config.eval.sampling)):
+        for settings in filter(None, (self.config.sampling, self.config.eval.sampling.free())):
             extra_stop_tokens(settings, self.template.tokenizer)
 
     def _check_served(self) -> None:
@@ -366,6 +403,16 @@ class RunPlan:
             )
         for spec in self.roles.specs:
             _ = spec.source.sight
+
+    def _check_teachers(self) -> None:
+        if not (self.teachers and self.teachers.are_served):
+            return
+        if self.data.has_images:
+            raise UserError("A served teacher cannot be shown images. Load it with teacher.path alone.")
+        if self.teachers.column:
+            rows = self.data.train.examples() if self.data.train.size else self.data.train.spare(256, ("teachers",))
+            for example in itertools.chain(rows, self.data.held_out):
+                self.teachers.of(example.rows[0].record)
 
     def _check_rope_switch(self) -> None:
         sampling = self.config.sampling

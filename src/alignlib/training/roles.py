@@ -76,6 +76,8 @@ class RolePlan:
 def open_sources(config: Config) -> Sources:
     """A source for each section that names a model. Nothing is read until it is needed."""
     named = {role: getattr(config, role) for role in ROLES}
+    for label, choice in config.teacher.choices.items() if config.teacher else ():
+        named[f"teacher.choices.{label}"] = FrozenModelSettings(choice.path or named["teacher"].path)
     return {role: ModelSource(role, settings) for role, settings in named.items() if settings and settings.path}
 
 
@@ -89,7 +91,8 @@ def plan_roles(config: Config, components: Components, job: Job, sources: Source
         return replace(roles, policy=replace(roles.policy, frozen=True), critic=critic)
     if job.from_stored_rollouts:
         policy = replace(roles.policy, keeps_start=False)
-        return replace(roles, policy=policy, policy_is_reference=False, not_resident=roles.not_resident | {"reference"})
+        unused = {"reference", "teacher"} if components.algorithm.grades_samples else {"reference"}
+        return replace(roles, policy=policy, policy_is_reference=False, not_resident=roles.not_resident | unused)
     return roles
 
 
@@ -112,7 +115,10 @@ def _for_training(config: Config, components: Components, sources: Sources) -> R
     for trained in filter(None, (policy, critic)):
         _check_trainable(trained)
     # A model whose outputs are stored is loaded only to compute them, unless a metric reads it.
-    stored = {"reference": components.stores_reference, "teacher": not trainer.reads_teacher_logits}
+    stored = {
+        "reference": components.stores_reference,
+        "teacher": not (trainer.reads_teacher_logits or trainer.grades_samples),
+    }
     whole_for = {name: _needs_whole_weights(config, components, name) for name in ("optimizer", "critic_optimizer")}
     keeps_start = policy_is_reference and config.model.frozen_layers > 0
     return RolePlan(
@@ -120,7 +126,7 @@ def _for_training(config: Config, components: Components, sources: Sources) -> R
         ModelSpec(policy, task, config.seed, whole_for["optimizer"], keeps_start),
         reference=ModelSpec(reference, "lm") if reference else None,
         critic=ModelSpec(critic, "critic", config.seed, whole_for["critic_optimizer"]) if critic else None,
-        teacher=ModelSpec(sources["teacher"], "lm") if "teacher" in sources else None,
+        teacher=_loaded_teacher(config, sources),
         policy_is_reference=policy_is_reference,
         stores_reference=components.stores_reference,
         responders=trainer.responders,
@@ -142,8 +148,13 @@ def _for_inference(config: Config, trainer: Trainer, weights: str | None, source
         sources,
         ModelSpec(policy, task, config.seed),
         reference=ModelSpec(reference, "lm") if reference else None,
-        teacher=ModelSpec(sources["teacher"], "lm") if "teacher" in sources else None,
+        teacher=_loaded_teacher(config, sources),
     )
+
+
+def _loaded_teacher(config: Config, sources: Sources) -> ModelSpec | None:
+    is_loaded = config.teacher and not config.teacher.is_served and "teacher" in sources
+    return ModelSpec(sources["teacher"], "lm") if is_loaded else None
 
 
 def _frozen(settings: ModelSettings, weights: str | None) -> FrozenModelSettings:
@@ -167,7 +178,7 @@ def _needs_whole_weights(config: Config, components: Components, section: str) -
 
 def _check_architectures(sources: Sources, config: Config, trainer: Trainer) -> None:
     for role in ("model", "reference", "critic", "teacher"):
-        source = sources.get(role)
+        source = None if role == "teacher" and not _loaded_teacher(config, sources) else sources.get(role)
         if source and (reason := source.architecture.why_refused):
             raise UserError(
                 f"{source.key}.path: {source.path} cannot be used, since a token's state depends on later tokens or on "

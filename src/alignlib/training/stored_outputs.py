@@ -29,8 +29,11 @@ class StoredOutputs(ABC, Generic[Content]):
         """Reads the file, and computes what it lacks. Every rank must do this."""
         self.plan, self.source = plan, spec.source
         self.precision = plan.layout.place(spec).precision
+        self._fill(load_model)
+
+    def _fill(self, load_model: Callable[[], AbstractContextManager[Any]]) -> None:
         with ExitStack() as held:
-            self.path, self.content = plan.ranks.on_main(lambda: self._lock_and_read(held))
+            self.path, self.content = self.plan.ranks.on_main(lambda: self._lock_and_read(held))
             self.was_complete = self._is_complete()
             if not self.was_complete:
                 with load_model() as role:

@@ -18,6 +18,7 @@ from alignlib.data.limits import Limits
 from alignlib.data.messages import Unusable
 from alignlib.data.template import Template
 from alignlib.engines.role import Role
+from alignlib.models.source import ModelSource
 from alignlib.store.lines import named
 from alignlib.training.stored_outputs import StoredOutputs
 
@@ -56,11 +57,16 @@ class StoredResponses(StoredOutputs[Responses]):
         prompts = hashlib.sha256()
         for rows in self._prompts():
             prompts.update("".join(map(_name, rows)).encode())
-        facts = [self.source.fingerprint, self.precision, self.source.settings.quantization, prompts.hexdigest()]
-        facts += [each.encoder.fingerprint + each.identity for each in (self._template, self.plan.template)]
+        models, templates = self._responder()
+        facts = [*models, prompts.hexdigest()]
+        facts += [each.encoder.fingerprint + each.identity for each in (*templates, self.plan.template)]
         facts += [ascii([replace(config.sampling, cache_tokens=None), self.plan.limits, config.seed])]
         facts += ["vllm"] if self.plan.served else []  # whose random numbers are its own
         return self._in_cache(f"responses-v{FORMAT_VERSION}", facts, ".jsonl")
+
+    def _responder(self) -> tuple[list[str], list[Template]]:
+        """What identifies the model that responds, and its template."""
+        return [self.source.fingerprint, self.precision, self.source.settings.quantization], [self._template]
 
     def _needs_lock(self, path: Path) -> bool:
         return True  # a file that exists may still be growing
@@ -118,33 +124,28 @@ class StoredResponses(StoredOutputs[Responses]):
     def _respond(self, role: Role, rows: list[Row], number: int) -> list[dict[str, Any]]:
         """The file's lines for the chunk of prompts with this number."""
         own, key = self._template, (self.plan.config.seed, "responses", self.source.key, number)
-        answers = role.sample(Batch([self._in_own_tokens(row, role) for row in rows], key)).rows
-        lines = []
-        for row, answer in zip(rows, answers, strict=True):
-            text = own.response_text(answer, markers=False)
-            if own is not self.plan.template:
-                answer = self._in_student_tokens(row, own.reply_content(row.record, text), answer.stopped)
-            line = {"row": _name(row), "prompt": own.shown_prompt(row.record), "response": text}
-            lines.append(line | {"stopped": answer.stopped, "tokens": answer.response})
-        return lines
+        answers = role.sample(Batch([self._in_own_tokens(row, own, self.source) for row in rows], key)).rows
+        return [self._line(row, answer, own) for row, answer in zip(rows, answers, strict=True)]
 
-    def _in_own_tokens(self, row: Row, role: Role) -> Row:
+    def _line(self, row: Row, answer: Row, own: Template) -> dict[str, Any]:
+        text = own.response_text(answer, markers=False)
+        if own is not self.plan.template:
+            answer = self._in_student_tokens(row, own.reply_content(row.record, text), answer.stopped)
+        line = {"row": _name(row), "prompt": own.shown_prompt(row.record), "response": text}
+        return line | {"stopped": answer.stopped, "tokens": answer.response}
+
+    def _in_own_tokens(self, row: Row, own: Template, source: ModelSource) -> Row:
+        assert self.plan.config.sampling
+        room = source.context - self.plan.config.sampling.max_new_tokens
         try:
-            asked = (
-                row
-                if self._template is self.plan.template
-                else Row(self._template.prompt(row.record), record=row.record)
-            )
+            asked = row if own is self.plan.template else Row(own.prompt(row.record), record=row.record)
+            if len(asked) > room:
+                logger.warning(
+                    f"Some prompts are longer than the {room} tokens that the teacher has room for, and are cut."
+                )
+            return Limits(prompt=room).cut([asked], own, getattr(source.config, "image_token_id", None))[0]
         except Malformed as error:
             raise UserError(f"{row.record.origin}, for the teacher: {error}") from error
-        if len(asked) > (room := self.source.context - role.sampling.max_new_tokens):
-            logger.warning(
-                f"Some prompts are longer than the {room} tokens that the teacher has room for, and are cut."
-            )
-        try:
-            return Limits(prompt=room).cut(
-                [asked], self._template, getattr(self.source.config, "image_token_id", None)
-            )[0]
         except Unusable as error:
             raise UserError(f"{row.record.origin}: the teacher has no room for this row's images.") from error
 

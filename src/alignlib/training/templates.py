@@ -26,8 +26,7 @@ def policy_template(
     policy = roles.policy.source
     has_no_template = settings.template == "auto" and not policy.tokenizer.chat_template
     changes = choose_tokenizer_changes(settings, policy.tokenizer, row_schema, policy.is_causal)
-    if has_no_template and roles.teacher and "teacher" in trainer.sections:
-        teacher = roles.teacher.source
+    if has_no_template and (teacher := roles.sources.get("teacher")) and "teacher" in trainer.sections:
         if has_same_tokens(teacher, policy):  # the student learns to chat as its teacher does
             changes = replace(changes, chat_template=teacher.tokenizer.chat_template or changes.chat_template)
     template, changes = _adopt(policy, changes, settings, "data.template")
@@ -48,13 +47,20 @@ def policy_template(
 
 
 def teacher_template(
-    settings: DataSettings, roles: RolePlan, trainer: Trainer, students: Template, row_schema: RowSchema
+    settings: DataSettings,
+    teacher: ModelSource,
+    student: ModelSource,
+    trainer: Trainer,
+    students: Template,
+    row_schema: RowSchema,
 ) -> Template:
-    """The template in which a teacher is asked: the student's own object, unless the teacher has other tokens."""
-    if not roles.teacher:
-        return students
-    teacher, student = roles.teacher.source, roles.policy.source
-    if has_same_tokens(teacher, student):
+    """The template in which a teacher is asked: the student's own object, unless the teacher has other tokens.
+
+    One that grades samples also keeps a chat template of its own, unless `data.template` names the run's.
+    """
+    has_its_own = teacher.tokenizer.chat_template not in (None, students.source, student.tokenizer.chat_template)
+    keeps_it = trainer.grades_samples and has_its_own and settings.template == "auto" and not settings.formatted
+    if has_same_tokens(teacher, student) and not keeps_it:
         teacher.adopt(student.tokenizer_changes)
         return students
     if trainer.reads_teacher_logits and student.new_tokens:
@@ -62,7 +68,7 @@ def teacher_template(
     if trainer.reads_teacher_logits:
         raise UserError(
             f"teacher.path: {teacher.path} has other tokens than the student, so their distributions cannot be "
-            "compared. Use algorithm=seqkd, which learns from the teacher's text, or a teacher of the same family."
+            "compared. Use algorithm=on-policy-kd or algorithm=seqkd, or a teacher of the same family."
         )
     own = replace(settings, template="auto", end_of_turn=None, formatted=False)
     changes = choose_tokenizer_changes(own, teacher.tokenizer, row_schema, teacher.is_causal)

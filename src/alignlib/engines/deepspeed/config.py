@@ -131,7 +131,11 @@ def _own_config(placement: Placement) -> dict[str, Any]:
     if placement.tensor_parallel > 1:
         config["tensor_parallel"] = {"autotp_size": placement.tensor_parallel}
     if placement.expert_parallel > 1:
-        config["expert_parallel"] = {"enabled": True, "autoep_size": placement.expert_parallel, "use_grouped_mm": on_gpu and placement.precision == "bf16"}
+        config["expert_parallel"] = {
+            "enabled": True,
+            "autoep_size": placement.expert_parallel,
+            "use_grouped_mm": on_gpu and placement.precision == "bf16",
+        }
     return config
 
 

@@ -54,7 +54,9 @@ class DeepSpeedEngine(Engine):
             mark_separate_experts(self.network)
         self.plan = TensorPlan.of(spec.source) if self.ways > 1 else None
         loaded: dict[str, Tensor] = dict(self.network.named_parameters())
-        self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.network.trained_weights().items()}
+        self.shapes = {
+            name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.network.trained_weights().items()
+        }
         given: list[Tensor] = []
 
         def new_optimizer(settings: OptimizerSettings, _: object) -> torch.optim.Optimizer:

@@ -30,7 +30,11 @@ class Replaced:
     group: Any = None  # the ranks that divide its first dimension, if any
 
     def joined(self, value_of: Callable[[nn.Parameter], Tensor]) -> Tensor:
-        own = torch.cat([value_of(part) for part in self.parts], dim=1) if len(self.parts) > 1 else value_of(self.parts[0])
+        own = (
+            torch.cat([value_of(part) for part in self.parts], dim=1)
+            if len(self.parts) > 1
+            else value_of(self.parts[0])
+        )
         if self.group is None:
             return own
         shares = [torch.empty_like(own) for _ in range(self.group.size())]

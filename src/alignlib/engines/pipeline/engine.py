@@ -46,7 +46,9 @@ class PipelineEngine(Engine):
         self.weights = network.trained_weights()
         self.shapes = {name: weight.shape for name, weight in self.weights.items()}
         stages = cut.holders(network.model)
-        self._holders = {name: self._ranks_of(stages.get(weight, (cut.stages - 1,))) for name, weight in self.weights.items()}
+        self._holders = {
+            name: self._ranks_of(stages.get(weight, (cut.stages - 1,))) for name, weight in self.weights.items()
+        }
         self._groups = {ranks: group_of(ranks) for ranks in sorted(set(self._holders.values())) if len(ranks) > 1}
         self._owners = _owners(self.shapes, self._holders)
         self._held = {name: weight for name, weight in self.weights.items() if ranks.rank in self._holders[name]}
@@ -63,14 +65,18 @@ class PipelineEngine(Engine):
     def run(self, work: Callable[[], Result]) -> Result:
         return work()
 
-    def forward(self, micro_batches: Iterable[MicroBatch], read: Callable[[NetworkOutputs], Result]) -> Iterator[tuple[MicroBatch, Result]]:
+    def forward(
+        self, micro_batches: Iterable[MicroBatch], read: Callable[[NetworkOutputs], Result]
+    ) -> Iterator[tuple[MicroBatch, Result]]:
         """Only the last stage has results."""
         done: list[tuple[MicroBatch, Result]] = []
         listed = list(micro_batches)
         run_stages(self.network, self._group, listed, lambda each, outputs: done.append((each, read(outputs))), False)
         return iter(done)
 
-    def forward_backward(self, micro_batches: Iterable[MicroBatch], loss: Loss, scale: float = 1.0) -> list[tuple[MicroBatch, Terms]]:
+    def forward_backward(
+        self, micro_batches: Iterable[MicroBatch], loss: Loss, scale: float = 1.0
+    ) -> list[tuple[MicroBatch, Terms]]:
         listed, done = list(micro_batches), []
         # 1F1B needs as many micro-batches as there are stages.
         listed += [replace(listed[-1], counts=False)] * (self.cut.stages - len(listed))

@@ -55,7 +55,9 @@ def run_stages(
 class _StageWork(nn.Module):
     """What a stage does with its next micro-batch. The schedule calls it for each in turn."""
 
-    def __init__(self, network: Network, micro_batches: Sequence[MicroBatch], read: Callable[..., Any], learning: bool) -> None:
+    def __init__(
+        self, network: Network, micro_batches: Sequence[MicroBatch], read: Callable[..., Any], learning: bool
+    ) -> None:
         super().__init__()
         self._read, self._learning, self._waiting = read, learning, iter(micro_batches)
         self._streams: list[Stream] = [(network, nullcontext)]
@@ -69,7 +71,10 @@ class _StageWork(nn.Module):
         """The buffers between two stages: the states, and the sums of an MoE's routers so far."""
         network = self._streams[0][0]
         shapes = (self._size, self._dtype), (network.routers.shape if network.routers else 1, torch.float32)
-        states, routing = (torch.empty(shape, dtype=dtype, device=network.device, requires_grad=requires_grad) for shape, dtype in shapes)
+        states, routing = (
+            torch.empty(shape, dtype=dtype, device=network.device, requires_grad=requires_grad)
+            for shape, dtype in shapes
+        )
         return states, routing
 
     def forward(self, states: Tensor, routing: Tensor | None = None) -> Any:
@@ -98,7 +103,9 @@ class _StageWork(nn.Module):
             loss = self._read(micro_batch, NetworkOutputs(network, micro_batch.batch, micro_batch.teacher))
         finally:
             network.routed_before = None
-        return self._tied_to(states.new_zeros(1, dtype=torch.float32) if loss is None else loss.float()[None], states, routing)
+        return self._tied_to(
+            states.new_zeros(1, dtype=torch.float32) if loss is None else loss.float()[None], states, routing
+        )
 
     def _hand_over(self, micro_batch: MicroBatch, states: Tensor, routing: Tensor | None) -> tuple[Tensor, Tensor]:
         made, network = [], self._streams[0][0]

@@ -1,0 +1,55 @@
+"""`alignlib chat`: talks to a model, a checkpoint or a run's result in the terminal."""
+
+import argparse
+import logging
+import sys
+from typing import TYPE_CHECKING
+
+from alignlib.cli.target import split_target
+from alignlib.config.compose.request import Request, add_config_arguments
+from alignlib.core.errors import UserError
+from alignlib.launch.inference import loaded_for_chat, names_data
+from alignlib.reporting.redirect import own_terminal
+from alignlib.reporting.terminal import printable
+
+if TYPE_CHECKING:
+    from alignlib.launch.chat import Conversation
+
+
+def chat(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="alignlib chat",
+        usage="alignlib chat MODEL_OR_RUN_OR_CHECKPOINT [KEY=VALUE ...]",
+        description="Talk to a model, a line at a time. /clear starts again, and /exit or Ctrl-D ends.",
+    )
+    add_config_arguments(parser)
+    options = parser.parse_intermixed_args(arguments)
+    name, words = split_target(options.arguments)
+    request = Request.parse(["algorithm=none", "parallel=single", *words], options.config_dir)
+    if not name and not any(each.key_or_group in ("model", "model.path") for each in request.overrides):
+        raise UserError("Name the model to talk to, as in `alignlib chat runs/my-run`.")
+    if names_data(request):
+        raise UserError("chat reads what you type. For a file of prompts, use `alignlib generate`.")
+    with own_terminal(logging.WARNING), loaded_for_chat(name, request) as conversation:
+        _talk(conversation)
+
+
+def _talk(conversation: "Conversation") -> None:
+    output = sys.__stdout__
+    assert output
+    while True:
+        if sys.stdin.isatty():
+            print("\n> ", end="", file=output, flush=True)
+        if not (line := sys.stdin.readline()) or (text := line.strip()) == "/exit":
+            return
+        if text == "/clear":
+            conversation.turns.clear()
+        elif text:
+            try:
+                for piece in conversation.reply(text):
+                    print(printable(piece), end="", file=output, flush=True)
+            except UserError as error:
+                print(printable(str(error)), end="", file=output)
+            except KeyboardInterrupt:  # ends the reply, not the chat
+                pass
+            print(file=output, flush=True)
