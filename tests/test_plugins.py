@@ -7,6 +7,7 @@ import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -68,6 +69,13 @@ def test_a_plugin_of_the_docs_uses_only_the_public_api(file):
     assert modules - sys.stdlib_module_names - {"torch"} == {"alignlib"}
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "alignlib"}
     assert used <= set(alignlib.__all__)
+
+
+@pytest.mark.parametrize("name", ["on_policy_kd", "online_dpo", "rft"])
+def test_these_trainers_need_only_the_public_api(name):
+    nodes = ast.walk(ast.parse((Path(alignlib.__file__).parent / f"trainers/{name}.py").read_text()))
+    ours = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("alignlib")]
+    assert {alias.name for node in ours for alias in node.names} <= {"torch", *alignlib.__all__}
 
 
 def plugin(file):

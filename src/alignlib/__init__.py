@@ -28,8 +28,17 @@ from alignlib.engines.schedules import Schedule
 from alignlib.environments.base import BrokenEnvironment, Environment, Observation
 from alignlib.evaluation.evaluation import Evaluation, Metric
 from alignlib.launch.run import Run
-from alignlib.losses.advantages import by_group, discounted_returns, gae, group_relative, leave_one_out, tied, whiten
-from alignlib.losses.base import Logits, Loss, Outputs
+from alignlib.losses.advantages import (
+    by_group,
+    discounted_returns,
+    gae,
+    group_relative,
+    leave_one_out,
+    ranked_by_group,
+    tied,
+    whiten,
+)
+from alignlib.losses.base import Logits, Loss, Outputs, check_interface
 from alignlib.losses.correction import corrected
 from alignlib.losses.distillation import Distillation
 from alignlib.losses.divergences import Divergence, ForwardKL, ReverseKL, mixture
@@ -94,6 +103,7 @@ __all__ = [
     "UnpairedLoss",
     "UserError",
     "by_group",
+    "check_interface",
     "clipped_policy_loss",
     "clipped_value_loss",
     "compose",
@@ -106,6 +116,7 @@ __all__ = [
     "leave_one_out",
     "mixture",
     "perplexity",
+    "ranked_by_group",
     "register",
     "stream",
     "tied",

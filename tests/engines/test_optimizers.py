@@ -82,6 +82,11 @@ def test_a_schedule_warms_up_from_zero_and_decays_to_its_floor(name, options, at
     assert share(24) == pytest.approx(0.2) or name == "inverse_sqrt"
 
 
+def test_warmup_ratio_is_a_share_of_the_updates():
+    by_ratio, by_steps = (AdamW(schedule="cosine", **own) for own in ({"warmup_ratio": 0.07}, {"warmup_steps": 7}))
+    assert list(map(by_ratio.shares(100), range(100))) == list(map(by_steps.shares(100), range(100)))
+
+
 def test_decay_steps_end_a_decay_before_the_run():
     share = AdamW(lr=1, min_lr=0.2, schedule="cosine", decay_steps=10).shares(100)
     assert [share(done) for done in (5, 10, 20)] == pytest.approx([0.6, 0.2, 0.2])

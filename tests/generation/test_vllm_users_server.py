@@ -335,3 +335,17 @@ def test_weights_go_through_vllms_transfer_engine(grpo, train, url, tmp_path, mo
         assert_followed(train(*grpo, "generator.sync=nccl", f"generator.url={seen.url}"))
     assert [path for path, _ in seen.seen].count("/update_weights") > 3
     assert "vllm-weights" not in json.dumps(seen.seen)
+
+
+def test_a_served_teacher_grades_and_writes_as_a_loaded_one(llama, model, prompts_file, tmp_path, train):
+    same = [f"model.path={model('bytes')}", f"teacher.path={llama}", f"data.path={prompts_file}", "train.max_steps=2"]
+    same += ["train.batch_size=7", "sampling.max_new_tokens=8", "optimizer=sgd", "optimizer.lr=0.05"]
+    with users_server(llama, tmp_path / "log") as address:  # other runs have changed the weights on the first
+        for own in (["algorithm=on-policy-kd"], ["algorithm=seqkd", "sampling.top_k=1"]):
+            assert_same_run(train(*same, *own, f"teacher.url={address}"), train(*same, *own))
+
+
+def test_on_policy_kd_samples_on_the_server_with_lag(served, model, train):
+    folder = train(*served, "algorithm=on-policy-kd", f"teacher.path={model('bytes')}", "generator.lag=1")
+    assert all(line["reverse_kl"] > 0 and line["grad_norm"] > 0 for line in tiny.steps(folder))
+    assert max(line["staleness"] for line in tiny.steps(folder)) == 1

@@ -9,6 +9,7 @@ from support.experiments import DROPOUT, EXPERIMENTS, UNSHARDED, WIDE
 
 SINCE_THE_RELEASE = {"grpo-lagged", "grpo-episodes", "ppo-episodes", "grpo-experts", "grpo-vision"}
 SINCE_THE_RELEASE |= {"sft-experts", "dpo-hybrid", "dpo-vision", "sft-dora", "dpo-experts", "grpo-routed", "sft-odd"}
+SINCE_THE_RELEASE |= {"cispo", "online-dpo", "rft", "on-policy-kd"}
 
 
 def test_write_the_list(experiment, tmp_path_factory):

@@ -44,6 +44,10 @@ SAMPLED = {
     "gspo": f"{GROUPS} algorithm=grpo loss=gspo model.path={{gpt2}} {{only_the_soup}}",
     "dr-grpo": f"{GROUPS} algorithm=grpo loss=dr-grpo loss.mask_truncated=true model.path={{gpt2}} {{vowels}} {STOPS}",
     "rloo": f"{GROUPS} algorithm=rloo model.path={{bloom}} {{vowels}}",
+    "cispo": f"{GROUPS} algorithm=grpo loss=cispo loss.epsilon_high=0.02 model.path={{gpt2}} {{vowels}}",
+    "online-dpo": f"{GROUPS} algorithm=online-dpo model.path={{llama}} {{vowels}}",
+    "rft": f"{GROUPS} algorithm=rft algorithm.keep=2 model.path={{gpt2}} {{vowels}}",
+    "on-policy-kd": f"{GROUPS} algorithm=on-policy-kd model.path={{gpt2}} teacher.path={{bytes}} {{vowels}}",
     "grpo-lagged": f"{GROUPS} algorithm=grpo model.path={{llama}} {{vowels}} generator.lag=1 {STREAM}",
     "grpo-episodes": f"{GROUPS} algorithm=grpo loss=gspo {GAME} loss.beta=0.1 environment.concurrency=6",
     "ppo-episodes": f"{PPO} {GAME} {{vowels}} {STATEFUL}",
@@ -110,7 +114,7 @@ def arguments_of(sampled, given, model, adapter, folder):
     roles = ["user", "assistant"] * 2
     texts = [[pair["prompt"], pair["chosen"], "and", pair["rejected"]] for pair in tiny.PAIRS]
     chats = [{"messages": [{"role": r, "content": c} for r, c in zip(roles, row, strict=True)]} for row in texts]
-    names = {name: model(name) for name in ("gpt2", "llama", "opt", "bloom", "gemma3", "qwen3_5")}
+    names = {name: model(name) for name in ("gpt2", "llama", "opt", "bloom", "gemma3", "qwen3_5", "bytes")}
     names |= {name: " ".join(tiny.reward(name)) for name in ("vowels", "only_the_soup")}
     names |= {
         "adapter": adapter,

@@ -28,13 +28,22 @@ SQUARE = {"height": 16, "width": 16}
 FAMILIES = {
     "idefics3": {
         "config": {"text_config": {"model_type": "llama", **TEXT}, "vision_config": TOWER, "scale_factor": 2},
-        "tokens": {"image_token": "<image>", "fake": "<fake_token_around_image>", "end": "<end_of_utterance>", "whole": "<global-img>"},
+        "tokens": {
+            "image_token": "<image>",
+            "fake": "<fake_token_around_image>",
+            "end": "<end_of_utterance>",
+            "whole": "<global-img>",
+        },
         "written": "<image>",
         "images": ("Idefics3", {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}),
         "processor": {"image_seq_len": 4},
     },
     "llava": {
-        "config": {"text_config": {"model_type": "llama", **TEXT}, "vision_config": {"model_type": "clip_vision_model", **TOWER}, "vision_feature_layer": -1},
+        "config": {
+            "text_config": {"model_type": "llama", **TEXT},
+            "vision_config": {"model_type": "clip_vision_model", **TOWER},
+            "vision_feature_layer": -1,
+        },
         "tokens": {"image_token": "<image>"},
         "written": "<image>\\n",
         "images": ("CLIP", {"size": {"shortest_edge": 16}, "crop_size": SQUARE}),
@@ -49,17 +58,44 @@ FAMILIES = {
     },
     "gemma4": {
         "config": {
-            "text_config": TEXT | tiny.MIXED_WINDOWS | {"global_head_dim": 16, "use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 300},
-            "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 256, "pooling_kernel_size": 2},
+            "text_config": TEXT
+            | tiny.MIXED_WINDOWS
+            | {
+                "global_head_dim": 16,
+                "use_bidirectional_attention": "vision",
+                "hidden_size_per_layer_input": 8,
+                "vocab_size_per_layer_input": 300,
+            },
+            "vision_config": TOWER
+            | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 256, "pooling_kernel_size": 2},
         },
-        "tokens": GEMMA_TOKENS | {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>", "video_token": "<|video|>"},
+        "tokens": GEMMA_TOKENS
+        | {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>", "video_token": "<|video|>"},
         "written": "<soft>",
         "images": ("Gemma4", {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}),
     },
-    "qwen2_5_vl": QWEN | {"config": {"text_config": TEXT | {"hidden_size": 64, "rope_parameters": MROPE}, "vision_config": QWEN_TOWER | {"out_hidden_size": 64, "window_size": 16, "fullatt_block_indexes": [1]}}},
-    "qwen3_vl": QWEN | {"config": {"text_config": TEXT | {"rope_parameters": MROPE}, "vision_config": QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}}},
-    "qwen3_5": QWEN | {"config": {"text_config": TEXT | tiny.DELTA_NET | {"rope_parameters": MROPE}, "vision_config": QWEN_TOWER | {"num_position_embeddings": 16}}},
-}  # fmt: skip
+    "qwen2_5_vl": QWEN
+    | {
+        "config": {
+            "text_config": TEXT | {"hidden_size": 64, "rope_parameters": MROPE},
+            "vision_config": QWEN_TOWER | {"out_hidden_size": 64, "window_size": 16, "fullatt_block_indexes": [1]},
+        }
+    },
+    "qwen3_vl": QWEN
+    | {
+        "config": {
+            "text_config": TEXT | {"rope_parameters": MROPE},
+            "vision_config": QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+        }
+    },
+    "qwen3_5": QWEN
+    | {
+        "config": {
+            "text_config": TEXT | tiny.DELTA_NET | {"rope_parameters": MROPE},
+            "vision_config": QWEN_TOWER | {"num_position_embeddings": 16},
+        }
+    },
+}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] + ':' }}{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ 'WRITTEN' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"

@@ -1,6 +1,6 @@
 """Tiny random checkpoints of any of transformers' architectures, and the three checks that each must pass.
 
-`python tests/support/zoo.py` runs them on every causal architecture, and prints the table in docs/models.md.
+`PYTHONPATH=tests python -m support.zoo` runs them on every causal architecture, for the table in docs/models.md.
 """
 
 import json
@@ -9,8 +9,6 @@ import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
-
-sys.path[0] = str(Path(__file__).parents[1]) if __name__ == "__main__" else sys.path[0]
 
 import torch
 import transformers

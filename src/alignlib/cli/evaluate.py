@@ -12,7 +12,7 @@ def evaluate(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="alignlib eval",
         usage="alignlib eval MODEL_OR_RUN_OR_CHECKPOINT [ANOTHER] [KEY=VALUE ...]",
-        description="Score a model, or compare two. A run is scored on its own held-out rows, unless data.path names others.",
+        description="Score a model, or compare two. A run is scored on its held-out rows, or on those in data.path.",
     )
     add_config_arguments(parser)
     options = parser.parse_intermixed_args(arguments)

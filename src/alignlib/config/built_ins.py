@@ -3,7 +3,9 @@
 import importlib
 
 MODULES = {
-    "trainers": "distillm distillm2 dpo grpo kd kto minillm nothing on_policy_kd online_dpo ppo reward_model rft seqkd sft",
+    "trainers": (
+        "distillm distillm2 dpo grpo kd kto minillm nothing on_policy_kd online_dpo ppo reward_model rft seqkd sft"
+    ),
     "losses": "divergences group kto ppo preference ranking",
     "buffers": "disk on_policy replay",
     "evaluation": "metrics passing",

@@ -21,7 +21,8 @@ def environment_contradictions(config: Config, components: Components) -> Iterat
     if "sampling" in sections and not config.learns_from("reward"):
         yield Problem(
             "environment",
-            f"algorithm={config.tree['algorithm']['name']} cannot learn from episodes. Use ppo, grpo, rloo, rft or on-policy-kd, or "
+            f"algorithm={config.tree['algorithm']['name']} cannot learn from episodes. "
+            "Use ppo, grpo, rloo, rft or on-policy-kd, or "
             "remove environment.",
         )
     if config.data.formatted:

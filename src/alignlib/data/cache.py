@@ -220,7 +220,8 @@ def _folder(version: int, content: list[str], reader: Reader, builder: ExampleBu
 
 def _write(folder: Path, reader: Reader, builder: ExampleBuilder) -> None:
     """Tokenises a source into the three files of a table."""
-    stats, digest, images = DataStats(), hashlib.sha256(), {}
+    stats, digest = DataStats(), hashlib.sha256()
+    images: dict[str, Any] = {}
     with (folder / "examples.jsonl").open("wb") as lines, (folder / "index.bin").open("wb") as index:
         for text, entries, content, part, files in _in_parallel(builder, chunks(reader.rows(), CHUNK)):
             lines.write(text)

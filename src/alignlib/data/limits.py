@@ -63,7 +63,7 @@ class Limits:
 
 
 def _cut_around_images(ids: list[int], size: int, most: int, template: Template, token: Any) -> list[int]:
-    """Cuts the text before a prompt's images, and then the start of that after them. It may keep up to `most` tokens."""
+    """Cuts the text before a prompt's images, and then the start of that after them. It may keep `most` tokens."""
     start, end, special = ids.index(token), len(ids) - ids[::-1].index(token), template.encoder.special_ids
     while start and ids[start - 1] in special:  # the marks around an image belong to it
         start -= 1

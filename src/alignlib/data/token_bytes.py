@@ -1,4 +1,4 @@
-"""The bytes that each token of a vocabulary stands for. Decoding cannot tell, as a token may be a part of a character."""
+"""The bytes that each token of a vocabulary stands for. Decoding cannot tell, as one may be part of a character."""
 
 import json
 import re

@@ -57,7 +57,8 @@ class ParallelSettings:
         if others := [f"parallel.{name}" for name in SPLITS if name != self.split and getattr(self, name) > 1]:
             raise Problem(
                 key,
-                f"{key} cannot be combined with {others[0]}. Keep one, beside as high a parallel.zero_stage as it allows.",
+                f"{key} cannot be combined with {others[0]}. "
+                "Keep one, beside as high a parallel.zero_stage as it allows.",
                 also=others,
             )
         if stage is None and (self.ways > 1 or self.deepspeed):
@@ -69,7 +70,8 @@ class ParallelSettings:
         if self.devices and self.devices % self.ways:
             raise Problem(
                 "parallel.devices",
-                f"parallel.devices={self.devices} cannot be divided into groups of {key}={self.ways}. Use parallel.devices={self.ways}.",
+                f"parallel.devices={self.devices} cannot be divided into groups of {key}={self.ways}. "
+                f"Use parallel.devices={self.ways}.",
                 also=[key],
             )
         if self.pipeline > 1:
@@ -84,7 +86,8 @@ class ParallelSettings:
                 if getattr(self, name) != value:
                     raise Problem(
                         f"parallel.{name}",
-                        f"A pipeline has no parallel.{name}. Remove it and use more stages, or use parallel=zero3-offload.",
+                        f"A pipeline has no parallel.{name}. "
+                        "Remove it and use more stages, or use parallel=zero3-offload.",
                         also=[key],
                     )
         if self.expert_parallel > 1 and stage in (0, 1):

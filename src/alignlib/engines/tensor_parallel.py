@@ -26,7 +26,7 @@ OPT_PLAN = {
 
 @dataclass(frozen=True)
 class TensorPlan:
-    """A regex for the path of each layer that is split in each way. Under LoRA, one matrix of each pair is split too."""
+    """A regex for the layers that are split in each way. Under LoRA, one matrix of each pair is split too."""
 
     patterns: dict[str, str]
 

@@ -1,4 +1,4 @@
-"""lm-evaluation-harness's tasks, on the policy as it is placed. Every rank runs the harness, and they share each pass."""
+"""lm-evaluation-harness's tasks, on the policy as it is placed. Every rank runs it, and they share each pass."""
 
 from __future__ import annotations
 

@@ -188,7 +188,7 @@ class ReferenceKL(TeacherKL):
 @register("metric", "sampled-kl")
 @dataclass
 class SampledKL(Metric):
-    """The reverse KL to a teacher with any tokens, estimated from the policy's samples, in nats for each byte of text."""
+    """The reverse KL to a teacher with any tokens, estimated from the policy's samples, in nats per byte of text."""
 
     sections: ClassVar = ("teacher",)
     result_names: ClassVar = ("sampled_kl_per_byte", "sampled_kl_per_byte_sem")

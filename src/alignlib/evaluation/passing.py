@@ -41,7 +41,8 @@ class PassAtK(Metric):
     needs_random_samples: ClassVar = True
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
-        threshold, results = evaluation.settings.pass_score, {}
+        threshold = evaluation.settings.pass_score
+        results: dict[str, float] = {}
         by_prompt = zip(*(evaluation.scores(seed) for seed in evaluation.settings.tries), strict=True)
         passes = [[score >= threshold for score in scores if score is not None] for scores in by_prompt]
         for k in evaluation.settings.k:

@@ -1,7 +1,7 @@
 """The settings of the `eval` section."""
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
@@ -34,7 +34,11 @@ class EvalSampling(DecodingSettings):
 
     def free(self, trained_tokens: int = 0) -> DecodingSettings:
         """For an answer that is judged right or wrong, which a ban would spoil and a low limit cut off."""
-        usual = {"max_new_tokens": max(FREE_NEW_TOKENS, trained_tokens), "max_length": 2**31, "no_repeat_ngram": 0}
+        usual: dict[str, Any] = {
+            "max_new_tokens": max(FREE_NEW_TOKENS, trained_tokens),
+            "max_length": 2**31,
+            "no_repeat_ngram": 0,
+        }
         return replace(
             self.as_minillm(), **{name: value for name, value in usual.items() if getattr(self, name) is None}
         )

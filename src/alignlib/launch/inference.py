@@ -58,7 +58,7 @@ def evaluate_model(name: str | None, words: Sequence[str], config_dir: str | Non
 
 
 def compare_models(names: Sequence[str], words: Sequence[str], config_dir: str | None = None) -> str:
-    """Scores two models alike, by the settings of the first that has a run, and returns a table of their differences."""
+    """Scores two models alike, by the settings of the first that has a run, and returns a table of the differences."""
     from alignlib.evaluation import paired
 
     with open_target(names[0]) as first, open_target(names[1]) as second:
@@ -77,8 +77,9 @@ def compare_models(names: Sequence[str], words: Sequence[str], config_dir: str |
         "models": list(names),
         "differences": {name: each._asdict() for name, each in found.items()},
     }
-    storage.replace_text(folders[1] / "comparison.json", json.dumps(facts, indent=2) + "\n")
-    return f"\nA: {names[0]}\nB: {names[1]}\n\n{paired.table(found)}\n\nThe comparison is in {folders[1] / 'comparison.json'}"
+    file = folders[1] / "comparison.json"
+    storage.replace_text(file, json.dumps(facts, indent=2) + "\n")
+    return f"\nA: {names[0]}\nB: {names[1]}\n\n{paired.table(found)}\n\nThe comparison is in {file}"
 
 
 def _evaluate(name: str | None, target: Target, words: Sequence[str], config_dir: str | None, side: str = "") -> Path:

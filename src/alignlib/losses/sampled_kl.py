@@ -8,7 +8,7 @@ NEARLY_CERTAIN = 1e-6  # a chunk whose log-probability is this near to 0 gives n
 def shared_out(student: Sequence[float], teacher_total: float) -> list[float]:
     """With S the sum of the student's log-probs and T the teacher's, T / S times each.
 
-    Less the student's own, those are the tokens' advantages. They add up to T - S, which is minus the sampled reverse KL.
+    Less the student's own, those are the tokens' advantages. They add up to T - S, minus the sampled reverse KL.
     """
     total = sum(student)
     if total > -NEARLY_CERTAIN:

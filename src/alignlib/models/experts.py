@@ -15,11 +15,12 @@ _CHOSEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # the n
 def routers_of(decoder: Any) -> dict[str, tuple[nn.Module, int]]:
     """Each router by its path, with the place of its logits in its output, as the model declares them."""
     declared = (getattr(decoder, "_can_record_outputs", None) or {}).get("router_logits") or []
-    found = {}
+    found: dict[str, tuple[nn.Module, int]] = {}
     for recorder in declared if isinstance(declared, list) else [declared]:
-        kind, name = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
+        kind = getattr(recorder, "target_class", recorder)
+        name = getattr(recorder, "layer_name", None) or ""
         for path, module in decoder.named_modules():
-            if isinstance(kind, type) and isinstance(module, kind) and name.strip(".") in path:
+            if isinstance(kind, type) and issubclass(type(module), kind) and name.strip(".") in path:
                 found[path] = module, getattr(recorder, "index", 1)
     return found
 
@@ -39,7 +40,7 @@ def chosen_experts(config: Any) -> int:
 class Routers:
     """Watches a model's routers, and sums what they do in a pass over its tokens.
 
-    The sums are one tensor, [routers + 2, experts], so that passes, ranks and stages can add theirs up. It has how often
+    The sums are one tensor, [routers + 2, experts], which passes, ranks and stages can add up. It has how often
     each router chose each expert, then all routers' probabilities, with their gradient, and then the tokens routed.
     The outputs are only held during the pass, so no checkpointed block computes more the first time than the second.
     """

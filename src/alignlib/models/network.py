@@ -157,7 +157,7 @@ class Network(nn.Module):
     def at_targets(self, rows: Sequence[Row]) -> Tensor:
         """[targets, hidden]: the final states that predict the rows' targets."""
         positions = [[len(row.prompt) - 1 + index for index in row.trained] for row in rows]
-        # A last token predicts nothing. But the balancing loss counts its routing, and a stage cannot know what is read.
+        # A last token predicts nothing. But the balancing loss counts its routing, and no stage knows what is read.
         return self._states(rows, positions, with_last=self._routing is not None or self.cut is not None)
 
     def at_ends(self, rows: Sequence[Row]) -> Tensor:

@@ -70,9 +70,9 @@ def _probed(config: Any) -> Architecture:
     blocks = blocks_of(decoder)
     slow = replace(slow, has_experts=bool(routers_of(decoder)))
     fast = replace(slow, packs=True, why_slow="", is_recurrent=any(map(mixers_of, blocks)))
-    if blocks and hasattr(blocks[-1], "mlp") and not fast.has_experts and trial.runs_last(blocks):
-        if not _failure(trial.packed, trimmed := replace(fast, trims=True)):
-            return trimmed
+    may_trim = blocks and hasattr(blocks[-1], "mlp") and not fast.has_experts and trial.runs_last(blocks)
+    if may_trim and not _failure(trial.packed, trimmed := replace(fast, trims=True)):
+        return trimmed
     if not (why_slow := _failure(trial.packed, fast)):
         return fast
     slow = replace(slow, why_slow=why_slow, pads=not _failure(trial.padded, slow))
@@ -91,7 +91,7 @@ def why_no_pipeline(config: Any, architecture: Architecture) -> str | None:
 
 
 def _trial_of(config: Any) -> "_Trial":
-    """With narrow blocks, or if the model's code cannot take the sizes that we chose, with its own if they are small."""
+    """With narrow blocks, or if the model's code cannot take our sizes, with its own if they are small."""
     try:
         return _Trial(_copy_of(config, narrow=True))
     except Exception as error:

@@ -32,7 +32,7 @@ class Reading(NamedTuple):
 
 @dataclass
 class Grader:
-    """Implements `TrainerContext.with_teacher`. Each rank aligns, and asks any server about, its own share of the rows."""
+    """Implements `TrainerContext.with_teacher`. Each rank aligns its own share of the rows, and asks any server."""
 
     teachers: Teachers
     student: Template

@@ -26,9 +26,9 @@ def policy_template(
     policy = roles.policy.source
     has_no_template = settings.template == "auto" and not policy.tokenizer.chat_template
     changes = choose_tokenizer_changes(settings, policy.tokenizer, row_schema, policy.is_causal)
-    if has_no_template and (teacher := roles.sources.get("teacher")) and "teacher" in trainer.sections:
-        if has_same_tokens(teacher, policy):  # the student learns to chat as its teacher does
-            changes = replace(changes, chat_template=teacher.tokenizer.chat_template or changes.chat_template)
+    teacher = roles.sources.get("teacher") if "teacher" in trainer.sections else None
+    if has_no_template and teacher and has_same_tokens(teacher, policy):  # the student learns to chat as it does
+        changes = replace(changes, chat_template=teacher.tokenizer.chat_template or changes.chat_template)
     template, changes = _adopt(policy, changes, settings, "data.template")
     for name in settings.template_kwargs:
         if not template.traits.render.may_read(name):

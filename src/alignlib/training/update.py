@@ -106,6 +106,6 @@ def _joint_loss(losses: list[Loss], outputs: Outputs, batch: Batch) -> dict[str,
     return _added([loss(outputs, batch) for loss in losses])
 
 
-def _added(terms: list[dict[str, Any]]) -> dict[str, Any]:
+def _added(terms: list[Mapping[str, Any]]) -> dict[str, Any]:
     """The sum of each name over the dictionaries that have it."""
     return {name: sum(term[name] for term in terms if name in term) for term in terms for name in term}

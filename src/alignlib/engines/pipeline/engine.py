@@ -45,7 +45,7 @@ class PipelineEngine(Engine):
         network.join_pipeline(cut, self._group, self.mesh.ranks_of(self.mesh.data_rank))
         self.weights = network.trained_weights()
         self.shapes = {name: weight.shape for name, weight in self.weights.items()}
-        stages = cut.holders(network.model)
+        stages: dict[Any, tuple[int, ...]] = cut.holders(network.model)
         self._holders = {
             name: self._ranks_of(stages.get(weight, (cut.stages - 1,))) for name, weight in self.weights.items()
         }
