@@ -24,7 +24,7 @@ def test_each_reply_follows_the_turns_before_it_until_they_are_cleared(tmp_path,
         return tokenizer.decode(written, skip_special_tokens=True)
 
     expected = [reply("the soup"), reply("the soup", reply("the soup"), "and then"), reply("and then")]
-    assert capfd.readouterr().out.splitlines() == expected
+    assert capfd.readouterr().out.splitlines()[-3:] == expected
     assert len(set(expected)) == 3
 
 

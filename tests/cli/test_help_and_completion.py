@@ -13,7 +13,7 @@ def test_help_fits_a_screen_and_lists_the_choices(capsys):
     assert main(["--help"]) == 0
     shown = capsys.readouterr().out
     assert len(shown.splitlines()) <= 30 and max(map(len, shown.splitlines())) <= 100
-    assert all(word in shown for word in ("minillm-kd", "zero3-nvme", "hh-rlhf", "opt-{1.3b,", "distilgpt2", "doctor"))
+    assert all(word in shown for word in ("minillm-kd", "zero3-nvme", "hh-rlhf", "opt-*", "distilgpt2", "doctor"))
 
 
 @pytest.mark.parametrize(

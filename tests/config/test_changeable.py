@@ -23,6 +23,7 @@ RELEASED_SWEEP = (
 )
 # No stored run or sweep has these.
 ADDED_SINCE = r"(export|generator|environment)\..*|(data|pretrain|reward)\.(eval_)?revision|reward\.thread_safe"
+ADDED_SINCE += r"|teacher\.(url|token_variable|timeout|retries|concurrency)"
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ NEEDS |= {f"loss={name}": ["algorithm=reward-model"] for name in ("bradley-terry
 NEEDS |= {preset: ["algorithm=kd"] for preset in PRESETS if re.fullmatch("loss=(.*-kl|jsd|tvd)", preset)}
 
 
-NEEDS |= {f"loss={name}": ["algorithm=grpo"] for name in ("grpo", "dr-grpo", "dapo", "gspo")}
+NEEDS |= {f"loss={name}": ["algorithm=grpo"] for name in ("grpo", "dr-grpo", "dapo", "gspo", "cispo")}
 
 
 NEEDS |= {

@@ -2,6 +2,7 @@
 
 import datetime
 import gzip
+import re
 import zipfile
 
 import openpyxl
@@ -47,7 +48,7 @@ def test_a_formula_gives_its_stored_result_and_is_malformed_without_one(tmp_path
         zipfile.ZipFile(tmp_path / "a.xlsx", "w") as computed,
     ):
         for name in new.namelist():
-            computed.writestr(name, new.read(name).replace(b"1+1</f><v />", b"1+1</f><v>2</v>"))
+            computed.writestr(name, re.sub(rb"(?<=1\+1</f>)(<v />|<v></v>)", b"<v>2</v>", new.read(name)))
     first, uncomputed, error, last = raw_rows(tmp_path / "a.xlsx")
     assert [first, last] == [{"prompt": "a", "answer": "2", "note": ""}, {"prompt": "d", "answer": "", "note": ""}]
     assert isinstance(uncomputed, Malformed) and "'=3+3'" in str(uncomputed)

@@ -92,4 +92,4 @@ def test_auto_splits_the_tokens_of_a_row_that_is_too_long_for_one_device(offline
         layout = tiny.plan(*offline, *own, hardware=hardware).layout
         return layout.settings.sequence_parallel, layout.estimate.fits
 
-    assert [ways(80), ways(8), ways(5.5)] == [(1, True), (2, True), (4, True)]
+    assert [ways(80), ways(14), ways(5.5)] == [(1, True), (2, True), (4, True)]

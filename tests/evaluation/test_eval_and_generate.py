@@ -50,7 +50,7 @@ def test_eval_of_a_model_takes_every_metric_that_its_rows_allow(model, pairs_fil
     results = results_of(model(), f"data.path={pairs_file}", "sampling.max_new_tokens=4", folder=tmp_path)
     assert {"perplexity", "rouge_l", "rouge_l_std", "preference_accuracy"} <= results.keys()
     assert results["response_length"] <= 4
-    assert len(tiny.read_lines(tmp_path / "eval_samples.jsonl")) == 5 * 7
+    assert len(tiny.read_lines(tmp_path / "eval_samples.jsonl")) == 2 * 5 * 7  # with and without the n-gram ban
 
 
 def test_generate_answers_a_file_and_a_typed_prompt_alike(finished, prompts_file, tmp_path, monkeypatch, capfd):

@@ -17,7 +17,7 @@ TASKS = {
     "read": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{rejected * 12}}"},
     "write": {
         "output_type": "generate_until",
-        "doc_to_target": "chosen",
+        "doc_to_target": "the quick brown fox jumps over a lazy dog",
         "generation_kwargs": {"until": ["."], "max_gen_toks": 8, "do_sample": False},
         "metric_list": [{"metric": "chrf", "aggregation": "chrf", "higher_is_better": True}],
     },

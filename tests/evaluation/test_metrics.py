@@ -17,7 +17,7 @@ from alignlib.training import held_out
 def test_the_metrics_equal_naive_ones(measured, model):
     run = tiny.session(*measured)
     results, student, teacher = (
-        held_out.measure(run, run.plan.metrics),
+        held_out.measure(run, run.plan.metrics).results,
         tiny.plain_generator(model()),
         tiny.plain_generator(model("llama", seed=1)),
     )
@@ -26,7 +26,10 @@ def test_the_metrics_equal_naive_ones(measured, model):
         for side in ("chosen", "rejected")
     ]
     lengths = [len(pair["chosen"]) + 1 for pair in tiny.PAIRS]
-    by_seed = [[each["response"] for each in run.metrics.samples if each["seed"] == seed] for seed in (10, 20)]
+    by_seed = [
+        [each["response"] for each in run.metrics.samples if each["seed"] == seed and "sampling" not in each]
+        for seed in (10, 20)
+    ]
     evaluation = held_out.evaluation_of(run)
 
     def kls(rollout, first, second):
@@ -53,7 +56,7 @@ def test_the_metrics_equal_naive_ones(measured, model):
 def test_rouge_takes_the_best_reference_and_says_what_it_cannot_read(offline, model, tmp_path, caplog):
     greedy = [f"model.path={model()}", "algorithm=sft", "eval.sampling.greedy=true", "eval.sampling.max_new_tokens=5"]
     run = tiny.session(*offline, *greedy)
-    (row,) = run.policy.sample(Batch([Row([1, 3])]), run.config.eval.sampling).rows
+    (row,) = run.policy.sample(Batch([Row([1, 3])]), run.config.eval.sampling.as_minillm()).rows
     rows = [{"prompt": "a", "answer": ["other", run.template.response_text(row)]}, {"prompt": "b", "answer": "你好"}]
     run = tiny.session(
         *offline,
@@ -61,7 +64,7 @@ def test_rouge_takes_the_best_reference_and_says_what_it_cannot_read(offline, mo
         f"data.eval_path={tiny.write_rows(tmp_path / 'a.jsonl', rows)}",
         "eval.metrics=[rouge-l,exact-match]",
     )
-    assert held_out.measure(run, run.plan.metrics) == {
+    assert held_out.measure(run, run.plan.metrics).results == {
         "rouge_l": 50,
         "exact_match": 50,
         "rouge_l_unreadable": 1,

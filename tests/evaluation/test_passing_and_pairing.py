@@ -97,5 +97,5 @@ def test_two_models_are_compared_on_the_same_prompts_and_seeds(offline, model, e
     assert 0 < reward["low"] < second["mean_reward"] - first["mean_reward"] < reward["high"]
     assert shown.count("B is better") == 2
 
-    _, shown = evaluate(model(), model(), *words, "checkpoint.overwrite=true")
+    _, shown = evaluate(model(), model(), *words)
     assert shown.count("+0.000 to +0.000") == shown.count("within noise") == 2

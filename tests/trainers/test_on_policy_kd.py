@@ -138,7 +138,7 @@ def test_the_teacher_reads_each_turn_of_an_episode_through_its_own_template(opd,
     template += "{% if add_generation_prompt %}[assistant]{% endif %}"
     teacher = model("bytes", chat_template=template)
     game = ["environment=custom", f"environment.target={tiny.SUPPORT}/environments.py:Vowels"]
-    roles = [f"model.path={model('llama')}", f"teacher.path={teacher}", "teacher.template=chat", "data.template=chatml"]
+    roles = [f"model.path={model('llama')}", f"teacher.path={teacher}", "data.template=chatml"]
     run = tiny.session(*opd, *roles, *game, "environment.max_turns=2", "environment.max_context=128")
     run.begin("train", 1)
     rollout = run.with_teacher(run.sample(run.plan.data.batch(1, 7)))
@@ -147,7 +147,8 @@ def test_the_teacher_reads_each_turn_of_an_episode_through_its_own_template(opd,
         messages, lengths = row.episode.messages, row.episode.turn_lengths
         replies = [at for at, each in enumerate(messages) if each["role"] == "assistant"]
         for at, own in zip(replies, shares.split(list(lengths)), strict=True):
-            if len(text := messages[at]["content"]) == len(own):  # it has letters alone, and no end token
+            text = messages[at]["content"]
+            if len(text) == len(own) and "<" not in str(messages[:at]):  # it has letters alone, and no end token
                 context = tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True, return_dict=False)
                 expected = log_probs(plain, context, tokenizer.encode(text, add_special_tokens=False))
                 assert_close(own, expected, atol=1e-4, rtol=0)

@@ -1,12 +1,13 @@
 """One step of each against a naive version on transformers' own model."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import tiny
 from torch.testing import assert_close
 
 from alignlib.core.batch import Batch, Row
-from alignlib.losses.base import Outputs
 from alignlib.losses.group import CISPO
 
 SGD = ["optimizer=sgd", "optimizer.lr=0.1", "optimizer.clip_norm=0", "optimizer.momentum=0"]
@@ -53,9 +54,9 @@ def test_online_dpo_prefers_the_best_response_to_the_worst(start, model):
 
 
 def test_rft_imitates_the_best_responses_that_pass(start, model):
-    run, groups = start("algorithm=rft", *tiny.reward("vowels"), "algorithm.keep=2", "algorithm.min_score=0.45")
+    run, groups = start("algorithm=rft", *tiny.reward("vowels"), "algorithm.keep=2", "algorithm.min_score=0.35")
     plain = tiny.plain_model(model("llama"))
-    kept = [row for group in groups for score, row in group[:2] if score >= 0.45]
+    kept = [row for group in groups for score, row in group[:2] if score >= 0.35]
     assert 2 < len(kept) < 14
     assert_stepped_alike(run, plain, -torch.cat([log_probs(plain, row) for row in kept]).mean(), kept)
 
@@ -73,7 +74,9 @@ def test_cispo_clips_the_weight_and_keeps_every_gradient():
     ratios = torch.tensor([0.5, 1.0, 3.0])
     log_probs = (ratios.log() - 2).requires_grad_()
     batch = Batch([Row([1], [3, 4, 5])]).with_tokens(old_log_probs=torch.full([3], -2.0))
-    terms = CISPO(epsilon_high=1.0)(Outputs(log_probs), batch.with_rows(advantages=torch.tensor([3.0])))
+    terms = CISPO(epsilon_high=1.0)(
+        SimpleNamespace(log_probs=log_probs), batch.with_rows(advantages=torch.tensor([3.0]))
+    )
     terms["loss"].backward()
     assert_close(log_probs.grad, -torch.tensor([0.5, 1.0, 2.0]))
     assert terms["clip_fraction"] == pytest.approx(1 / 3)

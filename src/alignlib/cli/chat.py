@@ -2,13 +2,15 @@
 
 import argparse
 import logging
+import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from alignlib.cli.target import split_target
 from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.core.errors import UserError
 from alignlib.launch.inference import loaded_for_chat, names_data
+from alignlib.reporting.pipes import outlet
 from alignlib.reporting.redirect import own_terminal
 from alignlib.reporting.terminal import printable
 
@@ -30,13 +32,15 @@ def chat(arguments: list[str]) -> None:
         raise UserError("Name the model to talk to, as in `alignlib chat runs/my-run`.")
     if names_data(request):
         raise UserError("chat reads what you type. For a file of prompts, use `alignlib generate`.")
-    with own_terminal(logging.WARNING), loaded_for_chat(name, request) as conversation:
-        _talk(conversation)
+    with (
+        outlet(os.dup(1), sys.stdout.encoding, "backslashreplace") as output,
+        own_terminal(logging.WARNING, kept=2),
+        loaded_for_chat(name, request) as conversation,
+    ):
+        _talk(conversation, output)
 
 
-def _talk(conversation: "Conversation") -> None:
-    output = sys.__stdout__
-    assert output
+def _talk(conversation: "Conversation", output: TextIO) -> None:
     while True:
         if sys.stdin.isatty():
             print("\n> ", end="", file=output, flush=True)

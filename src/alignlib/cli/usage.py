@@ -30,7 +30,7 @@ LISTED_GROUPS = (
     "experiment",
 )
 INDENT = 12
-STAR_NOTE = "(*\N{NO-BREAK SPACE}also\N{NO-BREAK SPACE}-instruct)"  # with no-break spaces, to stay on one line
+MOST_LISTED = 4
 
 
 def usage(request: Request) -> str:
@@ -52,14 +52,10 @@ def usage(request: Request) -> str:
 
 
 def _folded(names: list[str]) -> list[str]:
-    """Shortens a list: opt-125m and opt-350m become opt-{125m,350m}, and a star stands for a name's -instruct twin."""
-    plain = [name for name in names if not name.endswith("-instruct")]
-    marked = [f"{name}*" if f"{name}-instruct" in names else name for name in plain]
-    marked += [name for name in names if name not in plain and name.removesuffix("-instruct") not in names]
+    """Shortens a list: demo-dpo and demo-kto become demo-{dpo,kto}, and a longer family becomes its stem and a star."""
     folded = []
-    for stem, members in itertools.groupby(marked, lambda name: re.sub(r"(?<=-).*", "", name)):
+    for stem, members in itertools.groupby(names, lambda name: re.sub(r"(?<=-).*", "", name)):
         ends = [name.removeprefix(stem) for name in members]
-        folded.append(stem + ("{" + ",".join(ends) + "}" if len(ends) > 1 else ends[0]))
-    if any("*" in name for name in marked):
-        folded.append(STAR_NOTE)
+        listed = ends[0] if len(ends) == 1 else "{" + ",".join(ends) + "}"
+        folded.append(stem + (listed if len(ends) <= MOST_LISTED else "*"))
     return folded

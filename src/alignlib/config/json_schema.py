@@ -44,6 +44,7 @@ def json_schema(request: Request) -> Schema:
     }
     # These hold keys of the user's own choosing.
     free = r"hydra|reward\.parts|environment\.(choices|arguments)|parallel\.deepspeed|\w*optimizer\.schedule_options"
+    free += r"|data\.(template|image)_kwargs|teacher\.choices"
     run["patternProperties"] = {rf"^({free})\.": {}}
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "An alignlib experiment", **run}
 

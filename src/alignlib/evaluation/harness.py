@@ -43,6 +43,10 @@ def run_tasks(policy: Role, settings: EvalSettings) -> dict[str, float]:
     found = lm_eval.simple_evaluate(
         Placed(policy), tasks=list(settings.tasks), task_manager=task_manager(settings), bootstrap_iters=1000, **options
     )
+    return policy.ranks.on_main(lambda: _numbers(found))  # the harness gives the other ranks None
+
+
+def _numbers(found: dict[str, Any]) -> dict[str, float]:
     results = {}
     for task, values in found["results"].items():
         for key, value in values.items():

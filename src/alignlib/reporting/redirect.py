@@ -59,10 +59,10 @@ def redirect_output(log: Path, kept: int = 1) -> Iterator[TextIO]:
 
 
 @contextmanager
-def own_terminal(level: int = logging.INFO) -> Iterator[Terminal]:
+def own_terminal(level: int = logging.INFO, kept: int = 1) -> Iterator[Terminal]:
     """A terminal for a command that has no run folder. It shows alignlib's messages, and all other output is lost."""
     keep_private()
-    with redirect_output(Path(os.devnull)) as stream:
+    with redirect_output(Path(os.devnull), kept) as stream:
         terminal = Terminal(stream, silent=False)
         terminal.setLevel(level)
         with terminal.listening():

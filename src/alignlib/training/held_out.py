@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from alignlib.evaluation.evaluation import Evaluation, Metric
+from alignlib.evaluation.settings import EvalSampling
 from alignlib.models.settings import DecodingSettings
 from alignlib.training.context import TrainerRun
 
@@ -70,7 +71,8 @@ def evaluation_of(run: TrainerRun) -> Evaluation:
     # A teacher with other tokens never reads the policy's, and its context is counted in its own.
     readers = [role for name, role in roles.items() if name != "teacher" or run.plan.teacher_template is run.template]
     context = min(role.spec.source.context for role in readers)
-    return Evaluation(run.config.eval, run.plan.data.views, roles, context, run.scores, grade=run.with_teacher)
+    settings = replace(run.config.eval, sampling=EvalSampling(**vars(run.config.eval.sampling.as_minillm())))
+    return Evaluation(settings, run.plan.data.views, roles, context, run.scores, grade=run.with_teacher)
 
 
 def _described(settings: DecodingSettings) -> str:

@@ -56,10 +56,10 @@ def teacher_template(
 ) -> Template:
     """The template in which a teacher is asked: the student's own object, unless the teacher has other tokens.
 
-    One that grades samples also keeps a chat template of its own, unless `data.template` names the run's.
+    One that grades samples also keeps a chat template of its own, unless the rows are plain or formatted text.
     """
     has_its_own = teacher.tokenizer.chat_template not in (None, students.source, student.tokenizer.chat_template)
-    keeps_it = trainer.grades_samples and has_its_own and settings.template == "auto" and not settings.formatted
+    keeps_it = trainer.grades_samples and has_its_own and settings.template != "plain" and not settings.formatted
     if has_same_tokens(teacher, student) and not keeps_it:
         teacher.adopt(student.tokenizer_changes)
         return students

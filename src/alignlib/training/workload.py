@@ -142,7 +142,9 @@ def _samplings(
         return ()
     groups: list[tuple[str, ...]] = [("teacher",) if name == "teacher" else ("model",) for name in roles.responders]
     rows = step_size
-    if not groups:
+    if config.teacher and config.teacher.is_served and groups:
+        groups = [keys for keys in groups if keys != ("teacher",)]
+    elif not groups:
         teacher_mix = getattr(trainer, "teacher_mix", 0)
         groups = [("model", "teacher") if teacher_mix and roles.teacher else ("model",)]
         rows *= responses_per_prompt(trainer)
