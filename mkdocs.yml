@@ -52,9 +52,11 @@ nav:
       - kto.md
       - ppo.md
       - grpo.md
+      - online-dpo.md
       - rewards.md
       - agents.md
       - distillation.md
+      - on-policy-kd.md
       - kd.md
       - seqkd.md
       - minillm.md

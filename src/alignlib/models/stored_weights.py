@@ -6,6 +6,7 @@ here, so a model type needs no code of ours.
 """
 
 import copy
+import re
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -95,6 +96,11 @@ class StoredWeights:
             self.shapes |= {name: tensor.shape for name, tensor in made.items()}
             self._conversions |= dict.fromkeys(made, conversion)
             self._companions |= {name: list(made) for name in made}
+        for rule in rules:
+            if type(rule).__name__ == "GroupWeightRename":  # it renames some weights only in the company of others
+                pattern = re.compile("|".join(rule.source_patterns))
+                group = [name for name, each in self._conversions.items() if pattern.search(each.parts[0][0])]
+                self._companions |= dict.fromkeys(group, group)
         model._weight_conversions = [rule for rule in rules if rule.was_used()]  # as loading notes them, for saving
 
     def __contains__(self, name: str) -> bool:
