@@ -50,7 +50,7 @@ class Routers:
         self._top_k = chosen_experts(decoder.config)
         self._outputs: list[tuple[int, Tensor, Any]] | None = None
         sizes = (getattr(weight, "ds_shape", weight.shape) for weight in reversed(list(routers[0][0].parameters())))
-        self.shape = len(routers) + 2, min(min(size) for size in sizes if len(size) == 2)
+        self.shape = len(routers) + 2, min(min(size) for size in sizes if len(size) == 2 and min(size) > 1)  # no bias
         for number, (router, index) in enumerate(routers):
             wrap_forward(router, Stage.ROWS, partial(partial, _noting, partial(self._hold, number, index)))
 
