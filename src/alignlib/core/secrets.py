@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import quote, unquote_plus
 
 from alignlib.core import urls
+from alignlib.core.errors import Problem
 from alignlib.core.trees import Tree, flatten
 
 PIECE = 8  # so many characters of a secret are masked wherever they stand, as a server may echo only a part
@@ -119,3 +120,12 @@ def _mask(content: Any, pieces: set[bytes]) -> None:
             spans.append((at, len(piece)))
     for at, length in spans:
         content[at : at + length] = b"*" * length
+
+
+def bearer_token(section: str, variable: str | None) -> str:
+    """The token in the environment variable that a section's `token_variable` names. With none it is empty."""
+    token = os.environ.get(variable, "").strip() if variable else ""
+    if variable and not (token and token.isascii() and token.isprintable()):
+        key = f"{section}.token_variable"
+        raise Problem(key, f"{key} must name an environment variable that holds the token. Set it.")
+    return token

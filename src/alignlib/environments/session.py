@@ -1,13 +1,12 @@
 """The other side of an episode, as the loop over turns sees it."""
 
-import os
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
 from alignlib.core import secrets
 from alignlib.core.batch import Record
-from alignlib.core.errors import Problem
+from alignlib.core.secrets import bearer_token
 from alignlib.environments.base import Observation
 from alignlib.environments.settings import SourceSettings
 
@@ -92,9 +91,5 @@ class Source:
 
     def headers(self) -> dict[str, str]:
         """Those of each request to a server."""
-        if not (variable := self.settings.token_variable):
-            return {}
-        if not (token := os.environ.get(variable, "").strip()):
-            key = f"{self.key}.token_variable"
-            raise Problem(key, f"{key} must name an environment variable that holds the token. Set it.")
-        return {"Authorization": f"Bearer {token}"}
+        token = bearer_token(self.key, self.settings.token_variable)
+        return {"Authorization": f"Bearer {token}"} if token else {}

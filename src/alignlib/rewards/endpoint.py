@@ -1,6 +1,5 @@
 """The HTTP client of the rewards that ask a server: time limits, retries, and messages that hold no secret."""
 
-import os
 import random
 import threading
 import time
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 
 from alignlib.core import secrets, urls
 from alignlib.core.errors import Problem, RunError, UserError
+from alignlib.core.secrets import bearer_token
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -59,10 +59,7 @@ class Endpoint:
         """Refuses to go on without the token or the URL's query, before anything is sent."""
         for key, url in urls.lost_queries({f"{self.key}.url": self.url}).items():
             raise Problem(key, urls.ask_again(key, url))
-        self._token = os.environ.get(self.token_variable, "").strip() if self.token_variable else ""
-        if self.token_variable and not (self._token and self._token.isascii() and self._token.isprintable()):
-            key = f"{self.key}.token_variable"
-            raise Problem(key, f"{key} must name an environment variable that holds the token. Set it.")
+        self._token = bearer_token(self.key, self.token_variable)
         self._abandoned = threading.Event()
         self._not_before = 0.0  # a server's Retry-After holds for all the requests
 

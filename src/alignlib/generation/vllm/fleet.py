@@ -1,12 +1,11 @@
 """A run's vLLM servers: those of `generator.url`, or its own."""
 
 import logging
-import os
 from contextlib import suppress
 from pathlib import Path
 
-from alignlib.core.errors import Problem
 from alignlib.core.lazy import torch
+from alignlib.core.secrets import bearer_token
 from alignlib.distributed.ranks import Ranks
 from alignlib.generation.settings import GeneratorSettings
 from alignlib.generation.vllm.api import Server, ServerError
@@ -18,13 +17,7 @@ logger = logging.getLogger(__name__)
 
 def token_of(settings: GeneratorSettings) -> str:
     """The API key of the user's servers, if they have one."""
-    if not (settings.token_variable and settings.url):
-        return ""
-    token = os.environ.get(settings.token_variable, "").strip()
-    if not (token and token.isascii() and token.isprintable()):
-        key = "generator.token_variable"
-        raise Problem(key, f"{key} must name an environment variable that holds the API key. Set it.")
-    return token
+    return bearer_token("generator", settings.token_variable if settings.url else None)
 
 
 def gpus_here(ranks: Ranks) -> int:
