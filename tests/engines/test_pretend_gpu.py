@@ -22,7 +22,8 @@ LAYOUTS = {  # on two ranks: the arguments, and the experiments
     "zero3-offload": ("parallel=zero3-offload", ["sft-chats"]),
     "tp2": ("parallel=tp2", ["reward-model"]),
 }
-ON_TWO_GPUS = [(layout, name) for layout, (_, names) in LAYOUTS.items() for name in names]
+SPLITS = {"pp2": ("parallel=pp2", ["grpo"]), "sp2": ("parallel=sp2", ["dpo"]), "ep2": ("parallel=ep2", ["sft-experts"])}
+ON_TWO_GPUS = [(layout, name) for layout, (_, names) in (LAYOUTS | SPLITS).items() for name in names]
 PREFETCHING = {  # under ZeRO-3, on a model whose head outweighs its blocks, as Llama-3's does
     "critic": "algorithm=ppo critic.path={model} buffer.epochs=1",
     "own-reference": "algorithm=ppo model.frozen_layers=1 buffer.epochs=2",
@@ -116,7 +117,8 @@ def one_gpu(arguments, both_kernels, loss_jobs, small, offline, model, tmp_path_
 @pytest.fixture(scope="module")
 def two_gpus(arguments, fixed_rows, loss_jobs, small, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("two-gpus")
-    jobs = {f"{layout}-{name}": [*arguments(name), *LAYOUTS[layout][0].split(), SAVING] for layout, name in ON_TWO_GPUS}
+    words_of = {layout: words.split() for layout, (words, _) in (LAYOUTS | SPLITS).items()}
+    jobs = {f"{layout}-{name}": [*arguments(name), *words_of[layout], SAVING] for layout, name in ON_TWO_GPUS}
     jobs["fp32"] = [*arguments("ppo-value-head"), "parallel=zero3", FP32, SAVING, THREE_STEPS]
     jobs["fp32-resumed"] = [*jobs["fp32"], f"crashed={folder / 'fp32'}:2"]
     jobs["fixed-rows"] = [*fixed_rows, "parallel=zero2"]
@@ -158,7 +160,8 @@ def waits_outside_deepspeed(outcome):
 def test_an_experiment_trains_in_bf16_on_one_gpu(name, one_gpu):
     # These have a BERT or a BLOOM. Neither is packed, and transformers waits as it builds their masks.
     is_padded = name in ("ppo-padded", "rloo")
-    assert_trained_in_bf16(one_gpu[name], ["transformers/masking_utils.py"] if is_padded else [])
+    in_towers = ["at transformers/"] if "vision" in name else []  # its code for images reads their sizes
+    assert_trained_in_bf16(one_gpu[name], ["transformers/masking_utils.py"] if is_padded else in_towers)
 
 
 @pytest.mark.parametrize(("layout", "name"), ON_TWO_GPUS)

@@ -114,7 +114,7 @@ def arguments_of(sampled, given, model, adapter, folder):
     roles = ["user", "assistant"] * 2
     texts = [[pair["prompt"], pair["chosen"], "and", pair["rejected"]] for pair in tiny.PAIRS]
     chats = [{"messages": [{"role": r, "content": c} for r, c in zip(roles, row, strict=True)]} for row in texts]
-    names = {name: model(name) for name in ("gpt2", "llama", "opt", "bloom", "gemma3", "qwen3_5", "bytes")}
+    names = {name: model(name) for name in ("gpt2", "llama", "opt", "bloom", "gemma3", "qwen3_5")}
     names |= {name: " ".join(tiny.reward(name)) for name in ("vowels", "only_the_soup")}
     names |= {
         "adapter": adapter,
@@ -124,6 +124,7 @@ def arguments_of(sampled, given, model, adapter, folder):
         "chats": tiny.write_rows(folder / "chats.jsonl", chats),
         "corpus": tiny.write_rows(folder / "corpus.jsonl", [{"text": " ".join(row)} for row in texts]),
         "wide_llama": model("llama", seed=1, vocab_size=40),
+        "bytes": model("llama", tokenizer=tiny.byte_tokenizer(), vocab_size=259),
         "wide_gpt2": model(hidden_size=256, vocab_size=300, initializer_range=0.05),
         "experts": model("qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.1),
         "three_blocks": model("mistral", num_hidden_layers=3),

@@ -453,7 +453,7 @@ def _patch_tensors():
     Tensor.is_pinned = lambda *_: True
     Tensor.record_stream = lambda *_: None
     filled = ("empty", "zeros", "ones", "full")
-    for name in (*filled, "arange", "linspace", "eye", "rand", "randn", "randint", "randperm"):
+    for name in (*filled, "empty_strided", "arange", "linspace", "eye", "rand", "randn", "randint", "randperm"):
         setattr(torch, name, _factory(getattr(torch, name)))
     for name in (*filled, "rand", "randn"):
         setattr(torch, f"{name}_like", _factory(getattr(torch, f"{name}_like"), inherits=True))
@@ -465,7 +465,10 @@ def _patch_tensors():
 
 
 def _patch_cuda():
+    histogram = torch.histc  # only CUDA's takes integers
+    torch.histc = lambda values, *args, **kwargs: histogram(values.double(), *args, **kwargs).to(values.dtype)
     card = types.SimpleNamespace(name="Pretend H100", total_memory=80 * 2**30, major=9, minor=0)
+    card.memory_clock_rate, card.memory_bus_width = 2_619_000, 5120  # by which transformers picks the experts' kernel
     card.uuid = f"GPU-{VISIBLE[CUDA.index]}"
     answers = {
         "is_available": True,
