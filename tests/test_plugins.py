@@ -109,7 +109,7 @@ def test_best_of_n_imitates_the_best_response_to_each_prompt(ppo, model):
 
 
 def test_online_dpo_prefers_the_better_of_two_responses(ppo, model):
-    own = [plugin("online_dpo.py"), "algorithm=online-dpo", f"reference.path={model(seed=1)}"]
+    own = [plugin("online_dpo.py"), "algorithm=paired-dpo", f"reference.path={model(seed=1)}"]
     metrics, groups = first_step([*ppo, *own], responses=2)
     policy, reference = tiny.plain_model(model()), tiny.plain_model(model(seed=1))
     pairs = [by_score(group) for group in groups if group[0][0] != group[1][0]]
@@ -119,7 +119,7 @@ def test_online_dpo_prefers_the_better_of_two_responses(ppo, model):
     assert [metrics["loss"], metrics["grad_norm"]] == loss_and_norm(policy, loss)
 
 
-@pytest.mark.parametrize(("file", "algorithm"), [("keep_best.py", "keep-best"), ("online_dpo.py", "online-dpo")])
+@pytest.mark.parametrize(("file", "algorithm"), [("keep_best.py", "keep-best"), ("online_dpo.py", "paired-dpo")])
 @pytest.mark.parametrize(("reward", "learns"), [("long_ones_alone", True), ("nothing", False)])
 def test_a_trainer_of_the_docs_runs_whole_when_rows_go_unscored(file, algorithm, reward, learns, ppo, prompts_file):
     own = [plugin(file), f"algorithm={algorithm}", f"data.eval_path={prompts_file}", "sampling.stop_tokens=[b]"]

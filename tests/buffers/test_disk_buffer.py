@@ -50,8 +50,8 @@ def test_a_file_with_no_columns_for_spans_or_stop_strings_still_opens(file):
 
 
 def test_a_newer_format_is_refused(file):
-    write(file, PLAIN, format_version=4)
-    with pytest.raises(UserError, match="has format version 4"):
+    write(file, PLAIN, format_version=5)
+    with pytest.raises(UserError, match="has format version 5"):
         file.read()
 
 

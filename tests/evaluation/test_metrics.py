@@ -56,7 +56,7 @@ def test_the_metrics_equal_naive_ones(measured, model):
 def test_rouge_takes_the_best_reference_and_says_what_it_cannot_read(offline, model, tmp_path, caplog):
     greedy = [f"model.path={model()}", "algorithm=sft", "eval.sampling.greedy=true", "eval.sampling.max_new_tokens=5"]
     run = tiny.session(*offline, *greedy)
-    (row,) = run.policy.sample(Batch([Row([1, 3])]), run.config.eval.sampling.as_minillm()).rows
+    (row,) = run.policy.sample(Batch([Row([1, 3])]), run.config.eval.sampling).rows
     rows = [{"prompt": "a", "answer": ["other", run.template.response_text(row)]}, {"prompt": "b", "answer": "你好"}]
     run = tiny.session(
         *offline,

@@ -10,6 +10,8 @@ from support import tiny
 from support.isolation import train_in_this_process
 
 from alignlib.cli.main import main
+from alignlib.config.build import build_config
+from alignlib.config.compose.request import Request
 from alignlib.evaluation.paired import differences
 from alignlib.evaluation.passing import majority_passes, pass_at_k
 
@@ -63,6 +65,21 @@ def test_only_rouge_l_has_minillm_s_ban_and_each_result_says_so(model, pairs_fil
     assert (limits["rouge_l"], limits["exact_match"], limits["mean_reward"]) == ((6, 512), (0, 600), (0, 600))
     assert "no 6-gram twice" in shown
     assert "no n-gram ban" in shown
+
+
+@pytest.mark.parametrize(
+    ("words", "limits"),
+    [
+        ("", (2048, 0)),
+        ("eval.sampling.max_new_tokens=512 eval.sampling.no_repeat_ngram=6", (512, 6)),
+        ("eval.sampling.max_new_tokens=9 eval.judged.no_repeat_ngram=3", (9, 3)),
+    ],
+)
+def test_a_limit_that_is_set_holds_for_judged_answers_and_survives_saving(words, limits, ppo):
+    tree = Request.parse([*ppo, *words.split()]).compose()
+    for config in (build_config(tree), build_config(build_config(tree).tree)):
+        free = config.eval.free_sampling()
+        assert (free.max_new_tokens, free.no_repeat_ngram) == limits
 
 
 def test_the_interval_covers_the_true_difference_as_often_as_it_says(monkeypatch):

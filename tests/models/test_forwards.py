@@ -24,7 +24,7 @@ def test_wrappers_nest_by_stage_in_whatever_order_they_are_added():
         module = nn.Identity()
         for stage in stages:
             wrap_forward(module, stage, naming(stage.name))
-        assert module([]) == ["KERNEL", "TRIM", "CHECKPOINT", "COMPILE", "REMEMBER"]
+        assert module([]) == [stage.name for stage in sorted(Stage)]
 
 
 def test_a_second_wrapper_at_one_stage_replaces_the_first():

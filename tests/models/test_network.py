@@ -58,8 +58,8 @@ def test_finished_rows_and_padding_cost_no_work(ppo):
 
 
 def test_the_padded_path_says_so_once(model, ppo, capsys):
-    tiny.train(*ppo, f"model.path={model('mamba')}")
-    assert capsys.readouterr().out.count("mamba models cannot run packed") == 1
+    tiny.train(*ppo, f"model.path={model('rwkv')}")
+    assert capsys.readouterr().out.count("rwkv models cannot run packed") == 1
 
 
 def test_a_head_that_we_would_get_wrong_is_refused(ppo):

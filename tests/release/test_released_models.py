@@ -48,4 +48,5 @@ def test_an_adapter_goes_on(name, home, tmp_path):
     adapter = shutil.copytree(home / "runs" / name / "adapter", tmp_path / "adapter")
     own = [word for word in arguments(name, home) if "lora.rank" not in word]
     actual = tiny.session(*own, f"model.adapter={adapter}").policy.log_probs(Batch([ROW]))
-    assert_close(actual, tiny.at_targets(log_probs(home / "runs" / name / "model"), ROW), atol=1e-5, rtol=0)
+    exact = tiny.plain_log_probs(tiny.plain_model(home / "runs" / name / "model").double(), ROW)
+    assert_close(actual, tiny.at_targets(exact, ROW).float(), atol=1e-5, rtol=0)

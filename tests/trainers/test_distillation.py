@@ -99,7 +99,7 @@ def test_the_default_student_has_a_default_teacher():
 def test_a_teacher_with_other_tokens_is_refused_but_for_seqkd(offline, model, tmp_path):
     teacher = tiny.save_model(tmp_path, "llama", tokenizer=tiny.make_tokenizer(tiny.TOKENS[:3] + tiny.TOKENS[:2:-1]))
     arguments = [*offline, f"model.path={model()}", f"teacher.path={teacher}"]
-    with pytest.raises(UserError, match="Use algorithm=seqkd"):
+    with pytest.raises(UserError, match="or algorithm=seqkd"):
         tiny.inputs(*arguments, "algorithm=kd")
     run = tiny.session(*arguments, "algorithm=seqkd", SHORT, "sampling.top_k=1")
     plain, tokenizer = tiny.plain_model(teacher), run.plan.teacher_template.tokenizer

@@ -46,7 +46,8 @@ def test_a_shared_prompt_runs_once_and_changes_nothing(architecture, offline, mo
     rows = [Row([1, 5, 6, 7, 8, 9], response) for response in ([2], [10, 11, 12, 13, 14, 2], [15, 16, 2])]
     batch = Batch([*rows, *rows[::-1]], group=3)
     run.policy.backward(batch, lambda outputs, part: {"loss": outputs.log_probs.sum()})
-    assert seen == [6 + 5 + 2 + 2 + 5]
+    last_tokens = 6 if architecture == "qwen3_moe" else 0  # which predict nothing, but count in the experts' load
+    assert seen == [6 + 5 + 2 + 2 + 5 + last_tokens]
     plain = tiny.plain_model(model(architecture))
     sum(tiny.at_targets(tiny.plain_log_probs(plain, row), row).sum() for row in batch.rows).backward()
     gradients = [{name: weight.grad for name, weight in each.named_parameters()} for each in (network.model, plain)]

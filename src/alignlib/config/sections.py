@@ -16,11 +16,11 @@ from alignlib.config.settings import CheckpointSettings, ExportSettings, LogSett
 from alignlib.core.bounds import Natural
 from alignlib.core.errors import Problem, suggest
 from alignlib.core.registry import registered
-from alignlib.core.trees import Tree, merged
+from alignlib.core.trees import Tree, flatten, merged
 from alignlib.data.settings import DataSettings, PretrainSettings
 from alignlib.engines.settings import ParallelSettings
 from alignlib.environments.settings import EnvironmentSettings
-from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
+from alignlib.evaluation.settings import ALL_METRICS, MINILLM_LIMITS, EvalSettings
 from alignlib.generation.settings import GeneratorSettings
 from alignlib.models.settings import FrozenModelSettings, SamplingSettings, TeacherSettings, TrainedModelSettings
 from alignlib.rewards.mix import Mix, part_schema
@@ -111,11 +111,20 @@ def schema_for(given: Mapping[str, Any]) -> Schema:
         defaults[section] = defaults_of(types[section]) | dict(wanted[section])
     if "environment" in wanted:
         defaults["eval"]["sampling"] = defaults["eval"]["sampling"] | EPISODE_DECODING
+    defaults["eval"]["judged"] = defaults["eval"]["judged"] | _limits_set_on_purpose(given, "environment" in wanted)
     for label, (name, kind) in parts.items():
         defaults["reward"]["parts"][label] = {"name": name, "weight": 1.0} | defaults_of(kind)
     for key, (kind, default) in SCALARS.items():
         types[key], defaults[key] = kind, default
     return Schema(types, defaults)
+
+
+def _limits_set_on_purpose(given: Mapping[str, Any], plays_episodes: bool) -> dict[str, int]:
+    """The limits in `eval.sampling` that equal MiniLLM's, and so would later be taken for defaults."""
+    chosen = (flatten({"sampling": EPISODE_DECODING}) if plays_episodes else {}) | {
+        key.removeprefix("eval."): value for key, value in flatten({"eval": given.get("eval")}).items()
+    }
+    return {name: usual for name, usual in MINILLM_LIMITS.items() if chosen.get(f"sampling.{name}") == usual}
 
 
 def sections_of(given: Mapping[str, Any]) -> set[str]:

@@ -115,7 +115,7 @@ class Evaluation:
     @cached_property
     def decoding(self) -> DecodingSettings:
         """The settings of `eval.sampling`, with `max_length` lowered to fit the models' context."""
-        return within(self.protocol or self.settings.sampling.as_minillm(), self.context)
+        return within(self.protocol or self.settings.sampling, self.context)
 
     @cached_property
     def prompts(self) -> Batch:

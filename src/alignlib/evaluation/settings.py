@@ -1,6 +1,6 @@
 """The settings of the `eval` section."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -21,27 +21,16 @@ _AsList = BeforeValidator(
 
 
 @dataclass
-class EvalSampling(DecodingSettings):
-    """The keys of `eval.sampling`. Three are null by default, and then depend on the metric."""
+class JudgedLimits:
+    """The keys of `eval.judged`: how an answer that is judged right or wrong is sampled, where that differs."""
 
-    max_new_tokens: Count | None = None  # type: ignore[assignment]
-    max_length: Count | None = None  # type: ignore[assignment]  # of prompt and response together
-    no_repeat_ngram: Natural | None = None  # type: ignore[assignment]  # 0 is off
+    max_new_tokens: Count | None = None  # by default one that you set in `eval.sampling`, or else 2048
+    max_length: Count | None = None  # the same, or else the models' context
+    no_repeat_ngram: Natural | None = None  # the same, or else 0
 
-    def as_minillm(self) -> DecodingSettings:
-        """MiniLLM's protocol, under which Rouge-L is comparable with its paper: 512 tokens, and no 6-gram twice."""
-        return DecodingSettings(**{name: value for name, value in vars(self).items() if value is not None})
 
-    def free(self, trained_tokens: int = 0) -> DecodingSettings:
-        """For an answer that is judged right or wrong, which a ban would spoil and a low limit cut off."""
-        usual: dict[str, Any] = {
-            "max_new_tokens": max(FREE_NEW_TOKENS, trained_tokens),
-            "max_length": 2**31,
-            "no_repeat_ngram": 0,
-        }
-        return replace(
-            self.as_minillm(), **{name: value for name, value in usual.items() if getattr(self, name) is None}
-        )
+# The defaults of `eval.sampling`, which are right for Rouge-L. A ban would spoil an answer, and a low limit cut it off.
+MINILLM_LIMITS = {each.name: getattr(DecodingSettings(), each.name) for each in fields(JudgedLimits)}
 
 
 def within(settings: DecodingSettings, context: float) -> DecodingSettings:
@@ -55,7 +44,9 @@ class EvalSettings:
     every: Period | None = None  # in steps; held-out rows are always scored at the start and the end
     metrics: Annotated[list[str], _CommaSeparated] = field(default_factory=list)  # besides the algorithm's own
     seeds: Annotated[list[Natural], Field(min_length=1)] = field(default_factory=lambda: [10, 20, 30, 40, 50])
-    sampling: EvalSampling = field(default_factory=EvalSampling)
+    # The defaults are MiniLLM's protocol.
+    sampling: DecodingSettings = field(default_factory=DecodingSettings)
+    judged: JudgedLimits = field(default_factory=JudgedLimits)
     exposure_length: Count = 16  # the tokens of a response over which `exposure-bias` sums the error
     exposure_samples: Count = 3  # the responses to each prompt that `exposure-bias` samples
     k: Annotated[list[Count], _AsList, Field(min_length=1)] = field(default_factory=lambda: [1])  # the tries of pass@k
@@ -72,6 +63,15 @@ class EvalSettings:
             raise Problem(
                 "eval.samples", f"pass@{max(self.k)} needs at least as many eval.samples. Raise it.", also=["eval.k"]
             )
+
+    def free_sampling(self, trained_tokens: int = 0) -> DecodingSettings:
+        """`sampling` without MiniLLM's limits, for a run that samples so many new tokens in training."""
+        free = {"max_new_tokens": max(FREE_NEW_TOKENS, trained_tokens), "max_length": 2**31, "no_repeat_ngram": 0}
+        changes: dict[str, Any] = {
+            name: free[name] for name, usual in MINILLM_LIMITS.items() if getattr(self.sampling, name) == usual
+        }
+        changes |= {name: value for name, value in vars(self.judged).items() if value is not None}
+        return replace(self.sampling, **changes)
 
     @property
     def tries(self) -> list[int]:

@@ -29,7 +29,7 @@ class Conversation:
         plan, generator = self.models.plan, self.models.generators["policy"]
         assert isinstance(generator, LocalGenerator)
         context, self.asked = plan.roles.policy.source.context, self.asked + 1
-        settings = within(plan.config.eval.sampling.free(), context)
+        settings = within(plan.config.eval.free_sampling(), context)
         turns, record, prompt = self._fitting(
             [*self.turns, said("user", text)],
             settings.max_length - min(settings.max_new_tokens, settings.max_length // 2),

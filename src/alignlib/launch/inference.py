@@ -17,7 +17,7 @@ from alignlib.config.sections import EPISODE_DECODING, ROLES, sections_of
 from alignlib.core import storage
 from alignlib.core.errors import Problem, UserError
 from alignlib.core.trees import Tree, escaped, merged
-from alignlib.evaluation.settings import ALL_METRICS
+from alignlib.evaluation.settings import ALL_METRICS, MINILLM_LIMITS
 from alignlib.launch.run import Run
 from alignlib.launch.target import Target, open_target
 from alignlib.training.job import Job
@@ -109,6 +109,19 @@ def _evaluate(name: str | None, target: Target, words: Sequence[str], config_dir
         return Run({key: value for key, value in tree.items() if key not in unused}).do(job, isolated=True)
 
 
+def _without_default_limits(settings: Tree, typed: set[str]) -> Tree:
+    """A run's `eval` section without the limits that were only written out, and are not its user's choice."""
+    sampling = {
+        key: value for key, value in settings.get("sampling", {}).items() if (key, value) not in MINILLM_LIMITS.items()
+    }
+    judged = {
+        key: value
+        for key, value in settings.get("judged", {}).items()
+        if value is not None and f"eval.sampling.{key}" not in typed
+    }
+    return settings | {"sampling": sampling, "judged": judged}
+
+
 def _inherited_settings(target: Target, typed: set[str]) -> Tree:
     """The settings that an evaluation takes from the model's run, given the keys that the command overrides.
 
@@ -121,14 +134,7 @@ def _inherited_settings(target: Target, typed: set[str]) -> Tree:
     for role in ROLES:
         if role in tree:
             tree[role] = {key: value for key, value in tree[role].items() if key not in ROLE_LAYOUT_KEYS}
-    if "k" not in tree.get(
-        "eval", {}
-    ):  # the first release wrote MiniLLM's protocol out, as the default of every metric
-        protocol = {"max_new_tokens": 512, "max_length": 512, "no_repeat_ngram": 6}
-        sampling = tree.get("eval", {}).get("sampling", {})
-        tree = merged(
-            tree, {"eval": {"sampling": {key: None for key in protocol if sampling.get(key) == protocol[key]}}}
-        )
+    tree["eval"] = _without_default_limits(tree.get("eval", {}), typed)
     if "environment" not in tree and any(key.partition(".")[0] == "environment" for key in typed):
         tree["eval"] = merged(tree["eval"], {"sampling": EPISODE_DECODING})
     if typed & DATA_KEYS:

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from alignlib.evaluation.evaluation import Evaluation, Metric
-from alignlib.evaluation.settings import EvalSampling
 from alignlib.models.settings import DecodingSettings
 from alignlib.training.context import TrainerRun
 
@@ -48,7 +47,7 @@ def evaluate_after(run: TrainerRun, step: int) -> dict[str, Any] | None:
 def measure(run: TrainerRun, metrics: list[Metric]) -> Measured:
     """Runs registered metrics. Any responses that they read are added to the run's samples."""
     usual, sampling = evaluation_of(run), run.config.sampling
-    free = replace(usual, protocol=run.config.eval.sampling.free(sampling.max_new_tokens if sampling else 0))
+    free = replace(usual, protocol=run.config.eval.free_sampling(sampling.max_new_tokens if sampling else 0))
     if free.decoding == usual.decoding:
         free = usual
     measured = Measured(by_prompt=usual.by_prompt)
@@ -71,8 +70,7 @@ def evaluation_of(run: TrainerRun) -> Evaluation:
     # A teacher with other tokens never reads the policy's, and its context is counted in its own.
     readers = [role for name, role in roles.items() if name != "teacher" or run.plan.teacher_template is run.template]
     context = min(role.spec.source.context for role in readers)
-    settings = replace(run.config.eval, sampling=EvalSampling(**vars(run.config.eval.sampling.as_minillm())))
-    return Evaluation(settings, run.plan.data.views, roles, context, run.scores, grade=run.with_teacher)
+    return Evaluation(run.config.eval, run.plan.data.views, roles, context, run.scores, grade=run.with_teacher)
 
 
 def _described(settings: DecodingSettings) -> str:

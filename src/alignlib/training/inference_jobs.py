@@ -78,7 +78,7 @@ def generate(models: Models, folder: RunFolder) -> None:
         raise UserError(f"{plan.roles.policy.source.path} is a reward model, and writes no text.")
     if plan.data.held_out and config.data.path != DEMO:
         raise UserError("generate answers every row of data.path. Remove the keys that hold rows out.")
-    longest, limit = plan.data.train.lengths().max(), config.eval.sampling.as_minillm().max_length
+    longest, limit = plan.data.train.lengths().max(), config.eval.sampling.max_length
     if longest >= limit and not template.encoder_decoder:
         raise UserError(
             f"A prompt has {longest} tokens, which leaves no room in sampling.max_length={limit}. Raise it."

@@ -332,7 +332,7 @@ class RunPlan:
     def reward_context(self) -> RewardRun:
         """What the reward is called with. Reading this prepares the reward, which may ask for models."""
         environment = self.config.environment
-        new_tokens = (self.config.sampling or self.config.eval.sampling.free()).max_new_tokens
+        new_tokens = (self.config.sampling or self.config.eval.free_sampling()).max_new_tokens
         context = RewardRun(
             self.ranks,
             self.template,
@@ -379,7 +379,7 @@ class RunPlan:
             raise UserError("data.eval_limit needs held-out rows. Set data.eval_path, .eval_split or .eval_fraction.")
 
     def _check_stop_tokens(self) -> None:
-        for settings in filter(None, (self.config.sampling, self.config.eval.sampling.free())):
+        for settings in filter(None, (self.config.sampling, self.config.eval.free_sampling())):
             extra_stop_tokens(settings, self.template.tokenizer)
 
     def _check_served(self) -> None:

@@ -135,7 +135,7 @@ def _samplings(
 ) -> tuple[Sampling, ...]:
     """The rollouts of a step. For a job that only runs a model it is one row, as their number is not known yet."""
     if job.is_inference:
-        decoding = config.eval.sampling.as_minillm()
+        decoding = config.eval.sampling
         length = min(decoding.max_length, lengths.longest_prompt + lengths.room_after_prompt(decoding.max_new_tokens))
         return (Sampling(("model",), 1, length, math.inf, decoding.cache_tokens),) if roles.policy.generates else ()
     if not config.sampling or job.from_stored_rollouts:
