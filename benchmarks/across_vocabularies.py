@@ -46,5 +46,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dolly", type=Path, help="a folder with train.jsonl.gz, and DollyEval as valid.jsonl.gz")
     parser.add_argument("work", type=Path, help="a new folder")
-    parser.add_argument("--minutes", type=float, default=7)
+    parser.add_argument("--minutes", type=float, default=6)
     main(**vars(parser.parse_args()))

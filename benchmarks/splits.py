@@ -68,7 +68,7 @@ def main():
         for name, layout in {"single": "parallel=single", "sp2": "parallel=sp2"}.items():
             short, long = (steps(home, f"{name}-{each}", layout, 1, each, 2)[-1] for each in (32, LONG_ROW))
             added = long["peak_memory_gb"] - short["peak_memory_gb"]
-            print(f"{name}: a row of {LONG_ROW:,} tokens adds {added:.2f} GiB, and takes {long['seconds']:.1f} s")
+            print(f"{name}: a row of {LONG_ROW:,} tokens adds {added:.2f} GiB")
 
 
 if __name__ == "__main__":

@@ -48,5 +48,7 @@ def test_an_adapter_goes_on(name, home, tmp_path):
     adapter = shutil.copytree(home / "runs" / name / "adapter", tmp_path / "adapter")
     own = [word for word in arguments(name, home) if "lora.rank" not in word]
     actual = tiny.session(*own, f"model.adapter={adapter}").policy.log_probs(Batch([ROW]))
-    exact = tiny.plain_log_probs(tiny.plain_model(home / "runs" / name / "model").double(), ROW)
+    plain = tiny.plain_model(home / "runs" / name / "model").double()
+    plain.set_experts_implementation("eager")  # the grouped kernel has no fp64
+    exact = tiny.plain_log_probs(plain, ROW)
     assert_close(actual, tiny.at_targets(exact, ROW).float(), atol=1e-5, rtol=0)

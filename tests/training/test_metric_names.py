@@ -36,7 +36,7 @@ RUNS = {
 # Names that depend on the layout or the job, on an optional key or on the reward, so that a run may lack them.
 SOMETIMES = re.compile(
     "loss_scale|overflows|^critic_|^seconds/|^decoding/|pretrain_loss|cross_entropy|staleness|timed_out|teacher_kl|"
-    "exposure_bias|^mismatch/|experts/|router_loss"
+    "exposure_bias|^mismatch/|experts/|router_loss|sampled_kl"
 )
 
 

@@ -79,6 +79,9 @@ class Majority(Metric):
         return evaluation.mean_over_prompts("majority", values)
 
 
+ON_REQUEST = (PassAtK, Majority)  # `all` leaves these out, as only the user knows which reward is a pass
+
+
 def _vote(text: str | None) -> object:
     """What a response answers: its final number or formula, or else all its words. One with neither has no vote."""
     if not (text and text.strip()):

@@ -9,7 +9,7 @@ from alignlib.core.registry import registered
 from alignlib.data.loading import Data
 from alignlib.evaluation.evaluation import Metric
 from alignlib.evaluation.metrics import Episodes, ExposureBias, HarnessTasks, SampledKL
-from alignlib.evaluation.passing import Majority, PassAtK
+from alignlib.evaluation.passing import ON_REQUEST
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.models.source import ModelSource
 
@@ -49,8 +49,7 @@ def choose_metrics(
         if name != ALL_METRICS and (reason := objection(name)):
             raise UserError(f"eval.metrics: {name} {reason}.")
     if ALL_METRICS in names:
-        # Passing needs a reward of which the user knows the scale, so those metrics must be named.
-        names = [name for name in known if name in names or not (known[name] in (PassAtK, Majority) or objection(name))]
+        names = [name for name in known if name in names or not (known[name] in ON_REQUEST or objection(name))]
     if any(known[name] is HarnessTasks for name in names):
         from alignlib.evaluation.harness import check_tasks
 

@@ -13,7 +13,7 @@ from alignlib.engines.settings import ROUTING_NAMES
 from alignlib.environments.statistics import BY_TOOL, EPISODE_NAMES
 from alignlib.evaluation import rollouts
 from alignlib.evaluation.metrics import Episodes
-from alignlib.evaluation.passing import PassAtK
+from alignlib.evaluation.passing import ON_REQUEST, PassAtK
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation import counts
 from alignlib.generation.settings import SYNC_NAMES
@@ -87,7 +87,9 @@ def _logged_in_training(config: Config, trainer: Any, loss: Any) -> tuple[list[s
 
 def _measured(config: Config) -> list[Any]:
     known, names = registered("metric"), config.eval.metrics
-    chosen = [kind for name, kind in known.items() if name in names or ALL_METRICS in names]
+    chosen = [
+        kind for name, kind in known.items() if name in names or (ALL_METRICS in names and kind not in ON_REQUEST)
+    ]
     return [kind for kind in chosen if kind is not Episodes or config.environment]
 
 
