@@ -57,6 +57,12 @@ def test_pass_at_k_and_majority_follow_from_the_samples(model, prompts_file, eva
     assert results["metrics"]["majority"] == pytest.approx(statistics.fmean(expected))
 
 
+def test_a_run_ends_with_its_pass_rates(ppo, prompts_file, capsys):
+    short = ["train.max_steps=1", "eval.sampling.max_new_tokens=2", f"data.eval_path={prompts_file}"]
+    tiny.train(*ppo, *short, "eval.metrics=[pass-at-k]", "eval.k=2")
+    assert "\npass_at_2 " in capsys.readouterr().out.partition("before")[2]
+
+
 def test_only_rouge_l_has_minillm_s_ban_and_each_result_says_so(model, pairs_file, evaluate):
     words = ["eval.metrics=[rouge-l,exact-match,reward]", "eval.seeds=[1]", *tiny.reward("vowels")]
     folder, shown = evaluate(model(max_position_embeddings=600), f"data.path={pairs_file}", *words)

@@ -37,6 +37,7 @@ SHOWN_IN_SUMMARY = (
     "preference_accuracy",
     "mean_reward",
     "reference_kl",
+    "reverse_kl_per_byte",
     "exposure_bias",
     "distinct_4",
     "response_length",
@@ -143,10 +144,13 @@ class Terminal(logging.Handler):
 
     def comparison(self, before: Mapping[str, float], after: Mapping[str, float]) -> None:
         """Prints a table of the held-out metrics before and after training."""
-        self.say(f"\n{'Held-out':<20}{'before':>9}{'after':>9}", style="bold")
-        for name in SHOWN_IN_SUMMARY:
-            if (key := f"eval/{name}") in before and key in after:
-                self.say(f"{name:<20}{_figure(before[key]):>9}{_figure(after[key]):>9}")
+        measured = [key.removeprefix("eval/") for key in after if key in before]
+        names = [name for name in SHOWN_IN_SUMMARY if name in measured]
+        names += [name for name in measured if f"{name}_sem" in measured and name not in names]  # as pass@k and tasks
+        width = max([20, *map(len, names)])
+        self.say(f"\n{'Held-out':<{width}}{'before':>9}{'after':>9}", style="bold")
+        for name in names:
+            self.say(f"{name:<{width}}{_figure(before[f'eval/{name}']):>9}{_figure(after[f'eval/{name}']):>9}")
 
 
 @contextmanager
