@@ -62,6 +62,7 @@ def trl_side(home):
         learning_rate=RATE,
         lr_scheduler_type="constant",
         adam_beta2=0.95,
+        router_aux_loss_coef=0.0,  # TRL's balancing loss fails on Granite's config
         train_sampling_strategy="sequential",
         gradient_checkpointing=False,
         bf16=False,
