@@ -51,7 +51,8 @@ class ServedResponses(StoredResponses):
             (prompt, (config.seed, "responses", f"{row.prompt_id:x}"))
             for prompt, row in zip(prompts, rows, strict=True)
         ]
-        answers = teacher.server.responses(keyed, config.sampling, sorted(set(stops)))
+        padding = range(len(template.tokenizer), teacher.source.config.get_text_config().vocab_size)
+        answers = teacher.server.responses(keyed, config.sampling, sorted(set(stops)), padding)
         return [
             self._line(row, Row(prompt, tokens, stopped, keeps_end=stopped and tokens[-1] not in stops), template)
             for row, prompt, (tokens, stopped) in zip(rows, prompts, answers, strict=True)

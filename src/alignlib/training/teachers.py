@@ -11,6 +11,7 @@ from alignlib.core.streams import Key, stream
 from alignlib.data.columns import cell
 from alignlib.data.template import Template
 from alignlib.data.token_bytes import token_bytes
+from alignlib.generation.vllm.rows import BAN, MOST_BANNED
 from alignlib.models.settings import SamplingSettings, TeacherSettings
 from alignlib.models.source import ModelSource
 from alignlib.rewards.endpoint import Endpoint
@@ -91,12 +92,16 @@ class TeacherServer:
             ) from error
 
     def responses(
-        self, prompts: Sequence[tuple[list[int], Key]], sampling: SamplingSettings, stops: list[int]
+        self, prompts: Sequence[tuple[list[int], Key]], sampling: SamplingSettings, stops: list[int], padding: range
     ) -> list[tuple[list[int], bool]]:
-        """For each prompt with its random key, the tokens that are sampled and whether they stopped."""
+        """For each prompt with its random key, the tokens that are sampled and whether they stopped.
+
+        `padding` has the ids of the head that are no tokens, which are never to be sampled.
+        """
         common = {"max_tokens": sampling.max_new_tokens, "temperature": sampling.temperature, "top_p": sampling.top_p}
         common |= {"top_k": sampling.top_k or -1, "min_p": 0, "repetition_penalty": 1}  # not the checkpoint's own
-        others = {"stop": sampling.stop, "stop_token_ids": stops, "return_token_ids": True}
+        others: dict[str, Any] = {"stop": sampling.stop, "stop_token_ids": stops, "return_token_ids": True}
+        others["logit_bias"] = dict.fromkeys(padding[:MOST_BANNED], BAN)
         seeds = [int(stream(*key).integers(2**31)) for _, key in prompts]
         answers = self._complete(
             [{"prompt": ids, "seed": seed, **common, **others} for (ids, _), seed in zip(prompts, seeds, strict=True)]
