@@ -33,7 +33,9 @@ def keys_without_effect(config: Config, components: Components) -> Iterator[Prob
         if (settings := getattr(config, role)) and settings.revision and os.path.isabs(settings.path or ""):
             yield _no_effect(f"{role}.revision", f"{role}.path is a folder")
     for metrics, names in KEYS_OF_METRICS.items():
-        for name in () if set(metrics) & set(config.eval.metrics) else names:
+        if set(metrics) & set(config.eval.metrics):
+            continue
+        for name in names:
             if getattr(config.eval, name) != getattr(EvalSettings(), name):
                 yield _no_effect(f"eval.{name}", f"eval.metrics does not list {metrics[0]}")
     if (

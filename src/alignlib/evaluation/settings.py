@@ -50,9 +50,7 @@ class EvalSettings:
     exposure_length: Count = 16  # the tokens of a response over which `exposure-bias` sums the error
     exposure_samples: Count = 3  # the responses to each prompt that `exposure-bias` samples
     k: Annotated[list[Count], _AsList, Field(min_length=1)] = field(default_factory=lambda: [1])  # the tries of pass@k
-    samples: Count | None = (
-        None  # to each prompt, for `pass-at-k` and `majority`; by default one a seed, and at least k
-    )
+    samples: Count | None = None  # responses to a prompt in `pass-at-k` and `majority`; by default one a seed, or k
     pass_score: float = 1.0  # the least reward with which a response passes
     tasks: Annotated[list[str], _CommaSeparated] = field(default_factory=list)  # of `lm-eval`: names, or YAML files
     task_shots: Natural | None = None  # the examples before each question; by default the task's own

@@ -60,10 +60,8 @@ def restore(models: Models, checkpoint: Checkpoint) -> None:
                 f"{checkpoint.path} holds the state of another optimizer. Its name, and whether it has momentum or "
                 "an ema_decay, cannot change in a resume. Choose a new output_dir."
             )
-        names, tensors = (
-            renamed(saved["shapes"], learner.engine.shapes),
-            checkpoint.tensors(name, ranks=models.plan.ranks),
-        )
+        names = renamed(saved["shapes"], learner.engine.shapes)
+        tensors = checkpoint.tensors(name, ranks=models.plan.ranks)
         learner.restore(
             ((names[each], slot, whole) for each, slot, whole in tensors if each in names), saved["updates"]
         )

@@ -51,7 +51,8 @@ class TrainerRun:
         self.config, self.ranks, self.template = plan.config, plan.ranks, plan.template
         self.loss: Any = plan.components.loss
         self.buffer: Any = plan.components.buffer
-        self.total_steps, self.has_reward = plan.total_steps, plan.components.reward is not None
+        self.total_steps = plan.total_steps
+        self.has_reward = plan.components.reward is not None
         self._progress = plan.reward_context.progress
         # The rows that `sample` has logged in this step, by `id`, each with any line of samples.jsonl.
         self._logged: dict[int, tuple[Row, dict[str, Any] | None]] = {}

@@ -25,9 +25,8 @@ def measured(models: Models) -> Iterator[dict[str, float]]:
     counts.reset()
     started = time.perf_counter()
     yield costs
-    is_counted = models.roles[
-        "policy"
-    ].engine.mesh.for_sampling.is_leader  # the ranks that split a layer decode the same rows
+    # The ranks that split a layer decode the same rows.
+    is_counted = models.roles["policy"].engine.mesh.for_sampling.is_leader
     peaks, decoding = zip(*ranks.gather((peak_gb(ranks.device), counts if is_counted else None)), strict=True)
     costs["seconds"] = time.perf_counter() - started
     costs |= {f"seconds/{phase}": seconds for phase, seconds in ranks.clock.seconds.items()}

@@ -44,8 +44,7 @@ def row_limits(config: Config, context: float, kind: Kind) -> Limits:
 def episode_context(config: Config, job: Job, longest_prompt: int, context: float) -> int:
     """The value of `environment.max_context`, which is refused if it exceeds the context."""
     assert config.environment
-    decoding = config.eval.sampling
-    sampling = decoding if job.is_inference else config.sampling or decoding
+    sampling = config.eval.sampling if job.is_inference else config.sampling or config.eval.sampling
     if (config.environment.max_context or 0) > context:
         raise NoRoom(f"environment.max_context is more than the {context} tokens that the models read. Lower it.")
     row = context if config.only_measures("environment") else config.data.max_length or context

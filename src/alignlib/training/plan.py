@@ -202,12 +202,10 @@ class RunPlan:
     def teachers(self) -> Teachers | None:
         """The one teacher that is loaded, or those that are served."""
         settings = self.config.teacher
+        if loaded := self.roles.teacher:
+            return Teachers({"": Teacher(loaded.source, self.teacher_template)})
         if not (settings and settings.is_served):
-            return (
-                Teachers({"": Teacher(self.roles.teacher.source, self.teacher_template)})
-                if self.roles.teacher
-                else None
-            )
+            return None
         found = {}
         for value, (key, url) in settings.servers.items():
             source = self.roles.sources[key]
@@ -226,10 +224,8 @@ class RunPlan:
     def builder(self) -> ExampleBuilder:
         settings = self.config.data
         stage = settings.share or self.trainer.stage
-        builder, policy = (
-            ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage),
-            self.roles.policy.source,
-        )
+        builder = ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage)
+        policy = self.roles.policy.source
         if not policy.takes_images:
             if settings.image_kwargs:
                 raise Problem("data.image_kwargs", f"data.image_kwargs: {policy.path} takes no images. Remove it.")
@@ -415,9 +411,10 @@ class RunPlan:
                 self.teachers.of(example.rows[0].record)
 
     def _check_rope_switch(self) -> None:
-        sampling = self.config.sampling
-        for spec in self.roles.specs if sampling and not self.job.is_inference else ():
-            if sampling and switch_length(spec.source.config) and self.data.train.size:
+        if not (sampling := self.config.sampling) or self.job.is_inference:
+            return
+        for spec in self.roles.specs:
+            if switch_length(spec.source.config) and self.data.train.size:
                 for length in {len(example.rows[0].prompt) for example in self.data.train.examples()}:
                     check_one_side(spec.source.config, spec.source.path, length, length + sampling.max_new_tokens)
 
