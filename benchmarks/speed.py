@@ -21,6 +21,7 @@ from work import KINDS, Work
 from alignlib.models.kernels.matmul import product
 
 HERE = Path(__file__).parent
+DEFAULT_KINDS = [name for name in KINDS if name != "grpo-uneven"]  # which takes TRL over a quarter of an hour a step
 
 
 def peak_gib(command: list, log: Path, **environment: str) -> float:
@@ -100,7 +101,7 @@ def main() -> None:
     add_work_arguments(parser)
     parser.add_argument("--trl", type=Path, default=HERE.parent / ".venv-trl", help="TRL's environment")
     parser.add_argument("--trl-micro-batch", type=int, help="in place of its best")
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=DEFAULT_KINDS)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, help="to time, in place of each kind's own")
     parser.add_argument("--chart", type=Path, help="an SVG file")

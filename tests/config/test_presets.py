@@ -1,6 +1,8 @@
 """The shipped presets and examples, and the docs of their keys."""
 
 import re
+import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -103,9 +105,17 @@ def test_roles_share_the_model_presets_but_not_their_values():
     assert (config.model.path, config.model.revision) == ("distilbert/distilgpt2", None)
 
 
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    """A copy of the examples, beside the data that one of them has to draw first."""
+    folder = shutil.copytree(SHIPPED.parent / "examples", tmp_path_factory.mktemp("checkout") / "examples")
+    runpy.run_path(str(folder / "dots.py"))["main"](folder.parent / "data" / "dots")
+    return folder
+
+
 @pytest.mark.parametrize("file", sorted((SHIPPED.parent / "examples").glob("*.yaml")), ids=lambda file: file.stem)
-def test_every_stage_of_every_example_composes(file):
-    request = Request.parse([str(file)])
+def test_every_stage_of_every_example_composes(file, examples):
+    request = Request.parse([str(examples / file.name)])
     assert len(checked(request)) == len(request.by_stage())
 
 
