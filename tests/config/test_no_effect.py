@@ -23,6 +23,7 @@ def warned_keys(arguments):
         ("checkpoint.best_is=highest", "checkpoint.best=eval/loss", "checkpoint.best=eval/reward"),
         ("eval.exposure_length=4", "eval.metrics=[length]", "eval.metrics=[exposure-bias]"),
         ("eval.exposure_samples=1", "", "eval.metrics=[all]"),
+        ("algorithm.reward_weight=2", "algorithm=on-policy-kd", "algorithm=on-policy-kd reward=length"),
         ("log.project=ours", "", "log.wandb=true"),
     ],
 )

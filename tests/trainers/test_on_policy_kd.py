@@ -12,9 +12,12 @@ from support.servers import serving
 from tokenizers import normalizers
 from torch.testing import assert_close
 
+from alignlib.config.build import build_config
+from alignlib.config.compose.request import Request
 from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import UserError
 from alignlib.losses.sampled_kl import shared_out
+from alignlib.training.roles import open_sources
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting a tensor")
 
@@ -188,6 +191,13 @@ def test_a_served_teacher_gives_the_same_run_and_is_not_loaded(opd, model, tmp_p
     assert {each.authorization for each in server.requests} == {"Bearer sesame"}
 
 
+def test_a_choice_that_shares_the_teachers_path_shares_its_revision():
+    words = "algorithm=on-policy-kd teacher.path=team/large teacher.revision=v2 teacher.column=topic"
+    choices = "teacher.choices={a:{url:'http://a'},b:{url:'http://b',path:team/other}}"
+    sources = open_sources(build_config(Request.parse([*words.split(), choices]).compose()))
+    assert [sources[f"teacher.choices.{label}"].settings.revision for label in "ab"] == ["v2", None]
+
+
 @pytest.mark.parametrize("algorithm", ["on-policy-kd", "seqkd"])
 def test_a_column_chooses_the_teacher(algorithm, opd, model, tmp_path):
     folders = byte_model(tmp_path / "maths", TEACHER_MERGES), byte_model(tmp_path / "prose", STUDENT_MERGES)
@@ -200,6 +210,10 @@ def test_a_column_chooses_the_teacher(algorithm, opd, model, tmp_path):
         with pytest.raises(UserError, match=r"rows.jsonl.* 3 has 'song' in topic"):
             tiny.train(*words, f"data.path={path}", f"output_dir={tmp_path / 'refused'}")
         run = tiny.train(*words, f"data.path={tiny.write_rows(path, rows)}", f"output_dir={tmp_path / 'run'}")
+        other = byte_model(tmp_path / "other", TEACHER_MERGES, 5)
+        swapped = [f"teacher.choices.maths.path={other}", f"data.path={path}", "train.max_steps=3"]
+        with pytest.raises(UserError, match=r"the content of teacher\.choices\.maths is different"):
+            tiny.train(*words, *swapped, f"output_dir={run}")
     for folder, server, row in zip(folders, (maths, prose), rows, strict=True):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         asked = [tokenizer.decode(each.body["prompt"]) for each in server.requests if each.path == "/v1/completions"]

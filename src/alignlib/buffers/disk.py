@@ -22,10 +22,8 @@ from alignlib.core.storage import atomic_file, check_version
 # a reader of version 1 would take those tokens for targets, and misalign every per-token column.
 # Version 3 is needed only by episodes that have several rows, which an older reader would shuffle and count apart.
 # Version 4 is needed only by rows with images.
-FORMAT_VERSION = 4
-VERSION_WITHOUT_IMAGES = 3
-VERSION_WITHOUT_RESTARTS = 2
-VERSION_WITHOUT_SPANS = 1
+PLAIN, WITH_SPANS, WITH_RESTARTS, WITH_IMAGES = 1, 2, 3, 4
+FORMAT_VERSION = WITH_IMAGES
 METADATA_KEY = b"alignlib"
 EPISODE = "episode_number"  # the column that the rows of one episode agree in
 IMAGES = "images"  # the column with the digest, path and size of each of a row's images, as JSON
@@ -69,8 +67,9 @@ class ExperienceFile:
         import pyarrow as arrow
         from pyarrow import parquet
 
-        version = _version_for(experience.rows)
-        origins = [index for index, row in enumerate(experience.rows) for _ in row.sequences]
+        whole = experience.rows
+        version = _version_for(whole)
+        origins = [index for index, row in enumerate(whole) for _ in row.sequences]
         per_row, experience = list(experience.per_row), experience.unfolded()
         rows = experience.rows
         columns = {
@@ -78,9 +77,9 @@ class ExperienceFile:
             "prompt": arrow.array([row.record.prompt for row in rows], arrow.string()),
             "response": arrow.array([responses[index] for index in origins], arrow.string()),
         }
-        if version == FORMAT_VERSION:
+        if version >= WITH_IMAGES:
             columns[IMAGES] = arrow.array([json.dumps([each.to_list() for each in row.images]) for row in rows])
-        if version == VERSION_WITHOUT_IMAGES:
+        if any(row.restarts for row in whole):
             columns[EPISODE] = arrow.array(origins, arrow.int64())
         serialised = [row.to_dict(as_array=True) for row in rows]
         for name, column_type in _row_columns().items():
@@ -122,9 +121,8 @@ class ExperienceFile:
             table = parquet.read_table(self.path, partitioning=None, page_checksum_verification=True)
             facts = json.loads((table.schema.metadata or {})[METADATA_KEY])
             check_version(self.path, facts["format_version"], FORMAT_VERSION)
-            present = [
-                name for name in (*_row_columns(), IMAGES) if name in table.column_names
-            ]  # older files have fewer
+            # Older files have fewer columns.
+            present = [name for name in (*_row_columns(), IMAGES) if name in table.column_names]
             rows = _rows(table.select(["prompt", *present]))
             per_token = {
                 name: torch.tensor(table[name].combine_chunks().flatten().to_numpy(zero_copy_only=False))
@@ -146,10 +144,10 @@ class ExperienceFile:
 
 def _version_for(rows: Sequence[Row]) -> int:
     if any(row.images for row in rows):
-        return FORMAT_VERSION
+        return WITH_IMAGES
     if any(row.restarts for row in rows):
-        return VERSION_WITHOUT_IMAGES
-    return VERSION_WITHOUT_RESTARTS if any(row.ignored for row in rows) else VERSION_WITHOUT_SPANS
+        return WITH_RESTARTS
+    return WITH_SPANS if any(row.ignored for row in rows) else PLAIN
 
 
 def _rows(table: Any) -> list[Row]:

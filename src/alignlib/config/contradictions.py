@@ -30,11 +30,12 @@ def contradictions(config: Config, components: Components) -> Iterator[Problem]:
 def _roles(config: Config) -> Iterator[Problem]:
     for role in ROLES:
         settings = getattr(config, role)
-        if isinstance(settings, TeacherSettings) and (problems := list(_served_teacher(config, settings))):
+        if isinstance(settings, TeacherSettings):
+            problems = list(_served_teacher(config, settings))
             yield from problems
-        elif isinstance(settings, TeacherSettings) and settings.is_served:
-            continue
-        elif settings and not settings.path and (role in ("model", "reward_model", "teacher") or settings.revision):
+            if problems or settings.is_served:
+                continue
+        if settings and not settings.path and (role in ("model", "reward_model", "teacher") or settings.revision):
             yield Problem(f"{role}.path", f"{role}.path needs a value: a hub name or a folder.")
         if isinstance(settings, TrainedModelSettings):
             yield from _lora(role, settings)

@@ -22,8 +22,7 @@ def environment_contradictions(config: Config, components: Components) -> Iterat
         yield Problem(
             "environment",
             f"algorithm={config.tree['algorithm']['name']} cannot learn from episodes. "
-            "Use ppo, grpo, rloo, rft or on-policy-kd, or "
-            "remove environment.",
+            "Use ppo, grpo, rloo, rft or on-policy-kd, or remove environment.",
         )
     if config.data.formatted:
         yield Problem("data.formatted", "An episode is rendered anew for each turn, so remove data.formatted.")

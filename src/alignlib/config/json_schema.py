@@ -7,7 +7,7 @@ from typing import Any
 from alignlib.config.compose.request import Request
 from alignlib.config.compose.spellings import GROUPS
 from alignlib.config.keys import REQUIRED, Key, all_keys, choices
-from alignlib.config.sections import COMPONENTS
+from alignlib.config.sections import COMPONENTS, OPEN_SECTIONS
 
 Schema = dict[str, Any]
 
@@ -42,9 +42,7 @@ def json_schema(request: Request) -> Schema:
         "hydra": {"type": "object", "description": "the sweeper and the launcher of `alignlib -m`"},
         "stages": {"type": "object", "additionalProperties": {"$ref": "#"}, "description": "runs, in their order"},
     }
-    # These hold keys of the user's own choosing.
-    free = r"hydra|reward\.parts|environment\.(choices|arguments)|parallel\.deepspeed|\w*optimizer\.schedule_options"
-    free += r"|data\.(template|image)_kwargs|teacher\.choices"
+    free = "|".join(["hydra", *OPEN_SECTIONS])
     run["patternProperties"] = {rf"^({free})\.": {}}
     return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "An alignlib experiment", **run}
 

@@ -15,6 +15,7 @@ from alignlib.config.settings import LogSettings
 from alignlib.core.errors import Problem
 from alignlib.evaluation.direction import known_direction
 from alignlib.evaluation.settings import ALL_METRICS, EvalSettings
+from alignlib.trainers.on_policy_kd import OnPolicyKD
 
 KEYS_OF_METRICS = {
     ("exposure-bias", ALL_METRICS): ("exposure_length", "exposure_samples"),
@@ -25,6 +26,7 @@ KEYS_OF_METRICS = {
 
 def keys_without_effect(config: Config, components: Components) -> Iterator[Problem]:
     """A warning for each."""
+    trainer = components.algorithm
     yield from _parallel(config)
     yield from _best(config)
     yield from itertools.starmap(_no_effect, generator_keys_without_effect(config, components))
@@ -38,11 +40,7 @@ def keys_without_effect(config: Config, components: Components) -> Iterator[Prob
         for name in names:
             if getattr(config.eval, name) != getattr(EvalSettings(), name):
                 yield _no_effect(f"eval.{name}", f"eval.metrics does not list {metrics[0]}")
-    if (
-        "reward" in config.trainer_type.optional_sections
-        and "reward" not in config.tree
-        and config.tree["algorithm"].get("reward_weight", 1) != 1
-    ):
+    if isinstance(trainer, OnPolicyKD) and not components.reward and trainer.reward_weight != OnPolicyKD.reward_weight:
         yield _no_effect("algorithm.reward_weight", "no reward is set")
     if config.log.project != LogSettings.project and not config.log.wandb:
         yield _no_effect("log.project", "log.wandb is off")

@@ -59,6 +59,15 @@ SCALARS: dict[str, tuple[Any, Any]] = {
     "output_dir": (str | None, None),
     "plugins": (list[str], []),
 }
+# Patterns of the sections whose keys are of the user's own choosing.
+OPEN_SECTIONS = (
+    r"reward\.parts",
+    r"environment\.(choices|arguments)",
+    r"parallel\.deepspeed",
+    r"\w*optimizer\.schedule_options",
+    r"data\.(template|image)_kwargs",
+    r"teacher\.choices",
+)
 ROLES = ("model", "reference", "critic", "reward_model", "teacher")  # the sections that describe a model
 ALWAYS = (
     "algorithm",
@@ -121,10 +130,10 @@ def schema_for(given: Mapping[str, Any]) -> Schema:
 
 def _limits_set_on_purpose(given: Mapping[str, Any], plays_episodes: bool) -> dict[str, int]:
     """The limits in `eval.sampling` that equal MiniLLM's, and so would later be taken for defaults."""
-    chosen = (flatten({"sampling": EPISODE_DECODING}) if plays_episodes else {}) | {
-        key.removeprefix("eval."): value for key, value in flatten({"eval": given.get("eval")}).items()
-    }
-    return {name: usual for name, usual in MINILLM_LIMITS.items() if chosen.get(f"sampling.{name}") == usual}
+    chosen = flatten({"eval": given.get("eval")})
+    if plays_episodes:
+        chosen = flatten(EPISODE_DECODING, "eval.sampling.") | chosen
+    return {name: usual for name, usual in MINILLM_LIMITS.items() if chosen.get(f"eval.sampling.{name}") == usual}
 
 
 def sections_of(given: Mapping[str, Any]) -> set[str]:
@@ -163,8 +172,8 @@ def _metric_names(given: Mapping[str, Any]) -> list[str]:
     """`eval.metrics` as the user gave it, before it is validated."""
     section = given.get("eval")
     names = section.get("metrics") if isinstance(section, Mapping) else None
-    if isinstance(names, str):
-        return names.split(",")
+    if isinstance(names, str | int):
+        return str(names).split(",")
     return list(map(str, names)) if isinstance(names, list) else []
 
 

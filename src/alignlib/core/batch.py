@@ -165,15 +165,15 @@ class Row:
         for start, end in itertools.pairwise([0, *self.restarts, len(held)]):
             spans = [span for span in self.ignored if start <= span[0] < end]
             first = spans.pop(0)[1] if start else 0
-            ending = (self.stopped, self.keeps_end) if end == len(held) else (True, False)
+            is_last = end == len(held)
             rows.append(
                 Row.from_array(
                     held[start:first].tolist() if start else self.prompt,
                     held[first:end],
                     record=self.record,
                     ignored=[(opens - first, closes - first) for opens, closes in spans],
-                    stopped=ending[0],
-                    keeps_end=ending[1],
+                    stopped=self.stopped or not is_last,
+                    keeps_end=self.keeps_end and is_last,
                 )
             )
         return rows

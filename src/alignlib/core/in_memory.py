@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from alignlib.core.errors import UserError, first_line
-from alignlib.core.registry import KINDS, is_from_file, register, registered
+from alignlib.core.registry import KINDS, is_built_in, is_from_file, register, registered
 from alignlib.core.trees import Tree, flatten
 
 SOURCE = "in-memory"  # in `reward.target`, in place of a file or a module
@@ -67,7 +67,7 @@ def send(tree: Tree, file: Path) -> None:
         (kind, name, each)
         for kind in KINDS
         for name, each in registered(kind).items()
-        if name in named and not each.__module__.startswith("alignlib.") and not is_from_file(each)
+        if name in named and not is_built_in(each) and not is_from_file(each)
     ]
     if not (own or components):
         return

@@ -17,6 +17,7 @@ from alignlib.data.settings import Kind
 from alignlib.data.views import Views
 from alignlib.evaluation.samples import sample_line
 from alignlib.evaluation.settings import EvalSettings, within
+from alignlib.evaluation.situation import Situation
 from alignlib.models.settings import DecodingSettings
 from alignlib.rewards.texts import ResponseTexts
 
@@ -43,8 +44,11 @@ class Metric:
     samples_freely: ClassVar[bool] = False
     """Whether its responses are sampled with no n-gram ban and a long limit, and not by MiniLLM's protocol."""
 
-    needs_random_samples: ClassVar[bool] = False
-    """Whether it is refused under greedy and beam search."""
+    on_request: ClassVar[bool] = False
+    """Whether `eval.metrics=[all]` leaves it out."""
+
+    has_own_rows: ClassVar[bool] = False
+    """Whether it needs no held-out rows."""
 
     result_names: ClassVar[tuple[str, ...]] = ()
     """The numbers that a built-in metric may return, against which `sweep.metric` is checked. A plugin needs none."""
@@ -56,6 +60,21 @@ class Metric:
         or `_sem` is shown as the spread of the metric before it. The words of a name decide whether lower is better.
         """
         raise NotImplementedError
+
+    def objection(self, run: Situation) -> str | None:
+        """Why the run cannot measure this, as words that follow the metric's name, or None if it can."""
+        if run.has_plain_text:
+            return "needs prompts, and these rows are plain text. Remove it"
+        if not run.generates:
+            return "needs a model that writes text, and this one is a reward model. Remove it"
+        for section in self.sections:
+            if section not in run.sections:
+                return f"needs {section}"
+        if "teacher" in self.sections and not run.has_teacher_logits:
+            return "needs a loaded teacher with the student's tokens. Use sampled-kl"
+        if not run.views.offers(self.takes):
+            return f"needs {self.takes} in the held-out rows, which have none"
+        return None
 
 
 @dataclass
@@ -157,9 +176,8 @@ class Evaluation:
         """The texts of `sample(seed)`. The ranks share the decoding."""
         rows = self.sample(seed).rows
         if seed not in self._texts:
-            self._texts[seed] = ResponseTexts(
-                self.policy.ranks, rows, self.views.builder.template.response_text
-            ).gathered()
+            texts = ResponseTexts(self.policy.ranks, rows, self.views.builder.template.response_text)
+            self._texts[seed] = texts.gathered()
         return self._texts[seed]
 
     def scores(self, seed: int) -> Sequence[float | None]:

@@ -17,7 +17,7 @@ from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import Problem, first_line
 from alignlib.engines.role import Role
 from alignlib.evaluation.settings import EvalSettings
-from alignlib.models.network import NetworkOutputs
+from alignlib.models.outputs import NetworkOutputs
 from alignlib.models.settings import DecodingSettings
 
 USUAL_CONTEXT, USUAL_NEW_TOKENS = 2048, 256  # the harness's own defaults
@@ -53,7 +53,7 @@ def _numbers(found: dict[str, Any]) -> dict[str, float]:
             metric, has_filter, way = key.partition(",")
             if has_filter and isinstance(value, int | float):
                 name = "/".join([task, *([] if way == "none" else [way]), metric.removesuffix("_stderr")])
-                results[name + "_sem" * metric.endswith("_stderr")] = float(value)
+                results[f"{name}_sem" if metric.endswith("_stderr") else name] = float(value)
     return results
 
 
@@ -62,8 +62,9 @@ class Placed(TemplateLM):
 
     def __init__(self, role: Role) -> None:
         super().__init__()
-        self.role, self.tokenizer = role, role.spec.source.tokenizer
-        self.max_length = int(role.spec.source.context) if role.spec.source.context < 2**31 else USUAL_CONTEXT
+        source = role.spec.source
+        self.role, self.tokenizer = role, source.tokenizer
+        self.max_length = int(source.context) if source.context < 2**31 else USUAL_CONTEXT
 
     @property
     def eot_token_id(self) -> int:
@@ -89,44 +90,34 @@ class Placed(TemplateLM):
         ]
 
     def loglikelihood_rolling(self, requests: Sequence[Any], **_: Any) -> list[float]:
-        windows = [
-            list(
-                map(
-                    make_disjoint_window,
-                    get_rolling_token_windows(self.tok_encode(each.args[0]), self.prefix_token_id, self.max_length, 1),
-                )
-            )
-            for each in requests
-        ]
+        windows = [self._windows(each.args[0]) for each in requests]
         found = iter(self._loglikelihood_tokens([(None, *window) for own in windows for window in own]))
         return [sum(next(found)[0] for _ in own) for own in windows]
 
     def generate_until(self, requests: Sequence[Any], **_: Any) -> list[str]:
         texts = []
         for number, (asked, alike) in enumerate(itertools.groupby(requests, lambda each: each.args[1])):
-            options = normalize_gen_kwargs(asked, USUAL_NEW_TOKENS)
-            until, most = [stop for stop in options["until"] if stop], options["max_gen_toks"]
-            drawn = {
-                key: options[key]
-                for key in ("temperature", "top_k", "top_p")
-                if options.get("do_sample") and key in options
-            }
-            settings = DecodingSettings(
-                most,
-                stop=until,
-                max_length=self.max_length,
-                no_repeat_ngram=0,
-                greedy=not options.get("do_sample"),
-                **drawn,
-            )
-            prompts = [Row(self.tok_encode(each.args[0])[-max(self.max_length - most, 1) :]) for each in alike]
+            settings = self._decoding(normalize_gen_kwargs(asked, USUAL_NEW_TOKENS))
+            room = max(self.max_length - settings.max_new_tokens, 1)
+            prompts = [Row(self.tok_encode(each.args[0])[-room:]) for each in alike]
             for row in self.role.sample(Batch(prompts, ("lm-eval", number)), settings).rows:
-                texts.append(
-                    postprocess_generated_text(
-                        self.tokenizer.decode(row.response, skip_special_tokens=True), until, None
-                    )
-                )
+                text = self.tokenizer.decode(row.response, skip_special_tokens=True)
+                texts.append(postprocess_generated_text(text, settings.stop, None))
         return texts
+
+    def _windows(self, text: str) -> list[Any]:
+        """The context and the ending of each part of a text that may be longer than the model reads."""
+        rolling = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
+        return list(map(make_disjoint_window, rolling))
+
+    def _decoding(self, options: Any) -> DecodingSettings:
+        drawn: dict[str, Any] = {"greedy": True}
+        if options.get("do_sample"):
+            drawn = {key: options[key] for key in ("temperature", "top_k", "top_p") if key in options}
+        stop = [text for text in options["until"] if text]
+        return DecodingSettings(
+            options["max_gen_toks"], stop=stop, max_length=self.max_length, no_repeat_ngram=0, **drawn
+        )
 
 
 def _with_greedy(outputs: NetworkOutputs) -> torch.Tensor:
@@ -134,7 +125,6 @@ def _with_greedy(outputs: NetworkOutputs) -> torch.Tensor:
     (hidden, head), found = outputs.view, []
     for chunk in head.chunks(len(hidden)):
         log_probs, targets = head.logits(hidden[chunk]).log_softmax(-1), outputs.targets[chunk]
-        found.append(
-            torch.stack([log_probs.gather(-1, targets[:, None])[:, 0], log_probs.argmax(-1) == targets], dim=1)
-        )
+        of_targets = log_probs.gather(-1, targets[:, None])[:, 0]
+        found.append(torch.stack([of_targets, log_probs.argmax(-1) == targets], dim=1))
     return torch.cat(found)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from alignlib.data.settings import Kind
 from alignlib.distributed.arrays import map_rows
 from alignlib.environments.statistics import EPISODE_NAMES, describe_episodes
 from alignlib.evaluation.evaluation import Evaluation, Metric
+from alignlib.evaluation.situation import Situation
 from alignlib.losses.language import perplexity
 
 logger = logging.getLogger(__name__)
@@ -61,6 +63,9 @@ class Perplexity(Metric):
         losses = -evaluation.policy.log_probs(batch)
         evaluation.note("nll_per_reply", batch.row_sums(losses).tolist(), batch.rows)
         return {"perplexity": perplexity(losses.double().mean().item())}
+
+    def objection(self, run: Situation) -> str | None:
+        return None if run.has_plain_text else super().objection(run)
 
 
 @register("metric", "rouge-l")
@@ -132,9 +137,8 @@ class MeanReward(Metric):
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         scores = [evaluation.scores(seed) for seed in evaluation.rollouts]
-        evaluation.note(
-            "mean_reward", [score for each in scores for score in each], [*evaluation.prompts.rows] * len(scores)
-        )
+        rows = [*evaluation.prompts.rows] * len(scores)
+        evaluation.note("mean_reward", [score for each in scores for score in each], rows)
         scored = [[score for score in each if score is not None] for each in scores]
         if sum(map(len, scored)) < sum(map(len, scores)):
             logger.warning("The reward gave some held-out rows no score. They are left out of mean_reward.")
@@ -151,6 +155,9 @@ class Episodes(Metric):
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         rows = [row for seed in evaluation.responses for row in evaluation.rollouts[seed].rows]
         return {f"episodes/{name}": value for name, value in describe_episodes(rows).items()}
+
+    def objection(self, run: Situation) -> str | None:
+        return super().objection(run) or (None if "environment" in run.sections else "needs an environment")
 
 
 @register("metric", "teacher-kl")
@@ -201,9 +208,11 @@ class SampledKL(Metric):
         total = sizes.sum().clamp(min=1)
         mean = kl.sum() / total
         # Each prompt's part in the ratio, so that their mean is the ratio and their spread its error.
-        return evaluation.mean_over_prompts(
-            "sampled_kl_per_byte", (mean + len(kl) * (kl - mean * sizes) / total).tolist()
-        )
+        parts = mean + len(kl) * (kl - mean * sizes) / total
+        return evaluation.mean_over_prompts("sampled_kl_per_byte", parts.tolist())
+
+    def objection(self, run: Situation) -> str | None:
+        return super().objection(replace(run, has_teacher_logits=True))  # it reads none
 
 
 @register("metric", "lm-eval")
@@ -211,10 +220,24 @@ class SampledKL(Metric):
 class HarnessTasks(Metric):
     """The tasks in `eval.tasks`, by lm-evaluation-harness. They bring their own rows."""
 
+    has_own_rows: ClassVar = True
+
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         from alignlib.evaluation.harness import run_tasks
 
         return run_tasks(evaluation.policy, evaluation.settings)
+
+    def objection(self, run: Situation) -> str | None:
+        if not run.settings.tasks:
+            return "needs eval.tasks"
+        if not importlib.util.find_spec("lm_eval"):
+            return "needs the harness. Install it with `pip install 'alignlib[lm-eval]'`"
+        if not (run.generates and run.is_causal) or "environment" in run.sections:
+            return "needs a decoder-only model that writes text, and no environment. Remove it"
+        from alignlib.evaluation.harness import check_tasks
+
+        check_tasks(run.settings)
+        return None
 
 
 @register("metric", "preference-accuracy")
@@ -231,12 +254,14 @@ class PreferenceAccuracy(Metric):
         if policy.spec.generates:
             scores = pairs.row_means(policy.log_probs(pairs))
         else:
-            scores = policy.classify(
-                [row.prompt + row.response for row in pairs.rows], [row.images for row in pairs.rows]
-            )[:, 0]
+            texts = [row.prompt + row.response for row in pairs.rows]
+            scores = policy.classify(texts, [row.images for row in pairs.rows])[:, 0]
         is_right = (scores[::2] > scores[1::2]).double()  # chosen and rejected rows alternate
         evaluation.note("preference_accuracy", is_right.tolist(), pairs.rows[::2])
         return {"preference_accuracy": is_right.mean().item()}
+
+    def objection(self, run: Situation) -> str | None:
+        return super().objection(replace(run, generates=True))  # a reward model's scores do as well
 
 
 @register("metric", "exposure-bias")
@@ -254,6 +279,11 @@ class ExposureBias(Metric):
         own, taught = (self.accumulated_error(evaluation, role) for role in ("policy", "teacher"))
         curve = list(map(excess, own, taught))
         return {"exposure_bias": curve[-1], "exposure_bias_curve": curve}
+
+    def objection(self, run: Situation) -> str | None:
+        if "environment" in run.sections:
+            return "compares single responses, not episodes. Remove it"
+        return super().objection(run)
 
     def accumulated_error(self, evaluation: Evaluation, role: str) -> list[float]:
         """The student's mean error on samples of `role`, summed over the first 1, 2, ... tokens."""

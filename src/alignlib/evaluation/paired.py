@@ -35,9 +35,8 @@ def differences(first: ByPrompt, second: ByPrompt) -> dict[str, Difference]:
         draws, gains = stream(0, "bootstrap"), after - before
         means = [gains[draws.integers(len(gains), size=len(gains))].mean() for _ in range(RESAMPLES)]
         low, high = numpy.percentile(means, [2.5, 97.5]).tolist()
-        found[name] = Difference(
-            before.mean().item(), after.mean().item(), low, high, len(shared), _verdict(name, low, high, len(shared))
-        )
+        verdict = _verdict(name, low, high, len(shared))
+        found[name] = Difference(before.mean().item(), after.mean().item(), low, high, len(shared), verdict)
     return found
 
 

@@ -10,6 +10,7 @@ from typing import ClassVar
 
 from alignlib.core.registry import register
 from alignlib.evaluation.evaluation import Evaluation, Metric
+from alignlib.evaluation.situation import Situation
 from alignlib.rewards.final_answer import offered_answers
 from alignlib.rewards.plain_numbers import plain_number
 
@@ -31,14 +32,23 @@ def majority_passes(answers: Sequence[object], passes: Sequence[bool]) -> float:
     return fmean([fmean(own) for own in votes.values() if len(own) == most] or [0])
 
 
-@register("metric", "pass-at-k")
-@dataclass
-class PassAtK(Metric):
-    """For each of `eval.k`, the share of prompts that so many tries would solve, by the unbiased estimator."""
+class OverTries(Metric):
+    """The base class of the metrics that score several responses to each prompt."""
 
     sections: ClassVar = ("reward",)
     samples_freely: ClassVar = True
-    needs_random_samples: ClassVar = True
+    on_request: ClassVar = True  # only the user knows which reward is a pass
+
+    def objection(self, run: Situation) -> str | None:
+        if run.settings.sampling.searches:
+            return "needs several samples of a prompt. Remove eval.sampling.greedy and .beams"
+        return super().objection(run)
+
+
+@register("metric", "pass-at-k")
+@dataclass
+class PassAtK(OverTries):
+    """For each of `eval.k`, the share of prompts that so many tries would solve, by the unbiased estimator."""
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         threshold = evaluation.settings.pass_score
@@ -57,29 +67,21 @@ class PassAtK(Metric):
 
 @register("metric", "majority")
 @dataclass
-class Majority(Metric):
+class Majority(OverTries):
     """The share of prompts whose commonest final answer passes."""
 
-    sections: ClassVar = ("reward",)
-    samples_freely: ClassVar = True
-    needs_random_samples: ClassVar = True
     result_names: ClassVar = ("majority", "majority_sem")
 
     def __call__(self, evaluation: Evaluation) -> dict[str, float]:
         template, threshold = evaluation.views.builder.template, evaluation.settings.pass_score
         votes: list[list[tuple[object, bool]]] = [[] for _ in evaluation.prompts.rows]
         for seed in evaluation.settings.tries:
-            tried = zip(
-                votes, evaluation.sample(seed).rows, evaluation.texts(seed), evaluation.scores(seed), strict=True
-            )
-            for own, row, text, score in tried:
+            rows = evaluation.sample(seed).rows
+            for own, row, text, score in zip(votes, rows, evaluation.texts(seed), evaluation.scores(seed), strict=True):
                 if score is not None:
                     own.append((_vote(template.after_reasoning(row, text)), score >= threshold))
         values = [majority_passes(*zip(*own, strict=True)) if own else None for own in votes]
         return evaluation.mean_over_prompts("majority", values)
-
-
-ON_REQUEST = (PassAtK, Majority)  # `all` leaves these out, as only the user knows which reward is a pass
 
 
 def _vote(text: str | None) -> object:

@@ -11,13 +11,17 @@ from alignlib.models.settings import DecodingSettings
 
 ALL_METRICS = "all"  # in place of names: every metric that the rows and the roles allow
 
-_CommaSeparated = BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
-
-
 FREE_NEW_TOKENS = 2048
-_AsList = BeforeValidator(
-    lambda value: value.split(",") if isinstance(value, str) else [value] if isinstance(value, int) else value
-)
+
+
+def _as_list(value: Any) -> Any:
+    """Lets one number, or a text with commas, stand for a list."""
+    if isinstance(value, str):
+        return value.split(",")
+    return [value] if isinstance(value, int) else value
+
+
+_AsList = BeforeValidator(_as_list)
 
 
 @dataclass
@@ -42,7 +46,7 @@ class EvalSettings:
     """When the held-out rows are evaluated, with which metrics, and how responses are sampled for them."""
 
     every: Period | None = None  # in steps; held-out rows are always scored at the start and the end
-    metrics: Annotated[list[str], _CommaSeparated] = field(default_factory=list)  # besides the algorithm's own
+    metrics: Annotated[list[str], _AsList] = field(default_factory=list)  # besides the algorithm's own
     seeds: Annotated[list[Natural], Field(min_length=1)] = field(default_factory=lambda: [10, 20, 30, 40, 50])
     # The defaults are MiniLLM's protocol.
     sampling: DecodingSettings = field(default_factory=DecodingSettings)
@@ -52,7 +56,7 @@ class EvalSettings:
     k: Annotated[list[Count], _AsList, Field(min_length=1)] = field(default_factory=lambda: [1])  # the tries of pass@k
     samples: Count | None = None  # responses to a prompt in `pass-at-k` and `majority`; by default one a seed, or k
     pass_score: float = 1.0  # the least reward with which a response passes
-    tasks: Annotated[list[str], _CommaSeparated] = field(default_factory=list)  # of `lm-eval`: names, or YAML files
+    tasks: Annotated[list[str], _AsList] = field(default_factory=list)  # of `lm-eval`: names, or YAML files
     task_shots: Natural | None = None  # the examples before each question; by default the task's own
     task_limit: Count | None = None  # the most rows of each task
 

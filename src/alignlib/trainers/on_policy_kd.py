@@ -49,8 +49,10 @@ class OnPolicyKD(OnPolicyTrainer):
             return rollout
         advantages = rollout["teacher_log_probs"] - rollout["old_log_probs"]
         if "scores" in rollout.per_row:
-            groups = rollout["group"] * (self.group_size > 1)  # lone responses are compared with the whole batch
-            advantages += self.reward_weight * rollout.spread(group_relative(rollout["scores"], groups, False))
+            groups = rollout["group"]
+            if self.group_size == 1:  # lone responses are compared with the whole batch
+                groups = torch.zeros_like(groups)
+            advantages += self.reward_weight * rollout.spread(group_relative(rollout["scores"], groups, scaled=False))
         return rollout.with_tokens(advantages=advantages)
 
     def graded(self, run: TrainerContext, prompts: Batch) -> Batch:

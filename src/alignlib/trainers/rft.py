@@ -37,7 +37,7 @@ class RFT(OnPolicyTrainer):
 
     @property
     def rows_per_prompt(self) -> int:
-        return self.keep
+        return min(self.keep, self.group_size)
 
     def contradiction(self, config: Mapping[str, Any]) -> Problem | None:
         if self.min_score is None and self.keep >= self.group_size:
@@ -55,7 +55,9 @@ class RFT(OnPolicyTrainer):
             else:
                 best += [row for row in rows[: self.keep] if rollout["scores"][row] >= self.min_score]
         kept = rollout.select(best)
-        run.log(kept_rows=len(kept), **({"kept_reward": kept["scores"].mean()} if kept else {}))
+        run.log(kept_rows=len(kept))
+        if kept:
+            run.log(kept_reward=kept["scores"].mean())
         return kept
 
     def learn(self, run: TrainerContext) -> None:

@@ -72,9 +72,8 @@ class EarlyScorer:
             total = sum(share.metrics[name] for share in having)
             if kind not in COUNTS:  # the mean of a part, over the rows that it could score
                 counts = [len(share.scores) - share.metrics.get(f"unscored/{label}", 0) for share in having]
-                total = sum(count * each.metrics[name] for count, each in zip(counts, having, strict=True)) / sum(
-                    counts
-                )
+                weighted = sum(count * each.metrics[name] for count, each in zip(counts, having, strict=True))
+                total = weighted / sum(counts)
             self.plan.reward_context.log(**{name: total})
         scores = {at: score for share in shares for at, score in share.scores.items()}
         return [scores[at] for at in range(len(scores))]

@@ -20,7 +20,7 @@ from alignlib.distributed.arrays import gather_rows, own_rows, split_rows
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines.role import Role
 from alignlib.losses.sampled_kl import shared_out
-from alignlib.training.teachers import Teacher, Teachers
+from alignlib.training.teachers import Teacher, Teachers, stop_ids_of
 
 
 class Reading(NamedTuple):
@@ -55,10 +55,10 @@ class Grader:
                     total = float(log_probs[theirs.start : theirs.stop].sum())
                     shares[mine.start : mine.stop] = shared_out(sampled[index][mine.start : mine.stop].tolist(), total)
                     sizes[mine.start : mine.stop] = max(len(mine), len(theirs))
-            columns["teacher_log_probs"][index], columns["chunk_sizes"][index] = shares, sizes
-            columns["token_bytes"][index] = numpy.array(
-                [len(self._spelled(each)) for each in rollout.rows[index].targets]
-            )
+            spelled = map(self._spelled, rollout.rows[index].targets)
+            columns["teacher_log_probs"][index] = shares
+            columns["chunk_sizes"][index] = sizes
+            columns["token_bytes"][index] = numpy.array(list(map(len, spelled)))
         names = ("teacher_log_probs", "chunk_sizes", "token_bytes")
         gathered = {name: gather_rows(self.ranks, columns[name], rollout.lengths, numpy.float32) for name in names}
         return rollout.with_tokens(**{name: torch.from_numpy(values) for name, values in gathered.items()})
@@ -93,21 +93,23 @@ class Grader:
             found = self._as_it_is(teacher, row) if teacher.template is self.student else self._retold(teacher, row)
         except Malformed as error:
             raise UserError(f"{row.record.origin}, for the teacher: {error}") from error
-        room = teacher.source.context - bool(teacher.server)  # a server must write one token
+        room = teacher.source.context
+        if teacher.server:
+            room -= 1  # it must write one token
         return [fitted for each in found if (fitted := _within(each, room)).chunks]
 
     def _as_it_is(self, teacher: Teacher, row: Row) -> list[Reading]:
         """For a teacher with the student's tokens and template, each token is a chunk."""
-        known, size, found, first = len(self._bytes), teacher.source.config.get_text_config().vocab_size, [], 0
+        known, size = len(self._bytes), teacher.source.config.get_text_config().vocab_size
+        found, first = [], 0
         for part in row.sequences:
             chunks = [
                 Chunk(range(first + at, first + at + 1), range(at, at + 1))
                 for at, token in enumerate(part.targets)
                 if token < known
             ]
-            found.append(
-                Reading(replace(part, response=[token if token < size else 0 for token in part.response]), chunks)
-            )
+            readable = [token if token < size else 0 for token in part.response]
+            found.append(Reading(replace(part, response=readable), chunks))
             first += part.target_count
         return found
 
@@ -117,7 +119,7 @@ class Grader:
         edges = list(itertools.accumulate(row.episode.turn_lengths if row.episode else [len(targets)], initial=0))
         for record, (start, end) in zip(records, itertools.pairwise(edges), strict=False):
             is_stop = self._is_stop(targets[end - 1]) and (end < len(targets) or (row.stopped and not row.keeps_end))
-            ids, chunks = self._reply(teacher, record, targets[start : end - is_stop])
+            ids, chunks = self._reply(teacher, record, targets[start : end - 1 if is_stop else end])
             if is_stop:
                 stop = teacher.template.encoder.encode(teacher.template.end, continues=True)
                 chunks.append(Chunk(range(end - start - 1, end - start), range(len(ids), len(ids) + len(stop))))
@@ -132,16 +134,14 @@ class Grader:
         template, is_begun = teacher.template, record.conversation[-1].get("prefix")
         places = [at for at, token in enumerate(tokens) if token < len(self._bytes)]
         mine = [self._bytes[tokens[at]] for at in places]
-        own_lead, lead = (
-            ("", "") if is_begun or self.student.lead == template.lead else (self.student.lead, template.lead)
-        )
+        own_lead, lead = self.student.lead, template.lead
+        if is_begun or own_lead == lead:
+            own_lead = lead = ""
         mine[:1] = [each.removeprefix(own_lead.encode()) for each in mine[:1]]
         text = b"".join(mine).decode(errors="replace")
-        ids = (
-            template.encoder.encode(template.encoder.quoted(lead + text), continues=not template.encoder_decoder)
-            if text
-            else []
-        )
+        ids = []
+        if text:
+            ids = template.encoder.encode(template.encoder.quoted(lead + text), continues=not template.encoder_decoder)
         theirs = [teacher.token_bytes[token] for token in ids]
         theirs[:1] = [each.removeprefix(lead.encode()) for each in theirs[:1]]
         chunks = [Chunk(range(places[own[0]], places[own[-1]] + 1), other) for own, other in chunks_of(mine, theirs)]
@@ -160,12 +160,7 @@ class Grader:
 
     @cached_property
     def _stops(self) -> set[int]:
-        tokenizer = self.student.tokenizer
-        return {
-            tokenizer.eos_token_id,
-            *self.student.stop_ids,
-            *tokenizer.convert_tokens_to_ids(list(self.student.stops.all)),
-        }
+        return stop_ids_of(self.student)
 
 
 def _before_each_reply(row: Row) -> list[Record]:

@@ -38,8 +38,9 @@ def evaluate_after(run: TrainerRun, step: int) -> dict[str, Any] | None:
         plan.trainer.evaluate(run, plan.data.held_out_batch())
     own = run.metrics.values()
     measured = measure(run, plan.metrics)
-    for sentence in measured.how_sampled() if step == 0 else ():
-        logger.info(sentence)
+    if step == 0:
+        for sentence in measured.how_sampled():
+            logger.info(sentence)
     metrics = {f"eval/{name}": value for name, value in (own | measured.results).items()}
     return {"step": step, "metrics": metrics, "samples": run.metrics.samples}
 
@@ -78,9 +79,10 @@ def _described(settings: DecodingSettings) -> str:
         parts = [f"searched with {settings.beams} beams" if settings.beams > 1 else "greedy"]
     else:
         parts = [f"sampled at temperature {settings.temperature:g}"]
-        parts += [f"top-k {settings.top_k}"] * bool(settings.top_k) + [f"top-p {settings.top_p:g}"] * (
-            settings.top_p < 1
-        )
+        if settings.top_k:
+            parts.append(f"top-k {settings.top_k}")
+        if settings.top_p < 1:
+            parts.append(f"top-p {settings.top_p:g}")
     parts.append(f"at most {settings.max_new_tokens:,} new tokens")
     if settings.max_length < 2**31:
         parts.append(f"{settings.max_length:,} with the prompt")

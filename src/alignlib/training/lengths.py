@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from alignlib.config.config import Config
 from alignlib.core.errors import UserError
 from alignlib.data.limits import Limits
+from alignlib.data.loading import Data
 from alignlib.data.settings import Kind, PretrainSettings
 from alignlib.data.stats import NoRoom
+from alignlib.models.loading import ModelSpec
+from alignlib.models.long_rope import check_one_side, switch_length
 from alignlib.models.source import ModelSource
 from alignlib.training.job import Job
 
@@ -49,6 +52,16 @@ def episode_context(config: Config, job: Job, longest_prompt: int, context: floa
         raise NoRoom(f"environment.max_context is more than the {context} tokens that the models read. Lower it.")
     row = context if config.only_measures("environment") else config.data.max_length or context
     return config.environment.context(longest_prompt, sampling.max_new_tokens, row)
+
+
+def check_rope_switch(config: Config, job: Job, data: Data, specs: Iterable[ModelSpec]) -> None:
+    """Refuses prompts whose responses could grow past the length at which a model changes its RoPE."""
+    if not (config.sampling and data.train.size) or job.is_inference:
+        return
+    for source in (spec.source for spec in specs):
+        if switch_length(source.config):
+            for length in {len(example.rows[0].prompt) for example in data.train.examples()}:
+                check_one_side(source.config, source.path, length, length + config.sampling.max_new_tokens)
 
 
 @contextmanager

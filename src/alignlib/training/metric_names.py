@@ -8,19 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from alignlib.config.config import Config
-from alignlib.core.registry import registered
+from alignlib.core.clock import PHASES
+from alignlib.core.registry import is_built_in, registered
 from alignlib.engines.settings import ROUTING_NAMES
 from alignlib.environments.statistics import BY_TOOL, EPISODE_NAMES
 from alignlib.evaluation import rollouts
 from alignlib.evaluation.metrics import Episodes
-from alignlib.evaluation.passing import ON_REQUEST, PassAtK
+from alignlib.evaluation.passing import PassAtK
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation import counts
 from alignlib.generation.settings import SYNC_NAMES
 from alignlib.losses.correction import MISMATCH_NAMES
+from alignlib.training.metric_choice import is_in_all
 
 EVAL = "eval/"
-PHASES = ("waiting", "sampling", "scoring", "updating")
 EVERY_STEP = ("loss", "tokens", "tokens_per_second", "skipped_updates", "peak_memory_gb", "seconds")
 EACH_LEARNER = ("lr", "grad_norm", "loss_scale", "overflows", *ROUTING_NAMES)  # the critic's start with `critic_`
 EACH_REWARD = ("reward", "unscored", "timed_out")  # for a part of a mix, each is followed by /LABEL
@@ -38,16 +39,17 @@ class MetricNames:
     def of(cls, config: Config) -> "MetricNames":
         measured, rewards = _measured(config), _rewards(config)
         trainer, loss = config.trainer_type, config.component_types.get("loss")
-        if not all(map(_is_built_in, [trainer, *rewards, *([loss] if loss else [])])):
+        # A plugin that extends a built-in class inherits its list of names, but may log more.
+        if not all(map(is_built_in, [trainer, *rewards, *([loss] if loss else [])])):
             return cls(frozenset(), open_prefix="")
         step, held_out = _logged_in_training(config, trainer, loss)
-        held_out += [name for metric in filter(_is_built_in, measured) for name in metric.result_names]
+        held_out += [name for metric in filter(is_built_in, measured) for name in metric.result_names]
         if PassAtK in measured:
             held_out += [f"pass_at_{k}{end}" for k in config.eval.k for end in ("", "_sem")]
         known = frozenset([*step, *(EVAL + name for name in held_out)])
         return cls(
             known,
-            open_prefix=None if all(map(_is_built_in, measured)) and not config.eval.tasks else EVAL,
+            open_prefix=None if all(map(is_built_in, measured)) and not config.eval.tasks else EVAL,
             has_tools=bool(config.environment),
         )
 
@@ -59,7 +61,7 @@ class MetricNames:
     @staticmethod
     def measurer_of(name: str) -> str | None:
         """The built-in metric that logs this name, if `eval.metrics` lists it."""
-        metrics: dict[str, Any] = {key: kind for key, kind in registered("metric").items() if _is_built_in(kind)}
+        metrics: dict[str, Any] = {key: kind for key, kind in registered("metric").items() if is_built_in(kind)}
         return next((key for key, kind in metrics.items() if name in [EVAL + each for each in kind.result_names]), None)
 
 
@@ -87,9 +89,7 @@ def _logged_in_training(config: Config, trainer: Any, loss: Any) -> tuple[list[s
 
 def _measured(config: Config) -> list[Any]:
     known, names = registered("metric"), config.eval.metrics
-    chosen = [
-        kind for name, kind in known.items() if name in names or (ALL_METRICS in names and kind not in ON_REQUEST)
-    ]
+    chosen = [kind for name, kind in known.items() if name in names or (ALL_METRICS in names and is_in_all(kind))]
     return [kind for kind in chosen if kind is not Episodes or config.environment]
 
 
@@ -101,8 +101,3 @@ def _parts(config: Config) -> dict[str, Any]:
 def _rewards(config: Config) -> list[type]:
     whole = config.component_types.get("reward")
     return [whole, *(registered("reward")[part["name"]] for part in _parts(config).values())] if whole else []
-
-
-def _is_built_in(kind: type) -> bool:
-    """A plugin that extends a built-in class inherits its list of names, but may log more."""
-    return kind.__module__.startswith("alignlib.")

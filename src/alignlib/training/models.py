@@ -139,9 +139,8 @@ class Models:
         assert self.folder and isinstance(local, LocalGenerator)
         settings, sampling, longest = plan.config.generator, plan.config.sampling, 0
         if sampling and not plan.job.is_inference:
-            longest = int(
-                min(plan.example_lengths.longest_prompt + sampling.max_new_tokens, local.role.spec.source.context)
-            )
+            wanted = plan.example_lengths.longest_prompt + sampling.max_new_tokens
+            longest = int(min(wanted, local.role.spec.source.context))
         if self.player:
             longest = plan.episode_context
         log = plan.reward_context.progress.log_in_training

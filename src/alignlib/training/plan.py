@@ -1,6 +1,5 @@
 """All that is settled about a run before any weights load: its roles, template, data, steps and layout."""
 
-import itertools
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -28,18 +27,17 @@ from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation.stopping import extra_stop_tokens
 from alignlib.generation.vllm.weights import check_servable
 from alignlib.models.loading import ModelSpec
-from alignlib.models.long_rope import check_one_side, switch_length
 from alignlib.models.source import ModelSource
 from alignlib.trainers.base import OnPolicyTrainer
 from alignlib.trainers.nothing import NoTraining
-from alignlib.training import lengths, serving, templates
+from alignlib.training import images, lengths, serving, templates
 from alignlib.training.episodes import EpisodePlan
 from alignlib.training.job import Job
 from alignlib.training.metric_choice import choose_metrics
 from alignlib.training.reward_context import RewardRun
 from alignlib.training.roles import RolePlan, Sources, open_sources, plan_roles
 from alignlib.training.step_metrics import Progress
-from alignlib.training.teachers import Teacher, Teachers, TeacherServer
+from alignlib.training.teachers import Teacher, Teachers
 from alignlib.training.workload import ExampleLengths, workload_of
 
 logger = logging.getLogger(__name__)
@@ -98,8 +96,15 @@ class RunPlan:
 
     def checks_of_data(self) -> list[Check]:
         """The checks that need all the rows to have been read."""
-        checks: list[Check] = [self._check_validation, lambda: self.episodes, lambda: self.reward_context]
-        checks += [self._check_images, self._check_rope_switch, self._check_teachers, lambda: self.layout]
+        checks: list[Check] = [
+            self._check_validation,
+            lambda: self.episodes,
+            lambda: self.reward_context,
+            lambda: images.check_images(self.config, self.data, self.roles, bool(self.served), self.plays_episodes),
+            lambda: lengths.check_rope_switch(self.config, self.job, self.data, self.roles.specs),
+            lambda: self.teachers and self.teachers.check_rows(self.data),
+            lambda: self.layout,
+        ]
         if self.job.name in ("train", "rollout"):
             checks += [self._check_best, self._check_profile_step]
         if self.job.name in ("train", "rollout", "eval"):
@@ -114,13 +119,8 @@ class RunPlan:
         for key, url in urls.lost_queries(self.config.given_tree).items():
             if {"reward": self.uses_reward, "environment": self.plays_episodes}.get(key.partition(".")[0], True):
                 raise Problem(key, urls.ask_again(key, url))
-        if (
-            self.teachers
-            and self.teachers.are_served
-            and self.job.name != "generate"
-            and self.trainer.grades_samples
-            and not self.job.from_stored_rollouts
-        ):
+        grades = self.trainer.grades_samples and self.job.name != "generate" and not self.job.from_stored_rollouts
+        if grades and self.teachers and self.teachers.are_served:
             self.ranks.on_main(self.teachers.check_servers)
         if self.uses_reward and (check := getattr(self.components.reward, "check_environment", None)):
             check()
@@ -154,8 +154,7 @@ class RunPlan:
             lengths_of_data = lengths_of_data.with_rows_of(self._block_length)
         if self.config.environment:
             lengths_of_data = replace(lengths_of_data, longest_episode=self.episode_context)
-        workload = workload_of(self.config, self.components, self.roles, self.job, lengths_of_data, self.step_size)
-        return replace(workload, has_images=lengths_of_data.has_images)
+        return workload_of(self.config, self.components, self.roles, self.job, lengths_of_data, self.step_size)
 
     @cached_property
     def example_lengths(self) -> ExampleLengths:
@@ -204,13 +203,9 @@ class RunPlan:
         settings = self.config.teacher
         if loaded := self.roles.teacher:
             return Teachers({"": Teacher(loaded.source, self.teacher_template)})
-        if not (settings and settings.is_served):
-            return None
-        found = {}
-        for value, (key, url) in settings.servers.items():
-            source = self.roles.sources[key]
-            found[value.strip().lower()] = Teacher(source, self._template_of(source), TeacherServer(key, url, settings))
-        return Teachers(found, settings.column)
+        if settings and settings.is_served:
+            return Teachers.served(settings, self.roles.sources, self._template_of)
+        return None
 
     @cached_property
     def limits(self) -> Limits:
@@ -225,14 +220,7 @@ class RunPlan:
         settings = self.config.data
         stage = settings.share or self.trainer.stage
         builder = ExampleBuilder(self.kind, self.template, self.limits, settings, stage=stage)
-        policy = self.roles.policy.source
-        if not policy.takes_images:
-            if settings.image_kwargs:
-                raise Problem("data.image_kwargs", f"data.image_kwargs: {policy.path} takes no images. Remove it.")
-            return builder
-        files = "".join(file.read_text("utf-8") for file in sorted(policy.folder.glob("*processor_config.json")))
-        image_settings = files + ascii(sorted(settings.image_kwargs.items()))
-        return replace(builder, image_token=getattr(policy.config, "image_token_id", -1), image_settings=image_settings)
+        return images.for_images(builder, self.roles.policy.source, settings)
 
     def _row_schema(self) -> str:
         return first_schema(train_readers(self.config.data, self.trainer.takes)[0], self.config.data)
@@ -349,11 +337,8 @@ class RunPlan:
 
     @cached_property
     def metrics(self) -> list[Metric]:
-        own_tokens = self.teacher_template is not self.template
-        is_served = bool(self.config.teacher and self.config.teacher.is_served)
-        return choose_metrics(
-            self.config, self.data, self.roles.policy.source, self.roles.policy.generates, own_tokens or is_served
-        )
+        has_teacher_logits = self.roles.teacher is not None and self.teacher_template is self.template
+        return choose_metrics(self.config, self.data, self.roles.policy, has_teacher_logits)
 
     # Checks that no part above needs
 
@@ -381,42 +366,6 @@ class RunPlan:
     def _check_served(self) -> None:
         for spec in self.served.values():
             check_servable(spec, self.config.generator)
-
-    def _check_images(self) -> None:
-        if not self.data.has_images:
-            policy = self.roles.policy.trained
-            if policy and policy.train_vision and not self.config.data.streaming:
-                raise Problem(
-                    "model.train_vision", "model.train_vision needs rows with images, and none has any. Remove it."
-                )
-            return
-        if (parallel := self.config.parallel).split in ("pipeline", "sequence_parallel"):
-            raise UserError(f"parallel.{parallel.split} cannot split rows with images. Use parallel=zero3.")
-        if self.served or self.plays_episodes:
-            key, value = ("generator", "local") if self.served else ("environment", "none")
-            raise UserError(
-                f"Rows with images cannot go through this {key}. Use {key}={value}, or data.columns.images=false."
-            )
-        for spec in self.roles.specs:
-            _ = spec.source.sight
-
-    def _check_teachers(self) -> None:
-        if not (self.teachers and self.teachers.are_served):
-            return
-        if self.data.has_images:
-            raise UserError("A served teacher cannot be shown images. Load it with teacher.path alone.")
-        if self.teachers.column:
-            rows = self.data.train.examples() if self.data.train.size else self.data.train.spare(256, ("teachers",))
-            for example in itertools.chain(rows, self.data.held_out):
-                self.teachers.of(example.rows[0].record)
-
-    def _check_rope_switch(self) -> None:
-        if not (sampling := self.config.sampling) or self.job.is_inference:
-            return
-        for spec in self.roles.specs:
-            if switch_length(spec.source.config) and self.data.train.size:
-                for length in {len(example.rows[0].prompt) for example in self.data.train.examples()}:
-                    check_one_side(spec.source.config, spec.source.path, length, length + sampling.max_new_tokens)
 
     def _check_validation(self) -> None:
         if self.trainer.validates and not (self.job.is_inference or self.data.held_out):

@@ -76,8 +76,10 @@ class RolePlan:
 def open_sources(config: Config) -> Sources:
     """A source for each section that names a model. Nothing is read until it is needed."""
     named = {role: getattr(config, role) for role in ROLES}
-    for label, choice in config.teacher.choices.items() if config.teacher else ():
-        named[f"teacher.choices.{label}"] = FrozenModelSettings(choice.path or named["teacher"].path)
+    if teacher := config.teacher:
+        inherited = FrozenModelSettings(teacher.path, teacher.revision)
+        for label, choice in teacher.choices.items():
+            named[f"teacher.choices.{label}"] = FrozenModelSettings(choice.path) if choice.path else inherited
     return {role: ModelSource(role, settings) for role, settings in named.items() if settings and settings.path}
 
 

@@ -1,5 +1,6 @@
 """Stored responses that servers write, where the run has `teacher.url` or `teacher.choices`."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from alignlib.data.template import Template
 from alignlib.generation.stopping import extra_stop_tokens
 from alignlib.training.plan import RunPlan
 from alignlib.training.stored_responses import StoredResponses
-from alignlib.training.teachers import Teacher
+from alignlib.training.teachers import Teacher, stop_ids_of
 
 
 class ServedResponses(StoredResponses):
@@ -33,10 +34,9 @@ class ServedResponses(StoredResponses):
 
     def _respond(self, role: Any, rows: list[Row], number: int) -> list[dict[str, Any]]:
         def ask() -> list[dict[str, Any]]:
-            chosen = [self.teachers.of(row.record) for row in rows]
-            own = {
-                teacher: [row for row, each in zip(rows, chosen, strict=True) if each is teacher] for teacher in chosen
-            }
+            own: dict[Teacher, list[Row]] = defaultdict(list)
+            for row in rows:
+                own[self.teachers.of(row.record)].append(row)
             return [line for teacher, asked in own.items() for line in self._lines_of(teacher, asked)]
 
         return self.plan.ranks.on_main(ask)
@@ -44,15 +44,16 @@ class ServedResponses(StoredResponses):
     def _lines_of(self, teacher: Teacher, rows: list[Row]) -> list[dict[str, Any]]:
         config, template = self.plan.config, teacher.template
         assert teacher.server and config.sampling
-        stops = [template.tokenizer.eos_token_id, *template.tokenizer.convert_tokens_to_ids(list(template.stops.all))]
-        stops += [*teacher.source.stop_ids, *extra_stop_tokens(config.sampling, template.tokenizer)]
+        stops = stop_ids_of(template).union(
+            teacher.source.stop_ids, extra_stop_tokens(config.sampling, template.tokenizer)
+        )
         prompts = [self._in_own_tokens(row, template, teacher.source).prompt for row in rows]
         keyed = [
             (prompt, (config.seed, "responses", f"{row.prompt_id:x}"))
             for prompt, row in zip(prompts, rows, strict=True)
         ]
         padding = range(len(template.tokenizer), teacher.source.config.get_text_config().vocab_size)
-        answers = teacher.server.responses(keyed, config.sampling, sorted(set(stops)), padding)
+        answers = teacher.server.responses(keyed, config.sampling, sorted(stops), padding)
         return [
             self._line(row, Row(prompt, tokens, stopped, keeps_end=stopped and tokens[-1] not in stops), template)
             for row, prompt, (tokens, stopped) in zip(rows, prompts, answers, strict=True)

@@ -1,6 +1,7 @@
 """A run's teachers as far as text is concerned: each one's template, and for a served one its server."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -9,6 +10,7 @@ from alignlib.core.batch import Record
 from alignlib.core.errors import Problem, RunError, UserError
 from alignlib.core.streams import Key, stream
 from alignlib.data.columns import cell
+from alignlib.data.loading import Data
 from alignlib.data.template import Template
 from alignlib.data.token_bytes import token_bytes
 from alignlib.generation.vllm.rows import BAN, MOST_BANNED
@@ -17,6 +19,13 @@ from alignlib.models.source import ModelSource
 from alignlib.rewards.endpoint import Endpoint
 
 PROBE = "Tokens, 123 and naïve 汉字."
+CHECKED_ROWS = 256  # of a stream
+
+
+def stop_ids_of(template: Template) -> set[int]:
+    """The ids that end a reply in this template, or at which its model says that it stops."""
+    tokenizer = template.tokenizer
+    return {tokenizer.eos_token_id, *template.stop_ids, *tokenizer.convert_tokens_to_ids(list(template.stops.all))}
 
 
 @dataclass(eq=False)
@@ -39,6 +48,19 @@ class Teachers:
     by_value: dict[str, Teacher]
     column: str | None = None
 
+    @classmethod
+    def served(
+        cls,
+        settings: TeacherSettings,
+        sources: Mapping[str, ModelSource],
+        template_of: Callable[[ModelSource], Template],
+    ) -> "Teachers":
+        by_value = {}
+        for value, (key, url) in settings.servers.items():
+            server = TeacherServer(key, url, settings)
+            by_value[value.strip().lower()] = Teacher(sources[key], template_of(sources[key]), server)
+        return cls(by_value, settings.column)
+
     def of(self, record: Record) -> Teacher:
         value = "" if self.column is None else cell(record, self.column)
         if (teacher := self.by_value.get(str(value).strip().lower())) is None:
@@ -51,6 +73,13 @@ class Teachers:
     @property
     def are_served(self) -> bool:
         return all(each.server for each in self.by_value.values())
+
+    def check_rows(self, data: Data) -> None:
+        """Refuses a row that chooses no teacher."""
+        if self.column:
+            rows = data.train.examples() if data.train.size else data.train.spare(CHECKED_ROWS, ("teachers",))
+            for example in itertools.chain(rows, data.held_out):
+                self.of(example.rows[0].record)
 
     def check_servers(self) -> None:
         for teacher in self.by_value.values():
@@ -79,13 +108,7 @@ class TeacherServer:
         """For each row, the log-probability of every token but the first."""
         answers = self._complete([{"prompt": row, "max_tokens": 1, "prompt_logprobs": 0} for row in rows])
         try:
-            return [
-                [
-                    entry[str(token)]["logprob"]
-                    for token, entry in zip(row[1:], answer["prompt_logprobs"][1:], strict=True)
-                ]
-                for row, answer in zip(rows, answers, strict=True)
-            ]
+            return [_prompt_log_probs(row, answer) for row, answer in zip(rows, answers, strict=True)]
         except (LookupError, TypeError, ValueError) as error:
             raise RunError(
                 f"{self.key}.url gave no prompt_logprobs for the tokens sent. It must be a vLLM server."
@@ -125,3 +148,8 @@ class TeacherServer:
         address, mark, query = self.url.partition("?")
         url, own = address.rstrip("/").removesuffix("/v1") + path + mark + query, self.settings
         return Endpoint("teacher", "The teacher's server", url, own.token_variable, own.timeout, own.retries, 1.0)
+
+
+def _prompt_log_probs(row: list[int], answer: dict[str, Any]) -> list[float]:
+    entries = answer["prompt_logprobs"][1:]
+    return [entry[str(token)]["logprob"] for token, entry in zip(row[1:], entries, strict=True)]

@@ -86,9 +86,8 @@ def trained_lengths(config: Config, trainer: Trainer, lengths: ExampleLengths) -
     if not config.sampling:
         return lengths
     if trainer.takes == "prompts":
-        return lengths.answered(
-            responses_per_prompt(trainer), lengths.room_after_prompt(config.sampling.max_new_tokens)
-        )
+        new_tokens = lengths.room_after_prompt(config.sampling.max_new_tokens)
+        return lengths.answered(responses_per_prompt(trainer), new_tokens)
     return lengths.with_rows_of(lengths.longest_prompt + config.sampling.max_new_tokens)  # in place of some replies
 
 
@@ -119,6 +118,7 @@ def workload_of(
         group=lengths.group,
         shares_prompts=per_example > 1,
         reads_teacher_logits=roles.reads_teacher_logits,
+        has_images=lengths.has_images,
         micro_batch_tokens=config.train.micro_batch_tokens,
         optimizer_states={
             spec.source.key: states_per_weight(settings)

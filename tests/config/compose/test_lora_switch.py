@@ -1,5 +1,7 @@
 """`lora.rank=0` turns LoRA off, and a forgotten rank is still refused."""
 
+import re
+
 import pytest
 from omegaconf import OmegaConf
 
@@ -40,7 +42,8 @@ def test_a_saved_config_can_have_its_lora_turned_off(tmp_path):
 
 def test_a_forgotten_rank_is_refused(tmp_path):
     edited = saved().replace("alpha: null", "alpha: 32", 1)
-    for layers in (["model.lora.alpha=32"], [saved(), "model.lora.alpha=32"], [edited]):
+    released = re.sub(r" +(target_parameters|dora|rslora): .*\n", "", edited)  # which had fewer keys
+    for layers in (["model.lora.alpha=32"], [saved(), "model.lora.alpha=32"], [edited], [released]):
         with pytest.raises(UserError, match="act only with a rank"):
             compose(list(arguments_of(layers, tmp_path)))
     config = compose()

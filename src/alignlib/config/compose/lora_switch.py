@@ -5,22 +5,22 @@ user has forgotten the rank, and the config's checks refuse it.
 """
 
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 from alignlib.config.sections import ROLES
 from alignlib.core.trees import Tree
-from alignlib.models.settings import LoraSettings
+
+# A saved config of any release lists these, with a rank of 0 as a mere default.
+SAVED_KEYS = {"rank", "alpha", "target_modules", "modules_to_save", "lr", "dropout"}
 
 
 def switches(layer: Mapping[str, Any]) -> dict[str, bool]:
     """For each role of which one layer sets LoRA keys, whether it turns LoRA off. `layer` has dotted keys."""
     found = {}
     for role in ROLES:
-        keys = [key for key in layer if key.startswith(f"{role}.lora.")]
-        if keys:
-            lists_every_key = len(keys) == len(fields(LoraSettings))  # as a saved config does, with 0 as a default
-            found[role] = str(layer.get(f"{role}.lora.rank")) == "0" and not lists_every_key
+        prefix = f"{role}.lora."
+        if keys := {key.removeprefix(prefix) for key in layer if key.startswith(prefix)}:
+            found[role] = str(layer.get(f"{prefix}rank")) == "0" and not keys >= SAVED_KEYS
     return found
 
 
