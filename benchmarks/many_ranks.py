@@ -35,7 +35,8 @@ from alignlib.config.compose.request import Request
 from alignlib.core.streams import stream
 from alignlib.generation.generator import Response
 from alignlib.generation.local import LocalGenerator
-from alignlib.models.network import Network, NetworkOutputs
+from alignlib.models.network import Network
+from alignlib.models.outputs import NetworkOutputs
 from alignlib.training.context import TrainerRun
 from alignlib.training.models import Models
 from alignlib.training.plan import RunPlan

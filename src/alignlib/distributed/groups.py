@@ -1,4 +1,4 @@
-"""Process groups, a sum over one that has a gradient, and a relay along one."""
+"""Process groups, sums and joins over one, and a relay along one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +23,13 @@ def group_of(ranks: Sequence[int]) -> Any:
 def own_group(mesh: Mesh) -> Any:
     """The group of the ranks that run this one's rows. The first time, every rank of the run must call this."""
     return [group_of(mesh.ranks_of(replica)) for replica in range(mesh.data_size)][mesh.data_rank]
+
+
+def concatenated(part: Tensor, group: Any, dimension: int = 0) -> Tensor:
+    """The equal parts of a group's ranks as one tensor, on each of them. It has no gradient."""
+    parts = [torch.empty_like(part) for _ in range(group.size())]
+    torch.distributed.all_gather(parts, part.contiguous(), group)
+    return torch.cat(parts, dimension)
 
 
 def summed(values: Tensor, group: Any) -> Tensor:

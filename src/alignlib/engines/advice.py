@@ -95,7 +95,9 @@ def _to_cache(estimate: MemoryEstimate, rollout: Rollout) -> str:
 
 def _more_devices(estimate: MemoryEstimate, rollout: Rollout) -> Iterator[str]:
     """The fewest devices, by doubling, on which this rollout would not be slow."""
-    for doublings in range(1, MOST_DOUBLINGS + 1) if estimate.settings.zero_stage is not None else ():
+    if estimate.settings.zero_stage is None:
+        return
+    for doublings in range(1, MOST_DOUBLINGS + 1):
         devices = estimate.hardware.devices * 2**doublings
         other = replace(estimate, hardware=replace(estimate.hardware, devices=devices))
         if not other.rollouts[estimate.rollouts.index(rollout)].is_slow:

@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from alignlib.engines.buckets import IN_A_BLOCK, Buckets, buckets_for
 from alignlib.models.classes import tower_weights
-from alignlib.models.experts import expert_weights
+from alignlib.models.experts import chosen_experts, expert_weights
 from alignlib.models.loading import ModelSpec
 from alignlib.models.settings import ADAPTER_FILE
 from alignlib.models.stages import balanced_edges
@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
     block: str  # the path of its block
     inputs: int
     outputs: int
-    uses: int  # for each token: 1, or the number of experts that it is routed to
+    uses: int = 1  # for each token: 1, or the number of experts that it is routed to
     copies: int = 1  # the number of experts
 
 
@@ -141,21 +141,14 @@ class Anatomy:
 
     @cached_property
     def matrices(self) -> list[Matrix]:
-        found = []
+        found, experts = [], set(expert_weights(self.spec.source.skeleton))
         for name, shape in self.spec.source.weight_shapes.items():
             if len(shape) > 1 and name not in self._in_tower and (block := IN_A_BLOCK.match(name)):
                 outputs, inputs = reversed(shape[-2:]) if self.config.model_type in TRANSPOSED else shape[-2:]
-                uses = (getattr(self.config, "num_experts_per_tok", None) or 1) if len(shape) > 2 else 1
-                found.append(
-                    Matrix(
-                        name.removesuffix(".weight"),
-                        block.group(),
-                        inputs,
-                        outputs,
-                        uses,
-                        shape[0] if len(shape) > 2 and "expert" in name else 1,
-                    )
-                )
+                matrix = Matrix(name.removesuffix(".weight"), block.group(), inputs, outputs)
+                if name in experts:
+                    matrix = matrix._replace(uses=chosen_experts(self.config), copies=shape[0])
+                found.append(matrix)
         return found
 
     @cached_property

@@ -15,7 +15,7 @@ from alignlib.distributed.ranks import Ranks
 from alignlib.engines.engine import Terms
 from alignlib.engines.settings import LOAD_NAMES
 from alignlib.losses.base import Loss
-from alignlib.models.network import NetworkOutputs
+from alignlib.models.outputs import NetworkOutputs
 
 CHOSEN, PROBABILITIES, ROUTED = slice(-2), -2, -1  # in the sums of `Routers`
 

@@ -19,7 +19,8 @@ from alignlib.engines.placement import Placement
 from alignlib.losses.base import Loss
 from alignlib.models.distillation import View
 from alignlib.models.loading import ModelSpec
-from alignlib.models.network import Network, NetworkOutputs, Result
+from alignlib.models.network import Network, Result
+from alignlib.models.outputs import NetworkOutputs
 
 Decide = Callable[[float], float | None]  # from a gradient's norm to its multiplier, or to None to discard it
 Terms = dict[str, Tensor]  # what a loss returns: `loss`, and its statistics

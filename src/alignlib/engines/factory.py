@@ -45,7 +45,7 @@ class EngineFactory:
         if engine.mesh.sequence_parallel > 1:
             from alignlib.engines.deepspeed.ulysses import sequence_split
 
-            engine.network.sequence = sequence_split(engine.mesh)
+            engine.network.sequence = sequence_split(engine.mesh, self.ranks)
         if engine.placement.is_offloaded and self.ranks.device.type != "cpu":
             engine.offloaded = OffloadedWeights(engine.network, self.ranks.device)
         return engine

@@ -138,11 +138,8 @@ class Footprint:
     def stepping(self) -> float:
         """What the optimizer's step adds: ZeRO flattens a rank's share of the gradient into a new fp32 tensor."""
         stage = self.placement.stage
-        if (
-            not stage
-            or self.placement.pipeline > 1
-            or (self.placement.offload_optimizer != "none" and self.hardware.device_type != "cpu")
-        ):
+        is_on_host = self.placement.offload_optimizer != "none" and self.hardware.device_type != "cpu"
+        if not stage or self.placement.pipeline > 1 or is_on_host:
             return 0
         share = self._trained / self.replicas
         return FP32 * (min(share, SUB_GROUP) if stage == 3 else share) + (self._bucket if stage == 1 else 0)
@@ -198,11 +195,9 @@ class Footprint:
 
     @property
     def _bucket(self) -> float:
-        return (
-            FP32 * min(self.anatomy.buckets.reduce, self._trained)
-            if self.placement.stage and self.placement.pipeline == 1
-            else 0
-        )
+        if not self.placement.stage or self.placement.pipeline > 1:
+            return 0
+        return FP32 * min(self.anatomy.buckets.reduce, self._trained)
 
     @property
     def _borrowed_weights(self) -> float:
@@ -243,6 +238,5 @@ class Footprint:
         """The trained weights that this rank's part of the model has."""
         anatomy = self.anatomy
         whole_share = 1 - anatomy.in_matrices / anatomy.weights
-        return (
-            self._share * anatomy.trained_weights * (whole_share + (1 - whole_share) / self.placement.tensor_parallel)
-        )
+        own_share = whole_share + (1 - whole_share) / self.placement.tensor_parallel
+        return self._share * anatomy.trained_weights * own_share

@@ -42,9 +42,10 @@ class Layout:
         self.estimate = auto.choose(asked, anatomies, workload, hardware)
         self.settings, self.passes = self.estimate.settings, self.estimate.passes
         policy = self.place(specs[0])
-        for spec in specs[1:] if max(policy.pipeline, policy.sequence_parallel) > 1 else ():
-            if getattr(self.place(spec), self.settings.split) == 1:
-                logger.info(f"{spec.source.key} is not split, and runs whole on every rank.")
+        if policy.pipeline > 1 or policy.sequence_parallel > 1:
+            for spec in specs[1:]:
+                if getattr(self.place(spec), self.settings.split) == 1:
+                    logger.info(f"{spec.source.key} is not split, and runs whole on every rank.")
         self.raw_deepspeed: dict[str, Any] = {}
         if asked.deepspeed:
             from alignlib.engines.deepspeed.config import raw_settings

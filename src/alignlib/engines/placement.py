@@ -109,15 +109,12 @@ def _with_split(spec: ModelSpec, placement: Placement, run: ParallelSettings) ->
     """The placement in a run that splits blocks, tokens or experts. Another role than the policy may stay whole."""
     key, own = spec.source.key, spec.source.settings
     if run.pipeline > 1:
-        for name, unfit in (
-            ("zero_stage", (0, 2, 3)),
-            ("offload_params", ("cpu", "nvme")),
-            ("offload_optimizer", ("cpu", "nvme")),
-        ):
-            if getattr(own, name, None) in unfit and (spec.learns or getattr(own, name) != 0):
-                raise UserError(
-                    f"{key}.{name} cannot be combined with parallel.pipeline. Remove it, or use parallel=zero3."
-                )
+        offloads = ("cpu", "nvme")
+        stages = (0, 2, 3) if spec.learns else (2, 3)
+        for name, unfit in {"zero_stage": stages, "offload_params": offloads, "offload_optimizer": offloads}.items():
+            if getattr(own, name, None) in unfit:
+                fix = "Remove it, or use parallel=zero3."
+                raise UserError(f"{key}.{name} cannot be combined with parallel.pipeline. {fix}")
     if getattr(own, "tensor_parallel", None) == 1 or (run.expert_parallel > 1 and not spec.learns):
         return placement
     if run.expert_parallel > 1 and placement.stage not in (2, 3):

@@ -21,7 +21,7 @@ from alignlib.losses.base import Logits, Loss
 from alignlib.losses.kl import exact_kl
 from alignlib.models.distillation import View
 from alignlib.models.loading import ModelSpec
-from alignlib.models.network import NetworkOutputs
+from alignlib.models.outputs import NetworkOutputs
 from alignlib.models.settings import DecodingSettings, SamplingSettings
 
 
@@ -71,8 +71,7 @@ class Role:
             return rollout.with_tokens(old_log_probs=rollout["recomputed_log_probs"])
         if not rollout or self.engine.placement.precision == "fp32":
             return rollout
-        recomputed_log_probs = self.log_probs(rollout)
-        return rollout.with_tokens(old_log_probs=recomputed_log_probs)
+        return rollout.with_tokens(old_log_probs=self.log_probs(rollout))
 
     def values(self, batch: Batch) -> Tensor:
         """[targets]: a critic's value of the state before each target, with no gradient."""
@@ -110,10 +109,11 @@ class Role:
                 own = [Row(numpy.asarray(rows[index]).tolist(), record=records[index]) for index in indices]
                 yield MicroBatch(Batch(own), indices, counts)
 
+        def read(outputs: NetworkOutputs) -> Tensor:
+            return outputs.network.classify(outputs.batch.rows)
+
         with self.ranks.clock.phase("scoring"), self.in_use(), self._seeing(any(images)):
-            for micro_batch, logits in self.engine.forward(
-                micro_batches(), lambda outputs: outputs.network.classify(outputs.batch.rows)
-            ):
+            for micro_batch, logits in self.engine.forward(micro_batches(), read):
                 if micro_batch.counts:
                     found.update(zip(micro_batch.indices, logits, strict=True))
             return self._gathered(found, [self.spec.source.labels or 1] * len(rows)).view(len(rows), -1)
@@ -152,10 +152,10 @@ class Role:
             return self._totals(done) | load_of(sums)
 
     def _is_one_pass(self, batch: Batch) -> bool:
-        return (
-            self.ranks.size == 1
-            and len(list(self._own_share([self._cost(batch, unit) for unit in self._units(batch)]))) == 1
-        )
+        if self.ranks.size > 1:
+            return False
+        costs = [self._cost(batch, unit) for unit in self._units(batch)]
+        return len(list(self._own_share(costs))) == 1
 
     def _counts(self, micro_batch: MicroBatch) -> bool:
         """Whether this rank reports a micro-batch's results. It does not for a filler, or if another has the same."""
@@ -198,9 +198,8 @@ class Role:
             sources = self.spec.source, reader.spec.source
             alike = len({each.config.get_text_config().vocab_size for each in sources}) == 1
             whole = alike and not (head.width or reader.engine.network.width)
-            return View(
-                hidden, head.detached().narrowed(None if whole else min(len(each.tokenizer) for each in sources))
-            )
+            width = None if whole else min(len(each.tokenizer) for each in sources)
+            return View(hidden, head.detached().narrowed(width))
 
         if self.engine is reader.engine:
             with self.in_use():

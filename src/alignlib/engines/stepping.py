@@ -35,23 +35,22 @@ def build_optimizer(
 
 
 def slots(settings: OptimizerSettings, dimensions: int) -> list[str]:
-    """The names of the tensors that the optimizer keeps for a weight, such as `exp_avg`, found by a trial step.
-
-    Scalars, such as the step count, are not among them: they are worked out again on a resume.
-    """
-    weight = torch.nn.Parameter(torch.ones([2] * dimensions))
-    optimizer = settings.build([{"params": [weight], "weight_decay": 0.0, EMA: settings.ema_decay}])
-    apply(optimizer, 1.0)
-    return [name for name, value in optimizer.state[weight].items() if isinstance(value, Tensor) and value.dim()]
+    """The names of the tensors that the optimizer keeps for a weight, such as `exp_avg`."""
+    return list(_trial_state(settings, torch.ones([2] * dimensions)))
 
 
 def states_per_weight(settings: OptimizerSettings) -> float:
-    """How many numbers the optimizer keeps for each one in a matrix, found by a trial step. It is 2 for AdamW."""
-    weight = torch.nn.Parameter(torch.ones(128, 128))
+    """How many numbers the optimizer keeps for each one in a matrix. It is 2 for AdamW."""
+    matrix = torch.ones(128, 128)
+    return sum(map(torch.numel, _trial_state(settings, matrix).values())) / matrix.numel()
+
+
+def _trial_state(settings: OptimizerSettings, values: Tensor) -> dict[str, Tensor]:
+    """The optimizer's tensors after a step on one weight. Scalars are left out, as a resume works them out again."""
+    weight = torch.nn.Parameter(values)
     optimizer = settings.build([{"params": [weight], "weight_decay": 0.0, EMA: settings.ema_decay}])
     apply(optimizer, 1.0)
-    states = [value for value in optimizer.state[weight].values() if isinstance(value, Tensor) and value.dim()]
-    return sum(map(torch.numel, states)) / weight.numel()
+    return {name: value for name, value in optimizer.state[weight].items() if isinstance(value, Tensor) and value.dim()}
 
 
 def members(optimizer: torch.optim.Optimizer) -> list[Tensor]:

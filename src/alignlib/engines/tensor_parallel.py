@@ -8,10 +8,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from alignlib.core.errors import UserError
+from alignlib.distributed.groups import concatenated
 from alignlib.models.classes import decoder_of
 from alignlib.models.source import ModelSource
 
@@ -71,11 +71,8 @@ class TensorPlan:
 
     def join(self, name: str, part: Tensor, group: Any) -> Tensor:
         """A whole weight, from each rank's part of it. Every rank of the group must call this."""
-        if (dimension := self.dimension(name)) is None:
-            return part
-        parts = [torch.empty_like(part) for _ in range(group.size())]
-        torch.distributed.all_gather(parts, part.contiguous(), group)
-        return torch.cat(parts, dimension)
+        dimension = self.dimension(name)
+        return part if dimension is None else concatenated(part, group, dimension)
 
     def own_part(self, name: str, whole: Tensor, group: Any) -> Tensor:
         """This rank's part of a whole weight."""

@@ -12,7 +12,7 @@ from alignlib.engines.role import Role
 from alignlib.generation.choosing import kept
 from alignlib.generation.generator import SERVED
 from alignlib.losses.correction import WEIGHTS, Correction
-from alignlib.models.network import NetworkOutputs
+from alignlib.models.outputs import NetworkOutputs
 from alignlib.models.settings import DecodingSettings, SamplingSettings
 
 

@@ -68,12 +68,13 @@ def copy_base_files(source: ModelSource, folder: Path) -> None:
         logger.info(f"The export leaves out these files of {source.path}: {listed}")
     for file in folder.glob("*config.json"):
         _forget_code(file)
-    _set_image_kwargs(folder, source.tokenizer_changes.image_kwargs)
+    if kwargs := source.tokenizer_changes.image_kwargs:
+        _set_image_kwargs(folder, kwargs)
 
 
 def _set_image_kwargs(folder: Path, kwargs: dict[str, Any]) -> None:
     """Has the exported processor cut images as the run did. Its settings lie in one of two files."""
-    for file in folder.glob("*processor_config.json") if kwargs else ():
+    for file in folder.glob("*processor_config.json"):
         config = json.loads(file.read_bytes())
         settings = config if file.name == "preprocessor_config.json" else config.get("image_processor")
         if isinstance(settings, dict):

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from alignlib.core.errors import Problem
-from alignlib.models.forwards import Forward, Stage, wrap_forward
+from alignlib.models.forwards import Forward, Stage, through, wrap_forward
 
 
 def blocks_of(model: Any) -> list[Any]:
@@ -23,7 +23,7 @@ def checkpoint_blocks(model: Any, key: str) -> None:
     transformers' own switch acts only in training mode, which would also turn on dropout.
     """
     for block in _required_blocks(model, key):
-        wrap_forward(block, Stage.CHECKPOINT, lambda forward: partial(_checkpointed, forward))
+        wrap_forward(block, Stage.CHECKPOINT, through(_checkpointed))
 
 
 def compile_blocks(model: Any, key: str) -> None:
@@ -53,8 +53,8 @@ def trim_last_block(model: Any) -> None:
             return forward(hidden)
         return torch.zeros_like(hidden).index_copy_(1, read, forward(hidden.index_select(1, read)))
 
-    wrap_forward(block, Stage.TRIM, lambda forward: partial(note_positions, forward))
-    wrap_forward(block.mlp, Stage.TRIM, lambda forward: partial(run_at_positions, forward))
+    wrap_forward(block, Stage.TRIM, through(note_positions))
+    wrap_forward(block.mlp, Stage.TRIM, through(run_at_positions))
 
 
 def _checkpointed(forward: Forward, *arguments: Any, **options: Any) -> Any:

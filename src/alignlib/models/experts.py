@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alignlib.models.forwards import Forward, Stage, wrap_forward
+from alignlib.models.forwards import Forward, Stage, through, wrap_forward
 
 _CHOSEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")  # the names that configs have for it
 
@@ -52,14 +52,14 @@ class Routers:
         sizes = (getattr(weight, "ds_shape", weight.shape) for weight in reversed(list(routers[0][0].parameters())))
         self.shape = len(routers) + 2, min(min(size) for size in sizes if len(size) == 2 and min(size) > 1)  # no bias
         for number, (router, index) in enumerate(routers):
-            wrap_forward(router, Stage.ROWS, partial(partial, _noting, partial(self._hold, number, index)))
+            wrap_forward(router, Stage.ROWS, through(_noting, partial(self._hold, number, index)))
 
     def watch_in_two_parts(self, routers: Sequence[tuple[nn.Module, nn.Module]]) -> None:
         """Watches these in place of the model's own: in each, one module gives the logits, and one the choice."""
         for number, (gate, router) in enumerate(routers):
             logits: list[Tensor] = []
-            wrap_forward(gate, Stage.ROWS, partial(partial, _noting, logits.append))
-            wrap_forward(router, Stage.ROWS, partial(partial, _noting, partial(self._hold_both, number, logits)))
+            wrap_forward(gate, Stage.ROWS, through(_noting, logits.append))
+            wrap_forward(router, Stage.ROWS, through(_noting, partial(self._hold_both, number, logits)))
 
     def start(self) -> None:
         self._outputs = []

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -40,6 +41,11 @@ class Stage(IntEnum):
     REMEMBER = 7
     # `PipelineCut`, which skips the blocks of other stages, and ends the pass where nothing inside could catch that.
     PIPELINE = 8
+
+
+def through(function: Callable[..., Any], *first: Any) -> Wrapper:
+    """The wrapper that turns each call into `function(*first, forward, *arguments, **options)`."""
+    return lambda forward: partial(function, *first, forward)
 
 
 def wrap_forward(module: nn.Module, stage: Stage, wrapper: Wrapper) -> None:

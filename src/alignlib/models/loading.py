@@ -118,10 +118,12 @@ def load_network(
 
 
 def _freeze_parts(model: Any, settings: TrainedModelSettings) -> None:
-    for name in () if settings.train_vision else tower_weights(model):
-        model.get_parameter(name).requires_grad_(False)
-    for router, _ in routers_of(decoder_of(model)).values() if settings.freeze_router else ():
-        router.requires_grad_(False)
+    if not settings.train_vision:
+        for name in tower_weights(model):
+            model.get_parameter(name).requires_grad_(False)
+    if settings.freeze_router:
+        for router, _ in routers_of(decoder_of(model)).values():
+            router.requires_grad_(False)
 
 
 def stop_tokens(source: ModelSource, model: Any) -> list[int]:
@@ -129,9 +131,8 @@ def stop_tokens(source: ModelSource, model: Any) -> list[int]:
     declared = model.generation_config.eos_token_id
     candidates = [source.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
     changes = source.tokenizer_changes
-    candidates += map(
-        source.tokenizer.convert_tokens_to_ids, filter(None, (changes.stop_token, changes.call_stop_token))
-    )
+    for token in filter(None, (changes.stop_token, changes.call_stop_token)):
+        candidates.append(source.tokenizer.convert_tokens_to_ids(token))
     return sorted({token for token in candidates if token is not None})
 
 

@@ -4,14 +4,13 @@ transformers chooses between the two sets by the longest row of a pass. Here eac
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from alignlib.core.errors import UserError
-from alignlib.models.forwards import Forward, Stage, wrap_forward
+from alignlib.models.forwards import Forward, Stage, through, wrap_forward
 
 
 def switch_length(config: Any) -> int | None:
@@ -37,7 +36,7 @@ def rotate_by_row(decoder: nn.Module, switch: int, current: Callable[[], Tensor 
     """`current` says which tokens of the running pass are of long rows, in a shape that fits [rows, tokens]."""
     for module in decoder.modules():
         if "longrope" in str(getattr(module, "rope_type", "")):
-            wrap_forward(module, Stage.ROWS, partial(partial, _rotation, switch, current))
+            wrap_forward(module, Stage.ROWS, through(_rotation, switch, current))
 
 
 def _rotation(

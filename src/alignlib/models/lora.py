@@ -159,7 +159,9 @@ def _short_name(weight: str) -> str:
 
 
 def _add_dropout(model: Any, rate: float, key: str) -> None:
-    for layer in model.modules() if rate else ():
+    if not rate:
+        return
+    for layer in model.modules():
         if isinstance(layer, ParamWrapper):
             logger.warning(f"{key}: dropout leaves the experts' adapters out, since they are merged before each pass.")
         elif isinstance(layer, LoraLayer):

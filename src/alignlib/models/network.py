@@ -1,22 +1,20 @@
-"""A transformers model run on ragged rows, and its outputs for a micro-batch."""
+"""A transformers model run on ragged rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from alignlib.core.batch import Batch, Row
+from alignlib.core.batch import Row
 from alignlib.core.errors import UserError
 from alignlib.core.transfers import to_device
 from alignlib.distributed.groups import Relay
-from alignlib.losses.base import LogitsLoss
 from alignlib.models.architectures import Architecture
 from alignlib.models.blocks import trim_last_block
 from alignlib.models.classes import decoder_of, trunk_of
-from alignlib.models.distillation import View, compare
 from alignlib.models.experts import Routers
 from alignlib.models.frozen_layers import StartingTop
 from alignlib.models.head import Head, LogitTransform
@@ -116,9 +114,9 @@ class Network(nn.Module):
         """Runs `work`, which holds all that reads the weights, loss included: ZeRO-3 gathers them only in this call."""
         return work()
 
-    def tensor(self, values: Any) -> Tensor:
+    def tensor(self, values: Any, dtype: torch.dtype | None = None) -> Tensor:
         """Python numbers as a tensor on the network's device."""
-        return to_device(torch.tensor(values), self.device)
+        return to_device(torch.tensor(values, dtype=dtype), self.device)
 
     def trained_weights(self) -> dict[str, Tensor]:
         """The weights that require a gradient, by name."""
@@ -192,8 +190,9 @@ class Network(nn.Module):
                 lender_start = start
             wanted += [lender_start + at if at < count else start + at - count for at in own]
             weights += [1] * len(stretch)
-            for at in range(lender_start, lender_start + count) if self._routing is not None else ():
-                weights[at] += 1
+            if self._routing is not None:
+                for at in range(lender_start, lender_start + count):
+                    weights[at] += 1
         if self.always_sees and not any(row.images for row in rows):
             stretches.append(self.sight().blank)
             weights += [0] * len(stretches[-1])
@@ -211,15 +210,13 @@ class Network(nn.Module):
             stretches, weights = [*stretches, Stretch([self.pad_id] * lacking)], weights + [0] * lacking
         own = split.own(len(weights))
         mine = [(slot, at - own.start) for slot, at in enumerate(wanted) if own.start <= at < own.stop]
-        slots, places = (
-            to_device(torch.tensor([each[side] for each in mine], dtype=torch.long), self.device) for side in (0, 1)
-        )
-        read = to_device(torch.tensor(sorted({at for _, at in mine}), dtype=torch.long), self.device)
+        slots = self.tensor([slot for slot, _ in mine], torch.long)
+        places = self.tensor([at for _, at in mine], torch.long)
+        read = self.tensor(sorted({at for _, at in mine}), torch.long)
         with self._watching_routers(weights[own]):
             states = self.packed(stretches, SplitPattern(self.pattern_of(stretches), split, read), own)
-        return split.total(
-            states.new_zeros(len(wanted), states.shape[1]).index_copy(0, slots, states.index_select(0, places))
-        )
+        blank = states.new_zeros(len(wanted), states.shape[1])
+        return split.total(blank.index_copy(0, slots, states.index_select(0, places)))
 
     def _may_borrow(self, row: Row, before: Row) -> bool:
         """Whether a row need not run its prompt, since the row before it has just done so."""
@@ -232,10 +229,8 @@ class Network(nn.Module):
             return torch.cat([self._padded_states([one], [own]) for one, own in zip(stretches, positions, strict=True)])
         rows, width = [each.tokens for each in stretches], max(map(len, stretches))
         is_long = self.tensor([[each.is_long] for each in stretches]) if self.rope_switch else None
-        with (
-            self._running(None, is_long),
-            self._watching_routers([at < len(row) for row in rows for at in range(width)]),
-        ):
+        is_token = [at < len(row) for row in rows for at in range(width)]
+        with self._running(None, is_long), self._watching_routers(is_token):
             states = self.trunk(**self.padded(rows), use_cache=False).last_hidden_state
         pairs = [(row, position) for row, own in enumerate(positions) for position in own]
         return states[tuple(self.tensor(pairs).T)]
@@ -247,11 +242,9 @@ class Network(nn.Module):
 
     def packed(self, stretches: Sequence[Stretch], pattern: AttentionPattern, own: slice = slice(None)) -> Tensor:
         """[tokens, hidden]: the final states of stretches laid end to end, or of this rank's `own` part of them."""
-        is_long = (
-            self.tensor([each.is_long for each in stretches for _ in range(len(each))][own])
-            if self.rope_switch
-            else None
-        )
+        is_long = None
+        if self.rope_switch:
+            is_long = self.tensor([each.is_long for each in stretches for _ in range(len(each))][own])
         if any(each.images for each in stretches):
             with self.sight().inputs(self.trunk, stretches, self.device) as inputs:
                 return self._run(inputs, pattern, is_long)
@@ -383,67 +376,3 @@ class Network(nn.Module):
         if self.routers:
             options["output_router_logits"] = False
         return self.model(input_ids=self.tensor([[token]]), use_cache=False, **options).logits
-
-
-class NetworkOutputs:
-    """A network's outputs for one micro-batch: the `Outputs` that a loss is given. A `Role` makes it.
-
-    Each output is computed when it is first read, so a loss pays only for what it uses.
-    """
-
-    def __init__(self, network: Network, batch: Batch, teacher: Callable[[Batch], View] | None = None) -> None:
-        self.network = network
-        self.teacher = teacher
-        self.batch = batch
-
-    @cached_property
-    def hidden(self) -> Tensor:
-        """[targets, hidden]: the final states that predict the targets."""
-        return self.network.at_targets(self.batch.rows)
-
-    @cached_property
-    def view(self) -> View:
-        """The final states together with the head, at the batch's temperature."""
-        hidden = self.hidden  # first, since ZeRO-3 releases a tied head's weight once the embedding has run
-        return View(hidden, self.network.head(self.batch.temperature))
-
-    @cached_property
-    def targets(self) -> Tensor:
-        """[targets]: the ids of the trained tokens."""
-        return self.network.tensor([token for row in self.batch.rows for token in row.targets])
-
-    @cached_property
-    def log_probs(self) -> Tensor:
-        """[targets]: the log-probability of each target."""
-        (hidden, head), split = self.view, self.network.sequence
-        if not split:
-            return head.log_probs(hidden, self.targets)
-        own, count = split.at_least_one(len(hidden))
-        return split.joined(head.log_probs(hidden[own], self.targets[own])[:count], len(hidden))
-
-    @cached_property
-    def values(self) -> Tensor:
-        """[targets]: the value of the state before each target, from a value head or a critic's score head."""
-        return (self.network.value_head or self.network.model.score)(self.hidden)[:, 0].float()
-
-    @cached_property
-    def scores(self) -> Tensor:
-        """[rows]: a reward model's output at each row's last token."""
-        return self.network.model.score(self.network.at_ends(self.batch.rows))[:, 0].float()
-
-    def beside_teacher(self, loss: LogitsLoss) -> dict[str, Tensor]:
-        """Applies `loss` to this network's logits and the teacher's. `compare` gives the shapes."""
-        assert self.teacher, "this run has no teacher"
-        return self.beside(self.teacher(self.batch), loss)
-
-    def beside(self, other: View, loss: LogitsLoss) -> dict[str, Tensor]:
-        """Applies `loss` to this network's logits and another model's, over the tokens that the other has."""
-        own = View(self.view.hidden, self.view.head.narrowed(other.head.width))
-        if not (split := self.network.sequence):
-            return compare(own, other, self.targets, loss)
-        share, count = split.at_least_one(len(self.targets))
-        terms = compare(own.at(share), other.at(share), self.targets[share], loss, share.start)
-        total = split.total(terms.pop("loss") * min(count, 1))
-        return {name: split.joined(values[:count], len(self.targets)) for name, values in terms.items()} | {
-            "loss": total
-        }

@@ -69,7 +69,7 @@ def _probed(config: Any) -> Architecture:
     decoder = decoder_of(trial.model)
     blocks = blocks_of(decoder)
     slow = replace(slow, has_experts=bool(routers_of(decoder)))
-    fast = replace(slow, packs=True, why_slow="", is_recurrent=any(map(mixers_of, blocks)))
+    fast = replace(slow, packs=True, is_recurrent=any(map(mixers_of, blocks)))
     may_trim = blocks and hasattr(blocks[-1], "mlp") and not fast.has_experts and trial.runs_last(blocks)
     if may_trim and not _failure(trial.packed, trimmed := replace(fast, trims=True)):
         return trimmed

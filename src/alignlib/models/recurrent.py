@@ -7,7 +7,6 @@ training once for each row, and in decoding once for all rows, with their states
 import copy
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from alignlib.models.blocks import blocks_of
-from alignlib.models.forwards import Forward, Stage, wrap_forward
+from alignlib.models.forwards import Forward, Stage, through, wrap_forward
 from alignlib.models.kernels.attention import Mix
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
@@ -34,12 +33,12 @@ def mix_by_pattern(decoder: nn.Module, current: Callable[[], Any]) -> None:
             continue
         held: list[Any] = [None]
         # The pattern goes in as an argument, so that a checkpointed block runs again with that of its own pass.
-        wrap_forward(block, Stage.BIND, partial(partial, _with_pattern, current))
-        wrap_forward(block, Stage.ROWS, partial(partial, _holding_pattern, held))
+        wrap_forward(block, Stage.BIND, through(_with_pattern, current))
+        wrap_forward(block, Stage.ROWS, through(_holding_pattern, held))
         for mixer in mixers:
             parameters = inspect.signature(type(mixer).forward).parameters
             cache_name = next(name for name in _CACHE_NAMES if name in parameters)
-            wrap_forward(mixer, Stage.ROWS, partial(partial, _mixed, mixer, cache_name, held))
+            wrap_forward(mixer, Stage.ROWS, through(_mixed, mixer, cache_name, held))
 
 
 def _with_pattern(current: Callable[[], Any], forward: Forward, *arguments: Any, **options: Any) -> Any:

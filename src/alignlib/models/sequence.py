@@ -24,9 +24,7 @@ class SequenceSplit:
     group: Any
     part: int
     ways: int
-    exchange: Callable[
-        [Tensor, int, int], Tensor
-    ]  # scatters the first dimension that it is given, and gathers the second
+    exchange: Callable[[Tensor, int, int], Tensor]  # scatters the first dimension given, and gathers the second
 
     def own(self, count: int) -> slice:
         """This rank's share of so many things. With fewer things than ranks, some shares are empty."""
@@ -38,9 +36,8 @@ class SequenceSplit:
     def joined(self, values: Tensor, count: int) -> Tensor:
         """[count, ...]: all ranks' values, of which these are this rank's `own`."""
         own, rest = self.own(count), values.shape[1:]
-        return self.total(
-            torch.cat([values.new_zeros(own.start, *rest), values, values.new_zeros(count - own.stop, *rest)])
-        )
+        before, after = values.new_zeros(own.start, *rest), values.new_zeros(count - own.stop, *rest)
+        return self.total(torch.cat([before, values, after]))
 
     def at_least_one(self, count: int) -> tuple[slice, int]:
         """This rank's share and its size. For an empty one the slice has one thing, so that the same weights run."""

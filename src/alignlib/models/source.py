@@ -79,19 +79,19 @@ class ModelSource:
             return None
         if self._origin:
             return self._origin.commit
-        with self._explaining_failure("config"):
+        with self.explaining_failure("config"):
             return commit_of(self.path, self.settings.revision, "model")
 
     @cached_property
     def folder(self) -> Path:
         """The local folder that has the config, the tokenizer and the other small files."""
-        with self._explaining_failure("config"):
+        with self.explaining_failure("config"):
             return snapshots.with_small_files(self.path, self.commit) if self.commit else Path(self.path)
 
     @cached_property
     def weights_folder(self) -> Path:
         """`folder`, once it also has the weights."""
-        with self._explaining_failure("weights"):
+        with self.explaining_failure("weights"):
             return snapshots.with_weights(self.path, self.commit) if self.commit else self.folder
 
     @cached_property
@@ -150,14 +150,14 @@ class ModelSource:
         if self.takes_images and "image" not in str(tokenizer.chat_template):
             tokenizer.chat_template = self._processors_template() or tokenizer.chat_template
         if self._adapter_tokenizer:
-            with self._explaining_failure("adapter's tokenizer"):
+            with self.explaining_failure("adapter's tokenizer"):
                 tokenizer = transformers.AutoTokenizer.from_pretrained(self._adapter_tokenizer, trust_remote_code=False)
         return _LoadedTokenizer(tokenizer, base_size)
 
     def _processors_template(self) -> str | None:
         """Older checkpoints keep the template that writes images in a file which only their processor reads."""
         file = self.folder / "chat_template.json"
-        with self._explaining_failure("chat template"):
+        with self.explaining_failure("chat template"):
             return json.loads(file.read_bytes()).get("chat_template") if file.exists() else None
 
     @property
@@ -200,7 +200,7 @@ class ModelSource:
     def uses_dora(self) -> bool:
         if not self.settings.adapter:
             return isinstance(self.settings, TrainedModelSettings) and self.settings.lora.dora
-        with self._explaining_failure("adapter"):
+        with self.explaining_failure("adapter"):
             return bool(json.loads(Path(self.settings.adapter, "adapter_config.json").read_bytes()).get("use_dora"))
 
     @cached_property
@@ -208,7 +208,7 @@ class ModelSource:
         """The number of outputs of a score head that is saved with the adapter, or 0."""
         if not self.settings.adapter:
             return 0
-        with self._explaining_failure("adapter"), safe_open(Path(self.settings.adapter) / ADAPTER_FILE, "pt") as file:
+        with self.explaining_failure("adapter"), safe_open(Path(self.settings.adapter) / ADAPTER_FILE, "pt") as file:
             heads = [name for name in file.keys() if name.endswith(".score.weight")]  # noqa: SIM118
             return file.get_slice(heads[0]).get_shape()[0] if heads else 0
 
@@ -259,7 +259,7 @@ class ModelSource:
         `what` is the part: `config`, `tokenizer` or `weights`.
         """
         folder = self.weights_folder if what == "weights" else self.folder
-        with self._explaining_failure(what):
+        with self.explaining_failure(what):
             loaded = loader.from_pretrained(str(folder), trust_remote_code=False, **options)
         if self.commit:  # what is saved from it must name the model, not its place in the cache
             part: Any = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -275,7 +275,7 @@ class ModelSource:
         return f"{base}+{_hash_folder(Path(self.settings.adapter))}" if self.settings.adapter else base
 
     @contextmanager
-    def _explaining_failure(self, what: str) -> Iterator[None]:
+    def explaining_failure(self, what: str) -> Iterator[None]:
         """Turns a library's failure to load a part of the model into a message that names the key."""
         try:
             yield

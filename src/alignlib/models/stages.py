@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from alignlib.models.blocks import blocks_of
 from alignlib.models.classes import decoder_of, tower_weights
-from alignlib.models.forwards import Forward, Stage, wrap_forward
+from alignlib.models.forwards import Forward, Stage, through, wrap_forward
 
 
 class HandOver(Exception):
@@ -49,8 +49,9 @@ class PipelineCut:
         for stage in range(self.stages):
             parts += [(block, stage) for block in blocks[self.edges[stage] : self.edges[stage + 1]]]
         for module, stage in parts:
-            for weight in () if module is None else module.parameters():
-                found.setdefault(weight, set()).add(stage)
+            if module is not None:
+                for weight in module.parameters():
+                    found.setdefault(weight, set()).add(stage)
         found |= {model.get_parameter(name): {0} for name in tower_weights(model)}
         return {weight: tuple(sorted(found.get(weight, range(self.stages)))) for weight in model.parameters()}
 
@@ -61,13 +62,13 @@ class PipelineCut:
             if not first <= number < end:
                 wrap_forward(block, Stage.PIPELINE, lambda _: _pass_on)
             else:
-                receives, hands_over = number == first > 0, number == end - 1 and not self.is_last
-                wrap_forward(block, Stage.PIPELINE, partial(partial, self._at_edge, receives, hands_over))
+                receives = number == first and self.stage > 0
+                hands_over = number == end - 1 and not self.is_last
+                wrap_forward(block, Stage.PIPELINE, through(self._at_edge, receives, hands_over))
         if self.stage:
             embedding = model.get_input_embeddings()
-            wrap_forward(
-                embedding, Stage.PIPELINE, lambda _: partial(_zeros, embedding.weight.shape[1], embedding.weight.dtype)
-            )
+            zeros = partial(_zeros, embedding.weight.shape[1], embedding.weight.dtype)
+            wrap_forward(embedding, Stage.PIPELINE, lambda _: zeros)
 
     def _at_edge(self, receives: bool, hands_over: bool, forward: Forward, *arguments: Any, **options: Any) -> Any:
         states, *others = arguments or [options.pop("hidden_states")]

@@ -41,7 +41,7 @@ class WeightFiles:
     @classmethod
     def of(cls, source: ModelSource) -> "WeightFiles":
         """The files that `from_pretrained` would load. Those of a hub model are downloaded if need be."""
-        with source._explaining_failure("weights"):
+        with source.explaining_failure("weights"):
             paths, _ = modeling_utils._get_resolved_checkpoint_files(
                 str(source.weights_folder),
                 variant=None,

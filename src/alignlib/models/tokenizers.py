@@ -20,9 +20,9 @@ def reads_tokens_of(source: ModelSource, policy: ModelSource) -> bool:
         return True
     if source.is_causal != policy.is_causal:
         return False
-    own, policys = source.tokenizer.get_vocab().items(), policy.tokenizer.get_vocab().items()
-    extra_tokens = {token for token, _ in own - policys}
-    return policys <= own and extra_tokens <= {source.tokenizer.pad_token}
+    own, needed = source.tokenizer.get_vocab().items(), policy.tokenizer.get_vocab().items()
+    extra_tokens = {token for token, _ in own - needed}
+    return needed <= own and extra_tokens <= {source.tokenizer.pad_token}
 
 
 def has_same_tokens(a: ModelSource, b: ModelSource) -> bool:

@@ -1,9 +1,6 @@
 """DeepSpeed: ZeRO stages 0 to 3, offload, and tensor and expert parallelism."""
 
 import math
-import os
-import shutil
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +15,7 @@ from torch import Tensor
 
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines.deepspeed.config import NO_CLIPPING
+from alignlib.engines.deepspeed.connecting import connect, forget_other_groups
 from alignlib.engines.deepspeed.experts import replacements, watch_new_routers
 from alignlib.engines.deepspeed.loading import freeing_replaced_shards, load_for_deepspeed, showing_adapted_layers
 from alignlib.engines.deepspeed.traces import Traces
@@ -48,7 +46,8 @@ class DeepSpeedEngine(Engine):
         super().__init__(spec, placement, ranks)
         self.ranks, self.may_gather = ranks, may_gather
         self.ways, self._linked = placement.tensor_parallel, False
-        _connect(ranks, self.ways)
+        connect(ranks)
+        forget_other_groups(self.ways)
         self.network = load_for_deepspeed(spec, placement, ranks.device, config)
         if placement.stage == 3:
             mark_separate_experts(self.network)
@@ -173,13 +172,12 @@ class DeepSpeedEngine(Engine):
         if self.placement.stage == 0:
             self._unsharded(weight, slot).copy_(value)
             return
-        set_weight, set_state = deepspeed.utils.safe_set_full_fp32_param, deepspeed.utils.safe_set_full_optimizer_state
+        set_weight = deepspeed.utils.safe_set_full_fp32_param
+        set_state = deepspeed.utils.safe_set_full_optimizer_state
         if self.placement.stage == 3:
             # The calls for whole values fail where the ranks do not divide a weight evenly.
-            set_weight, set_state = (
-                deepspeed.utils.safe_set_local_fp32_param,
-                deepspeed.utils.safe_set_local_optimizer_state,
-            )
+            set_weight = deepspeed.utils.safe_set_local_fp32_param
+            set_state = deepspeed.utils.safe_set_local_optimizer_state
             size, index = weight.ds_tensor.ds_numel, torch.distributed.get_rank(weight.ds_process_group)
             shard = value.flatten()[index * size : (index + 1) * size]
             value = torch.nn.functional.pad(shard, (0, size - len(shard)))
@@ -194,21 +192,6 @@ class DeepSpeedEngine(Engine):
     def _unsharded(self, weight: Tensor, slot: str) -> Tensor:
         master = self.masters[weight]
         return master.data if slot == "weight" else self.optimizer.state[master][slot]
-
-
-def _connect(ranks: Ranks, ways: int) -> None:
-    # This optional shortcut for CPUs would need a compiler.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if not shutil.which("ninja"):  # it builds the NVMe reader, and is beside Python in an environment not activated
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
-    ranks.connect()
-    deepspeed.init_distributed(auto_mpi_discovery=False)
-    # DeepSpeed keeps its groups in globals, where an earlier run in this process may have left another split.
-    earlier = groups._TENSOR_MODEL_PARALLEL_GROUP
-    if earlier is not None and earlier.size() != ways:
-        groups._TENSOR_MODEL_PARALLEL_GROUP = groups._MODEL_PARALLEL_GROUP = groups._DATA_PARALLEL_GROUP = None
-        groups.mpu = None
-    groups._ZERO_PARAM_INTRA_PARALLEL_GROUP = None  # ZeRO++ makes this for each model, and refuses if it exists
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
+from alignlib.distributed.groups import concatenated
 from alignlib.models.network import Network
 
 # The parts that AutoEP makes of a layer's weights. Those of one weight are joined along the second dimension.
@@ -30,16 +31,9 @@ class Replaced:
     group: Any = None  # the ranks that divide its first dimension, if any
 
     def joined(self, value_of: Callable[[nn.Parameter], Tensor]) -> Tensor:
-        own = (
-            torch.cat([value_of(part) for part in self.parts], dim=1)
-            if len(self.parts) > 1
-            else value_of(self.parts[0])
-        )
-        if self.group is None:
-            return own
-        shares = [torch.empty_like(own) for _ in range(self.group.size())]
-        torch.distributed.all_gather(shares, own.contiguous(), self.group)
-        return torch.cat(shares)
+        values = list(map(value_of, self.parts))
+        own = torch.cat(values, dim=1) if len(values) > 1 else values[0]
+        return own if self.group is None else concatenated(own, self.group)
 
     def divided(self, whole: Tensor) -> list[tuple[nn.Parameter, Tensor]]:
         own = whole if self.group is None else whole.chunk(self.group.size())[self.group.rank()]

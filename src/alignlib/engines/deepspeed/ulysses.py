@@ -1,18 +1,18 @@
 """DeepSpeed's Ulysses exchange, for `models/sequence.py`."""
 
-import deepspeed
 from deepspeed.sequence.layer import _SeqAllToAll
 from torch import Tensor
 
 from alignlib.distributed.groups import own_group
 from alignlib.distributed.mesh import Mesh
+from alignlib.distributed.ranks import Ranks
+from alignlib.engines.deepspeed.connecting import connect
 from alignlib.models.sequence import HEADS, SequenceSplit
 
 
-def sequence_split(mesh: Mesh) -> SequenceSplit:
+def sequence_split(mesh: Mesh, ranks: Ranks) -> SequenceSplit:
     """Every rank must call this."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a frozen role may come before any engine of its
-    deepspeed.init_distributed(auto_mpi_discovery=False)
+    connect(ranks)  # a frozen role in plain torch may be the first to load
     group = own_group(mesh)
 
     def exchange(states: Tensor, scattered: int, gathered: int) -> Tensor:

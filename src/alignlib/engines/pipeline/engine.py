@@ -20,7 +20,8 @@ from alignlib.engines.stepping import apply, build_optimizer
 from alignlib.losses.base import Loss
 from alignlib.models.kernels.accumulation import accumulate_embeddings, in_place
 from alignlib.models.loading import ModelSpec, load_network
-from alignlib.models.network import NetworkOutputs, Result
+from alignlib.models.network import Result
+from alignlib.models.outputs import NetworkOutputs
 from alignlib.models.stage_loading import load_stage
 from alignlib.models.stages import PipelineCut
 from alignlib.models.starting_model import StartingModel

@@ -15,7 +15,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from alignlib.engines.engine import MicroBatch
 from alignlib.models.kernels.accumulation import in_place
-from alignlib.models.network import Network, NetworkOutputs
+from alignlib.models.network import Network
+from alignlib.models.outputs import NetworkOutputs
 from alignlib.models.stages import HandOver, PipelineCut
 
 # A network whose states travel, and a context in which it plays its role. A teacher's travel beside the student's.
@@ -90,7 +91,7 @@ class _StageWork(nn.Module):
                 assert isinstance(network.cut, PipelineCut)
                 if network.cut.is_last:
                     return self._finish(micro_batch, states, routing)
-                return self._hand_over(micro_batch, states, routing)
+                return self._hand_over(micro_batch, routing)
         finally:
             for own, _ in self._streams:
                 own.received.clear()
@@ -103,11 +104,10 @@ class _StageWork(nn.Module):
             loss = self._read(micro_batch, NetworkOutputs(network, micro_batch.batch, micro_batch.teacher))
         finally:
             network.routed_before = None
-        return self._tied_to(
-            states.new_zeros(1, dtype=torch.float32) if loss is None else loss.float()[None], states, routing
-        )
+        result = states.new_zeros(1, dtype=torch.float32) if loss is None else loss.float()[None]
+        return self._tied_to(result, states, routing)
 
-    def _hand_over(self, micro_batch: MicroBatch, states: Tensor, routing: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _hand_over(self, micro_batch: MicroBatch, routing: Tensor | None) -> tuple[Tensor, Tensor]:
         made, network = [], self._streams[0][0]
         sums = torch.zeros(network.routers.shape if network.routers else 1, device=network.device)
         for number, (own, playing) in enumerate(self._streams):
@@ -119,14 +119,15 @@ class _StageWork(nn.Module):
                         made.append(ended.states.flatten().to(self._dtype))
                 sums = found[0]
         made.append(made[0].new_zeros(self._size - sum(map(len, made))))
-        outputs = torch.cat(made), sums if routing is None else sums + routing
-        return self._tied_to(outputs[0], states), self._tied_to(outputs[1])
+        if routing is not None:
+            sums = sums + routing
+        return self._tied_to(torch.cat(made)), self._tied_to(sums)
 
     def _tied_to(self, output: Tensor, *inputs: Tensor) -> Tensor:
         """The schedule sends a gradient for every buffer, even past frozen blocks or where there are no routers."""
         if not self._learning:
             return output
-        if inputs[1:]:
+        if inputs:
             output = output + 0 * sum(each.flatten()[:1].float() for each in inputs)
         return output if output.requires_grad else output.requires_grad_()
 

@@ -15,7 +15,7 @@ from alignlib.generation.stopping import Stopping
 from alignlib.generation.vllm.api import Server
 from alignlib.generation.vllm.keeper import Shipment
 from alignlib.generation.vllm.rows import Order, RowClient
-from alignlib.models.network import NetworkOutputs
+from alignlib.models.outputs import NetworkOutputs
 from alignlib.models.settings import SamplingSettings
 
 # Not at temperature 1, where a server that leaves it out of its log-probs would pass.

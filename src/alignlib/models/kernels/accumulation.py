@@ -5,13 +5,12 @@ Autograd would allocate a matrix for each of them in each micro-batch, and on a 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from alignlib.models.forwards import Forward, Stage, wrap_forward
+from alignlib.models.forwards import Forward, Stage, through, wrap_forward
 
 _is_in_place = False
 
@@ -60,11 +59,7 @@ def accumulate_embeddings(model: nn.Module) -> None:
     """Makes the model's plain embedding layers add to their gradients in place, inside `in_place`."""
     for layer in model.modules():
         if type(layer) is nn.Embedding and layer.max_norm is None:
-            wrap_forward(layer, Stage.KERNEL, partial(_accumulating, layer))
-
-
-def _accumulating(layer: nn.Embedding, plain: Forward) -> Forward:
-    return partial(_look_up, layer, plain)
+            wrap_forward(layer, Stage.KERNEL, through(_look_up, layer))
 
 
 def _look_up(layer: nn.Embedding, plain: Forward, input: Tensor) -> Tensor:

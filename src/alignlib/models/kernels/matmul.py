@@ -7,7 +7,6 @@ timing, so that a run repeats exactly.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from alignlib.models.forwards import Forward, Stage, wrap_forward
+from alignlib.models.forwards import Forward, Stage, through, wrap_forward
 from alignlib.models.kernels.accumulation import own_gradient
 
 SMALLEST = 2**16  # elements in a matrix; below this, building a kernel for each shape costs more than it saves
@@ -89,11 +88,7 @@ def use_fast_matmul(model: nn.Module) -> None:
     """Sends the model's plain linear layers through `product`, and lets them add to their gradients in place."""
     for layer in model.modules():
         if type(layer) in (nn.Linear, Conv1D):
-            wrap_forward(layer, Stage.KERNEL, partial(_through_product, layer))
-
-
-def _through_product(layer: nn.Module, plain: Forward) -> Forward:
-    return partial(_forward, layer, plain)
+            wrap_forward(layer, Stage.KERNEL, through(_forward, layer))
 
 
 def _forward(layer: Any, plain: Forward, inputs: Tensor) -> Tensor:
