@@ -6,6 +6,7 @@ pandas writes Python's notation. `datasets` writes numpy's, which has no commas 
 
 import ast
 import json
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -63,11 +64,18 @@ def parse_nested(text: str) -> Any:
         raise ValueError(f"it is neither JSON nor a Python literal, {where}") from error
 
 
-def _without_nulls(value: Any) -> Any:
-    """Removes the nulls in nested objects. Arrow gives each object the keys of all the others, filled with null."""
+def tidied(value: Any) -> Any:
+    """A value from Arrow with None for NaN, and without the nulls in nested objects.
+
+    Arrow gives each object the keys of all the others, filled with null.
+    """
+    if isinstance(value, str):
+        return value
     if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: kept for key, inner in value.items() if (kept := tidied(inner)) is not None}
+    if isinstance(value, list):
+        return list(map(tidied, value))
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 class _Unexpected(Exception):
@@ -88,7 +96,7 @@ class _Literal:
         if isinstance(value, list) and value and all(isinstance(each, str) and looks_nested(each) for each in value):
             with suppress(ValueError, RecursionError):  # `datasets` holds objects of mixed types as JSON texts
                 return list(map(JSON.decode, value))
-        return _without_nulls(value) if self.from_arrow else value
+        return tidied(value) if self.from_arrow else value
 
     def _skips(self, mark: str) -> bool:
         """Moves past `mark` if it comes next, and says whether it did."""

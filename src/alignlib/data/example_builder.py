@@ -16,7 +16,8 @@ from alignlib.data.image_places import with_images
 from alignlib.data.images import ImageFiles
 from alignlib.data.limits import Limits
 from alignlib.data.messages import Unusable, is_blank, said
-from alignlib.data.schemas import Item, Reply, shared_start
+from alignlib.data.prefixes import shared_start
+from alignlib.data.schemas import Item, Reply
 from alignlib.data.settings import Columns, DataSettings, Kind, Stage, cache_folder
 from alignlib.data.stats import DataStats, count
 from alignlib.data.template import Template

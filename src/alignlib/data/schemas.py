@@ -11,6 +11,7 @@ from alignlib.data.columns import RawRow
 from alignlib.data.files import Malformed
 from alignlib.data.message_reader import MessageReader, holds_messages, read_tools
 from alignlib.data.messages import ASSISTANT, is_blank, is_transcript, read_transcript, said
+from alignlib.data.prefixes import shared_start
 from alignlib.data.settings import Columns
 
 Reply = list[Message]  # usually one turn of the assistant, but tool calls and their results may precede it
@@ -280,12 +281,6 @@ def _with_begun_reply(prompt: list[Message]) -> list[Message]:
     if is_blank(prompt[-1]) and not any(map(prompt[-1].get, messages.REASONING)):
         return prompt[:-1]
     return [*prompt[:-1], prompt[-1] | {"prefix": True}]
-
-
-def shared_start(sides: Sequence[Sequence[Any]]) -> int:
-    """The length of the common prefix of one or two sequences."""
-    differences = (at for at, column in enumerate(zip(*sides, strict=False)) if column[0] != column[-1])
-    return next(differences, min(map(len, sides)))
 
 
 def _split_chats(chats: list[list[Message]]) -> tuple[list[Message], list[Reply]]:

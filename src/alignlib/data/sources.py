@@ -12,10 +12,10 @@ from pathlib import Path
 
 from alignlib.core.errors import Problem, UserError, first_line, suggest
 from alignlib.core.hub import commit_of
+from alignlib.data.cells import tidied
 from alignlib.data.columns import USUAL_NAMES, header_names
 from alignlib.data.files import COMPRESSIONS, Reading, Rows, folded, numbered, suffix_of
 from alignlib.data.folders import Choice, choose_files, choose_table, partition_of, twins
-from alignlib.data.formats.arrow import tidied
 from alignlib.data.formats.by_suffix import READERS, blamed, parts_of, read_file
 from alignlib.data.hub_splits import HubSplit, load_splits, with_images_undecoded
 from alignlib.data.settings import DEMO, Columns, Source

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from alignlib.data.schemas import shared_start
+from alignlib.data.prefixes import shared_start
 
 TRAIN = "train"
 # For each split, the words that stand for it. Every split but the first is held out from training.

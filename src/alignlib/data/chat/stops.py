@@ -9,7 +9,7 @@ from alignlib.data.chat import probes
 from alignlib.data.chat.probes import ANSWERED, ASKED, CALLED, RETURNED, TOOLS
 from alignlib.data.chat.renderer import Chat
 from alignlib.data.chat.traits import Traits
-from alignlib.data.schemas import shared_start
+from alignlib.data.prefixes import shared_start
 
 
 @dataclass(frozen=True)

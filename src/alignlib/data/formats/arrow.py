@@ -1,13 +1,12 @@
 """The readers of Parquet and of Arrow's own files, which `save_to_disk` writes."""
 
-import math
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from alignlib.core.errors import UserError, first_line
-from alignlib.data.cells import JSON
+from alignlib.data.cells import JSON, tidied
 from alignlib.data.files import LARGEST_ROW, Reading, Rows, folded, numbered, open_bytes, unpacked
 
 BATCH = 1024  # the rows that become Python objects at a time
@@ -105,17 +104,3 @@ def _value(scalar: Any, has_role: bool) -> Any:
         if pyarrow.types.is_temporal(scalar.type):
             return scalar.value
         raise
-
-
-def tidied(value: Any) -> Any:
-    """A value from Arrow with None for NaN, and without the nulls in nested objects.
-
-    Arrow gives each object the keys of all the others, filled with null.
-    """
-    if isinstance(value, str):
-        return value
-    if isinstance(value, dict):
-        return {key: kept for key, inner in value.items() if (kept := tidied(inner)) is not None}
-    if isinstance(value, list):
-        return list(map(tidied, value))
-    return None if isinstance(value, float) and math.isnan(value) else value
