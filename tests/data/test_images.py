@@ -10,7 +10,9 @@ import pytest
 from support import tiny, vision
 
 from alignlib.core.errors import UserError
+from alignlib.data.corpus import Corpus
 from alignlib.data.hub_splits import with_images_undecoded
+from alignlib.data.settings import PretrainSettings
 
 
 @pytest.fixture
@@ -90,6 +92,7 @@ def test_images_in_later_turns_are_read_and_not_trained(read, picture, tmp_path,
         ("huge.png", "huge.png has more than 50,000,000 pixels"),
         ("https://example.invalid/a.png?key=secret", "https://example.invalid/a.png is at a URL, and none is fetched"),
         (7, "must be a path or bytes"),
+        ("data:image/png;base64,iVBOR…", "not valid base64"),
     ],
 )
 def test_a_bad_image_is_named_with_its_row(image, message, read, picture, tmp_path):
@@ -147,3 +150,39 @@ def test_images_can_be_waived_and_text_that_spells_their_token_stays_text(read, 
     token = json.loads((model("llava") / "config.json").read_text())["image_token_index"]
     for row in read(rows, "data.columns.images=false", family="llava"):
         assert not row.images and token not in row.prompt
+
+
+@pytest.mark.parametrize("name", ["[1] a.png", "~1.png"])
+def test_a_file_name_may_start_like_a_list_or_a_home_folder(name, read, tmp_path):
+    path = vision.draw(tmp_path / name, 0)
+    (row,) = read([{"prompt": "what", "completion": "it", "image": name}])
+    assert [image.path for image in row.images] == [str(path)]
+
+
+def test_text_beside_a_nested_image_stays_text(read, picture):
+    rows = [{"task": {"picture": "a.png", "question": "[A] or [B]"}, "completion": "it"}]
+    (row,) = read(rows, "data.columns.images=task.picture", "data.columns.prompt=task.question")
+    assert row.record.prompt == "[A] or [B]" and len(row.images) == 1
+
+
+def test_an_image_tag_does_not_bring_the_system_text_into_the_records_prompt(read, picture):
+    rows = [{"prompt": prompt, "completion": "it", "image": "a.png"} for prompt in ("<image>what", "what")]
+    assert [row.record.prompt for row in read(rows, "data.system=Brief")] == ["what", "what"]
+
+
+def test_an_alpaca_row_with_an_input_keeps_its_image(read, picture, model):
+    rows = [{"instruction": "what", "input": "this", "output": "it", "image": "a.png"}]
+    (row,) = read(rows, "data.template=alpaca", family="llava")
+    token = json.loads((model("llava") / "config.json").read_text())["image_token_index"]
+    expected = vision.plain_inputs(model("llava"), vision.asking("what", [picture]))["input_ids"][0].tolist()
+    assert len(row.images) == 1 and row.prompt.count(token) == expected.count(token) > 0
+
+
+def test_waived_images_are_ignored_in_the_pretraining_text_too(model, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "what", "completion": "it"}])
+    texts = tiny.write_rows(tmp_path / "texts.jsonl", [{"text": "some words", "image": "gone.png"}])
+    plan = tiny.inputs(
+        "algorithm=sft", f"model.path={model('llava')}", f"data.path={rows}", "data.columns.images=false"
+    )
+    (row,) = Corpus(PretrainSettings(path=str(texts)), plan.builder, length=64, seed=0).next(1).rows
+    assert "some words" in plan.template.tokenizer.decode(row.prompt + row.response)

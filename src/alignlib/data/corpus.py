@@ -21,6 +21,8 @@ class Corpus:
         """`builder` is the run's own, whose template is reused. `length` is the number of tokens in a block."""
         assert settings.path
         columns = Columns(text=settings.column)
+        if builder.settings.columns.images is False:
+            columns.images = False
         source = Source(
             settings.path, settings.subset, settings.split, None, columns, settings.limit, settings.revision
         )

@@ -12,8 +12,8 @@ from alignlib.core.errors import UserError
 from alignlib.core.hashing import hash_of
 from alignlib.data.examples import Example, as_blocks, with_mismatches
 from alignlib.data.files import Malformed, Passage, RepeatedHeader
+from alignlib.data.image_files import ImageFiles
 from alignlib.data.image_places import with_images
-from alignlib.data.images import ImageFiles
 from alignlib.data.limits import Limits
 from alignlib.data.messages import Unusable, is_blank, said
 from alignlib.data.prefixes import shared_start

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from alignlib.core.batch import Message
-from alignlib.data.cells import parse_nested
+from alignlib.data.cells import looks_nested, parse_nested
 from alignlib.data.files import Malformed
 
 MOST_MESSAGES = 1000  # finding each reply renders the chat up to it, which takes quadratic time
@@ -17,8 +17,10 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 REASONING = ("reasoning_content", "reasoning", "thinking")  # the keys under which a message may hold its reasoning
-IMAGES = "images"  # in a message: the places in its content at which images stand
-IMAGE = "\ud801"  # marks such a place on the way to a template. It is a lone surrogate, which no accepted text has.
+# A message's key for the offsets in its content at which images stand. Until `image_places.with_images` has found the
+# files, each entry is a pair of the offset and the image's source.
+IMAGES = "images"
+IMAGE = "\ud801"  # marks such an offset on the way to a template. It is a lone surrogate, which no accepted text has.
 ASSISTANT = "\n\nAssistant:"  # opens a reply in a transcript
 
 
@@ -32,6 +34,11 @@ class Unusable(Exception):
 def said(role: str, content: str) -> Message:
     """A message with a role and a text."""
     return {"role": role, "content": content}
+
+
+def without(message: Message, *keys: str) -> Message:
+    """A copy of a message that lacks these keys."""
+    return {key: value for key, value in message.items() if key not in keys}
 
 
 def is_blank(message: Message) -> bool:
@@ -66,6 +73,14 @@ def nested(value: Any, name: str) -> Any:
         return parse_nested(value) if isinstance(value, str) else value
     except ValueError as error:
         raise Malformed(f"{name} must be JSON, not {value!r:.60}: {error}. Fix the row.") from error
+
+
+def parsed_cell(value: Any, name: str) -> Any:
+    """Parses `value` if it is a list or an object written as text. A file name such as `[1] a.png` stays as it is."""
+    if not isinstance(value, str):
+        return value
+    is_list = value.startswith("[") and value.rstrip().endswith("]")
+    return nested(value, name) if is_list or looks_nested(value) else value
 
 
 def template_kwargs_of(row: Mapping[str, Any]) -> dict[str, Any]:

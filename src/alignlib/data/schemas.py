@@ -70,18 +70,20 @@ class Item(RawRow):
 
     @property
     def has_images(self) -> bool:
+        """Whether the row's column of images has any."""
         return "images" in self.names and unread.is_filled(self.value("images"))
 
     @property
     def listed_images(self) -> list[Any]:
         """The entries of the row's column of images."""
-        value = self.value("images") if self.has_images else []
-        if isinstance(value, str) and value.startswith("["):
-            value = messages.nested(value, self.names["images"])
+        if not self.has_images:
+            return []
+        value = messages.parsed_cell(self.value("images"), self.names["images"])
         return value if isinstance(value, list) else [value]
 
     @property
     def has_image_parts(self) -> bool:
+        """Whether a turn of the prompt has an image among its content parts."""
         return any(messages.IMAGES in turn for turn in self.record.messages)
 
     @property
