@@ -36,10 +36,14 @@ def chunks_of(student: Sequence[bytes], teacher: Sequence[bytes]) -> list[Chunk]
     return found
 
 
+def _offsets(pieces: Sequence[bytes]) -> list[int]:
+    """The offset at which each piece starts, and that of the end."""
+    return list(itertools.accumulate(map(len, pieces), initial=0))
+
+
 def _boundaries(tokens: Sequence[bytes]) -> dict[int, int]:
     """For each offset at which a token starts or the text ends, the number of tokens before it."""
-    offsets = list(itertools.accumulate(map(len, tokens), initial=0))
-    return {offset: count for count, offset in reversed(list(enumerate(offsets)))}
+    return {offset: count for count, offset in reversed(list(enumerate(_offsets(tokens))))}
 
 
 def _alike(own: bytes, theirs: bytes) -> list[tuple[int, int, int]]:
@@ -56,18 +60,16 @@ def _alike(own: bytes, theirs: bytes) -> list[tuple[int, int, int]]:
 
 
 def _matches(own: bytes, theirs: bytes, unit: bytes, at: int, their_at: int) -> Iterator[tuple[int, int, int]]:
-    """Compares by words first, which is quick, and then by characters where those differ."""
-    sides = re.findall(unit, own), re.findall(unit, theirs)
-    mine, others = (list(itertools.accumulate(map(len, side), initial=0)) for side in sides)
-    for kind, a, b, c, d in SequenceMatcher(
-        None, *sides, autojunk=len(sides[1]) ** 2 > 25 * MOST_COMPARED
-    ).get_opcodes():
-        start, their_start, text, their_text = (
-            at + mine[a],
-            their_at + others[c],
-            own[mine[a] : mine[b]],
-            theirs[others[c] : others[d]],
-        )
+    """Yields stretches as `_alike` does. It compares by words, which is quick, and by characters where those differ."""
+    own_units = re.findall(unit, own)
+    their_units = re.findall(unit, theirs)
+    own_offsets, their_offsets = _offsets(own_units), _offsets(their_units)
+    matcher = SequenceMatcher(None, own_units, their_units, autojunk=len(their_units) ** 2 > 25 * MOST_COMPARED)
+    for kind, first, last, their_first, their_last in matcher.get_opcodes():
+        start = at + own_offsets[first]
+        their_start = their_at + their_offsets[their_first]
+        text = own[own_offsets[first] : own_offsets[last]]
+        their_text = theirs[their_offsets[their_first] : their_offsets[their_last]]
         if kind == "equal":
             yield start, their_start, len(text)
         elif kind == "replace" and unit == _WORD and len(text) * len(their_text) <= MOST_COMPARED:

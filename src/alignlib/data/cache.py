@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -46,8 +46,16 @@ INDEX = numpy.dtype([("bytes", "<u4"), ("length", "<u4"), ("key", "<u8")])
 _COMPACT_JSON = json.JSONEncoder(separators=(",", ":"), default=str)
 
 Chunk = Sequence[tuple[str, Any]]  # consecutive raw rows, each after its origin
-# A chunk's lines, index entries, content hash and stats, and the size and time of each of its image files.
-Packed = tuple[bytes, bytes, bytes, DataStats, dict[str, list[int]]]
+
+
+class Packed(NamedTuple):
+    """One chunk, tokenised and serialised for a table's files."""
+
+    lines: bytes  # of examples.jsonl
+    entries: bytes  # of index.bin
+    digest: bytes  # a hash of the examples' content
+    stats: DataStats
+    image_stamps: dict[str, list[int]]  # for each image file, its size and the time of its last change
 
 
 class Table:
@@ -87,9 +95,8 @@ class Table:
     def __getitem__(self, at: int) -> Example:
         end, entry = int(self._ends[at]), self.entries[at]
         try:
-            origin, (rows, values, prompt, columns, messages, tools, *_), *images = json.loads(
-                self._lines[end - int(entry["bytes"]) : end]
-            )
+            origin, content, *images = json.loads(self._lines[end - int(entry["bytes"]) : end])
+            rows, values, prompt, columns, messages, tools, *_image_digests = content
         except (ValueError, TypeError) as error:  # between the blocks that were checked
             with suppress(OSError):
                 (self.folder / "table.json").unlink()
@@ -223,12 +230,12 @@ def _write(folder: Path, reader: Reader, builder: ExampleBuilder) -> None:
     stats, digest = DataStats(), hashlib.sha256()
     images: dict[str, Any] = {}
     with (folder / "examples.jsonl").open("wb") as lines, (folder / "index.bin").open("wb") as index:
-        for text, entries, content, part, files in _in_parallel(builder, chunks(reader.rows(), CHUNK)):
-            lines.write(text)
-            index.write(entries)
-            digest.update(content)
-            stats.add(part)
-            images |= files
+        for packed in _in_parallel(builder, chunks(reader.rows(), CHUNK)):
+            lines.write(packed.lines)
+            index.write(packed.entries)
+            digest.update(packed.digest)
+            stats.add(packed.stats)
+            images |= packed.image_stamps
             if stats.read % (100 * CHUNK) == 0:
                 logger.info(f"Tokenised {stats.read:,} rows of {reader.name}")
     if not stats.examples:
@@ -260,13 +267,13 @@ def _pack(builder: ExampleBuilder, chunk: Chunk) -> Packed:
     examples, stats = builder(chunk)
     contents = [content_of(example) for example in examples]
     lines = [_line(each.rows[0].record, text) for each, text in zip(examples, contents, strict=True)]
-    files = {image.path: _stamp(image.path) for each in examples for image in each.rows[0].images}
+    stamps = {image.path: _stamp(image.path) for each in examples for image in each.rows[0].images}
     counted = slice(1 if builder.kind == "labelled replies" else None)  # KTO's mismatched row is left out
     index = [
         (len(line), max(map(len, each.rows[counted])), each.key) for line, each in zip(lines, examples, strict=True)
     ]
     digest = hashlib.sha256("".join(contents).encode()).digest()
-    return "".join(lines).encode(), numpy.array(index, INDEX).tobytes(), digest, stats, files
+    return Packed("".join(lines).encode(), numpy.array(index, INDEX).tobytes(), digest, stats, stamps)
 
 
 def _line(record: Record, content: str) -> str:
@@ -275,6 +282,7 @@ def _line(record: Record, content: str) -> str:
 
 
 def _stamp(path: str) -> list[int]:
+    """A file's size and the time of its last change, by which a table notices that an image has changed."""
     status = os.stat(path)
     return [status.st_size, status.st_mtime_ns]
 

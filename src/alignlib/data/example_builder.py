@@ -124,6 +124,7 @@ class ExampleBuilder:
         if self.kind == "text":
             raise Malformed("blocks of text cannot hold images. Use algorithm=sft, or data.columns.images=false.")
         files = ImageFiles(cache_folder(settings) / "images-v1")
+        # The row is read again, so that neither its record's columns nor its messages hold an image's bytes.
         row = files.without_bytes(row, item.names.get("images"))
         item = Item(origin, row, self.columns, settings.reads_as_written, settings.system)
         item.record = with_images(item.record, item.listed_images, files, settings.formatted)
@@ -177,18 +178,7 @@ class ExampleBuilder:
         if self.kind == "prompts":
             return [Example([Row(template.prompt(record, notes), record=record)], key)]
         if self.kind in ("replies", "text"):
-            if item.is_labelled_bad:
-                raise Unusable("labelled bad")
-            # A chat may end with the user's turn, and still have replies to learn.
-            reply = self._non_empty(item.replies[0]) if item.replies[0] else []
-            rows = template.rows(record, reply, every_turn=True, notes=notes)
-            if not rows:
-                raise Unusable("with no reply")
-            if self.kind == "text":
-                if len(rows) > 1 and template.thinks(record.conversation):
-                    notes.append("whose earlier reasoning the template leaves out (algorithm=sft trains it)")
-                rows = [Row(rows[-1].prompt + rows[-1].response, record=record)]
-            return [Example([row], key) for row in rows]
+            return [Example([row], key) for row in self._imitated_rows(item, notes)]
         replies = [self._non_empty(reply) for reply in item.replies]
         if self.kind == "whole pairs":
             return [Example(self._whole_pair(record, replies, notes), key, {"margin": _or_nan(item.margin)})]
@@ -203,6 +193,22 @@ class ExampleBuilder:
         if self.kind == "pairs":
             return [Example(rows, key)]
         return [Example([row], key, {"label": label}) for row, label in zip(rows, labels, strict=True)]
+
+    def _imitated_rows(self, item: Item, notes: list[str]) -> list[Row]:
+        """The rows that train every turn of the assistant, or for language modelling the whole chat as one text."""
+        if item.is_labelled_bad:
+            raise Unusable("labelled bad")
+        record = item.record
+        # A chat may end with the user's turn, and still have replies to learn.
+        reply = self._non_empty(item.replies[0]) if item.replies[0] else []
+        rows = self.template.rows(record, reply, every_turn=True, notes=notes)
+        if not rows:
+            raise Unusable("with no reply")
+        if self.kind != "text":
+            return rows
+        if len(rows) > 1 and self.template.thinks(record.conversation):
+            notes.append("whose earlier reasoning the template leaves out (algorithm=sft trains it)")
+        return [Row(rows[-1].prompt + rows[-1].response, record=record)]
 
     def _check_schema(self, item: Item) -> None:
         """Refuses a row that lacks the replies or the label that this kind of algorithm needs."""

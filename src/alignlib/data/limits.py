@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from alignlib.core.batch import Row
 from alignlib.data.messages import Unusable
@@ -39,15 +38,14 @@ class Limits:
         longest_response = max(len(row.response) for row in rows)
         room = self.row if math.isinf(self.row) else max(self.row - longest_response, self.row // 2)
         if len(prompt) > (size := min(self.prompt, room)):
-            if rows[0].images and image_token in prompt:
-                prompt = _cut_around_images(
-                    prompt, int(size), int(min(self.prompt, self.row - 1)), template, image_token
-                )
+            if image_token is not None and rows[0].images and image_token in prompt:
+                most = min(self.prompt, self.row - 1)
+                prompt = _cut_around_images(prompt, int(size), int(most), template, image_token)
             else:
                 prompt = _cut_prompt(prompt, int(size), template)
         cut = [self.cut_response(replace(row, prompt=prompt)) for row in rows]
         for row, whole in zip(cut, rows, strict=True):
-            if row.images and row.response.count(image_token) < whole.response.count(image_token):  # type: ignore[arg-type]
+            if row.images and image_token in whole.response[len(row.response) :]:  # an image of a later turn
                 raise Unusable(NO_ROOM)
         return cut
 
@@ -62,20 +60,31 @@ class Limits:
         return replace(row, response=row.response[:end], stopped=False, ignored=ignored)
 
 
-def _cut_around_images(ids: list[int], size: int, most: int, template: Template, token: Any) -> list[int]:
-    """Cuts the text before a prompt's images, and then the start of that after them. It may keep `most` tokens."""
-    start, end, special = ids.index(token), len(ids) - ids[::-1].index(token), template.encoder.special_ids
+def _cut_around_images(ids: list[int], size: int, most: int, template: Template, image_token: int) -> list[int]:
+    """Cuts a prompt to `size` tokens: first the text before its images, and then the start of the text after them.
+
+    The images, any text between them and the prompt's ending always stay, for which it may keep up to `most` tokens.
+    """
+    special = template.encoder.special_ids
+    start = ids.index(image_token)
+    end = len(ids) - ids[::-1].index(image_token)
     while start and ids[start - 1] in special:  # the marks around an image belong to it
         start -= 1
     while end < len(ids) and ids[end] in special:
         end += 1
     opening = ids[:1] if start and ids[0] == template.tokenizer.bos_token_id else []
-    needed = len(opening) + end - start + min(len(ids) - end, KEPT_ENDING)
+    before, images, after = ids[len(opening) : start], ids[start:end], ids[end:]
+    needed = len(opening) + len(images) + min(len(after), KEPT_ENDING)
     if needed > most:
         raise Unusable(NO_ROOM)
-    room = max(size, needed) - len(opening) - (end - start)
-    after = min(len(ids) - end, room)
-    return opening + ids[max(start - (room - after), len(opening)) : end] + ids[len(ids) - after :]
+    room = max(size, needed) - len(opening) - len(images)
+    after = _last(after, room)
+    return opening + _last(before, room - len(after)) + images + after
+
+
+def _last(ids: list[int], count: int) -> list[int]:
+    """The last `count` ids. Unlike `ids[-count:]`, it is empty for a count of 0."""
+    return ids[max(len(ids) - count, 0) :]
 
 
 def _cut_prompt(ids: list[int], size: int, template: Template) -> list[int]:

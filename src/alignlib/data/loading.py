@@ -55,8 +55,7 @@ class Data:
     @property
     def has_images(self) -> bool:
         """Whether any row is known to have an image. Of a stream, only the start has been read."""
-        cursors = self.train.cursors if isinstance(self.train, StreamedRows) else ()
-        streamed = (example.rows[0].images for cursor in cursors for example in cursor.window)
+        streamed = (example.rows[0].images for cursor in self._cursors for example in cursor.window)
         return any(table.has_images for table in self.tables) or any(streamed)
 
     def steps_per_epoch(self, batch_size: int) -> int:
@@ -79,18 +78,21 @@ class Data:
 
     def report_streams(self) -> None:
         """Logs the stats of all that each streamed source has given so far."""
-        for cursor in self.train.cursors if isinstance(self.train, StreamedRows) else ():
+        for cursor in self._cursors:
             cursor.stats.report(f"So far from {cursor.reader.name}")
+
+    @property
+    def _cursors(self) -> Sequence[Cursor]:
+        return self.train.cursors if isinstance(self.train, StreamedRows) else ()
 
 
 def train_readers(settings: DataSettings, kind: Kind) -> list[Reader]:
     """A reader for each training source."""
-    return [
-        Reader(
-            source, f"data.sources.{at}.path" if settings.sources else "data.path", kind == "text", settings.streaming
-        )
-        for at, source in enumerate(settings.train_sources)
-    ]
+    readers = []
+    for at, source in enumerate(settings.train_sources):
+        key = f"data.sources.{at}.path" if settings.sources else "data.path"
+        readers.append(Reader(source, key, as_document=kind == "text", streaming=settings.streaming))
+    return readers
 
 
 def first_schema(reader: Reader, settings: DataSettings) -> str:
@@ -134,9 +136,9 @@ def load_data(readers: Sequence[Reader], builder: ExampleBuilder, seed: int, all
     if not all_by_default:
         _report_totals(train.size, keys, [example for example, _ in held_out])
     elif not held_out:
-        held_out = [
-            (table[at], each.columns) for table, each in zip(tables, readers, strict=False) for at in range(len(table))
-        ][: settings.eval_limit]
+        for table, reader in zip(tables, readers, strict=False):  # a stream has no table
+            held_out += [(table[at], reader.columns) for at in range(len(table))]
+        held_out = held_out[: settings.eval_limit]
     tables = [*tables, *(table for _, table in held_tables)]
     columns = {name for stats in (*all_stats, *(table.stats for table in tables)) for name in stats.columns}
     return Data(train, Views(builder, held_out), tables, columns, seed)

@@ -188,9 +188,8 @@ def _call(call: Any, name: str) -> dict[str, Any]:
     if not isinstance(function, Mapping) or not function.get("name"):
         raise Malformed(f"{name} has a tool call with no name: {call!r:.60}. Fix the row.")
     given: Any = next((function[key] for key in _ARGUMENTS if function.get(key)), {})
-    if not given and (
-        others := [key for key in function if key not in ("name", "id", "type", "index") and function[key]]
-    ):
+    others = [key for key in function if key not in ("name", "id", "type", "index") and function[key]]
+    if others and not given:
         raise Malformed(f"{name} has a tool call with {others[0]!r:.40} and no arguments. Call that key arguments.")
     known = {"id": call["id"]} if call.get("id") else {}
     arguments = nested(given, f"the arguments in {name}")

@@ -38,8 +38,9 @@ def as_objects(data: Data, template: Template, kind: Kind, count: int | None) ->
     for number, (split, example) in enumerate(_examples(data, count)):
         for side, row in zip(_sides(example, kind), example.rows, strict=False):
             ids, mask = row.prompt + row.response, [0] * len(row)
-            for place in () if kind in WITHOUT_TARGETS else row.trained:
-                mask[len(row.prompt) + place] = 1
+            if kind not in WITHOUT_TARGETS:
+                for place in row.trained:
+                    mask[len(row.prompt) + place] = 1
             yield {
                 "origin": row.record.origin,
                 "split": split,
@@ -85,10 +86,7 @@ def _sides(example: Example, kind: Kind) -> list[str | None]:
 
 def _text(row: Row, template: Template, marked: bool) -> str:
     """A row decoded with its special tokens. With `marked`, brackets enclose its targets."""
-
-    def decode(ids: list[int]) -> str:
-        return template.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
+    decode = template.encoder.spelled
     targets = {len(row.prompt) + place for place in row.trained} if marked else set()
     tokens, shown = row.prompt + row.response, []
     for trained, run in itertools.groupby(range(len(tokens)), targets.__contains__):

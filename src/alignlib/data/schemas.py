@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -239,11 +240,11 @@ class Item(RawRow):
     def margin(self) -> float | None:
         """How much better the chosen reply is, if the row says."""
         value = self.value("margin")
-        try:
-            if value in (None, "") or math.isfinite(float(value)):
-                return None if value in (None, "") else float(value)
-        except (TypeError, ValueError, OverflowError):
-            pass
+        if value in (None, ""):
+            return None
+        with suppress(TypeError, ValueError, OverflowError):
+            if math.isfinite(margin := float(value)):
+                return margin
         raise Malformed(f"{self.names['margin']} must be a number such as 0.5, not {value!r:.40}.")
 
 

@@ -21,7 +21,7 @@ from alignlib.data.chat.traits import Traits
 from alignlib.data.encoder import CUT, Encoder
 from alignlib.data.files import Malformed
 from alignlib.data.image_processor import ImageProcessor
-from alignlib.data.messages import IMAGE, IMAGES, Unusable, is_blank, is_text_alone, said, shown_text
+from alignlib.data.messages import IMAGE, IMAGES, Unusable, is_blank, is_text_alone, said, shown_text, without
 from alignlib.data.tokenizer_changes import NAMED
 
 TRANSCRIPTS = ("hh", "plain")  # the templates that write a chat as `Human:` and `Assistant:`, with one final EOS
@@ -99,8 +99,7 @@ class Template:
 
     def prompt(self, record: Record, notes: list[str] | None = None) -> list[int]:
         """The ids of a prompt as sampling needs it, up to where the model starts to write."""
-        (text,), _ = self._with_images([self.prompt_text(record, notes)], record)
-        return self._opening(text, self._is_bare(record))
+        return self._as_prompt(self.prompt_text(record, notes), record, self._is_bare(record))
 
     def prompt_text(self, record: Record, notes: list[str] | None = None) -> str:
         """The text of `prompt`, with its marks for the encoder."""
@@ -150,14 +149,12 @@ class Template:
     def whole(self, record: Record, reply: Sequence[Message], notes: list[str] | None = None) -> list[int]:
         """The ids that a reward model reads: the whole rendered chat, tokenised in one piece as transformers would."""
         if text := self._bare_reply(record, reply):
-            return self._opening(
-                self._with_images([self.adapter.quoted(record.prompt) + text], record)[0][0], bare=True
-            )
+            return self._as_prompt(self.adapter.quoted(record.prompt) + text, record, bare=True)
         chat = self._chat(record, reply, False, notes)
         text = self.traits.render(chat)
         if notes is not None and self.exchanges.thought_of(chat.messages[-1]) not in text:
             notes.append("whose reasoning the template leaves out of what a reward model reads")
-        return self._opening(self._with_images([text], record)[0][0], bare=False)
+        return self._as_prompt(text, record, bare=False)
 
     def response(self, record: Record, text: str) -> list[int]:
         """The ids, with a stop, of a text that another model wrote in answer to a record's prompt.
@@ -238,11 +235,12 @@ class Template:
         return CUT in self.adapter.quoted(found[1].thought + found[1].answer if found else text)
 
     def _chat(self, record: Record, reply: Sequence[Message], every_turn: bool, notes: list[str] | None) -> Chat:
+        """The adapter's chat, with any images in the form that this template and its model take."""
         if any(IMAGES in turn for turn in reply):
             raise Malformed("an image comes after the start of the reply. Put it into the prompt.")
         if not self.image_processor and (record.images or any(IMAGES in turn for turn in record.messages)):
-            turns = [{key: turn[key] for key in turn if key != IMAGES} for turn in record.messages]
-            record = replace(record, messages=turns, images=())  # this reader of the run's rows takes text alone
+            # A teacher or a reward model that takes no images reads the text alone.
+            record = replace(record, messages=[without(turn, IMAGES) for turn in record.messages], images=())
         chat = self.adapter.chat(record, reply, every_turn, [] if notes is None else notes)
         if not record.images or self._writes_images:
             return chat
@@ -259,8 +257,13 @@ class Template:
         """Whether the template writes an image's placeholder itself. Any other is given it in the text."""
         return self._processor.placeholder in self.traits.render.attempt(Chat([said("user", f"{IMAGE}?")]), True)
 
-    def _with_images(self, texts: list[str], record: Record, may_end_early: bool = False) -> tuple[list[str], Record]:
-        """A row's texts with the tokens of its images written out, and its record with those images alone."""
+    def _with_image_tokens(
+        self, texts: list[str], record: Record, may_end_early: bool = False
+    ) -> tuple[list[str], Record]:
+        """A row's texts with the tokens of its images written out, and its record with those images alone.
+
+        With `may_end_early`, the texts may be only the start of the chat, and so lack its later images.
+        """
         if not (record.images and self.image_processor):
             return texts, record
         count = sum(text.count(self._processor.placeholder) for text in texts)
@@ -269,7 +272,9 @@ class Template:
                 f"the row has {len(record.images)} images, and its text has places for {count}. Fix the row."
             )
         images = record.images[:count]
-        return self._processor.expanded(texts, images) if images else texts, replace(record, images=images)
+        if images:
+            texts = self._processor.expanded(texts, images)
+        return texts, replace(record, images=images)
 
     def _is_bare(self, record: Record) -> bool:
         """Whether the prompt is *bare*: it goes to the tokenizer as it is, without being rendered."""
@@ -294,9 +299,8 @@ class Template:
                 continue
             if "begun" in message and not has_reply:  # nothing goes on from it
                 continue
-            if is_asked or (
-                at and self.traits.render.attempt(chat.with_messages(*chat.messages[:at]), generating=True)
-            ):
+            before = chat.messages[:at]
+            if is_asked or (before and self.traits.render.attempt(chat.with_messages(*before), generating=True)):
                 turns.append(at)
             else:
                 notes.append("that open with a turn of the assistant, which has no prompt and so is not trained")
@@ -321,7 +325,7 @@ class Template:
 
     def _row(self, pieces: list[str], record: Record, bare: bool) -> Row:
         """Tokenises the alternating texts of `_pieces`. The first is the prompt, and the last is a reply."""
-        pieces, record = self._with_images(pieces, record, may_end_early=not bare)
+        pieces, record = self._with_image_tokens(pieces, record, may_end_early=not bare)
         row = Row(self._opening(pieces[0], bare), record=record)
         for number, (before, piece) in enumerate(itertools.pairwise(pieces)):
             trained = number % 2 == 0
@@ -334,6 +338,11 @@ class Template:
                 ids = self.encoder.encode(text, continues=not self.encoder_decoder)
             row = row.extended(ids, trained=trained, stopped=trained)
         return row
+
+    def _as_prompt(self, text: str, record: Record, bare: bool) -> list[int]:
+        """Tokenises a text that starts a row and has a place for each of the record's images."""
+        texts, _ = self._with_image_tokens([text], record)
+        return self._opening(texts[0], bare)
 
     def _opening(self, text: str, bare: bool) -> list[int]:
         """Tokenises the text that starts a row.

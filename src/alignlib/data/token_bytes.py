@@ -20,13 +20,11 @@ def token_bytes(tokenizer: Any) -> list[bytes]:
     def spelled(index: int, token: str | None) -> bytes:
         if index in added or token is None:
             return added.get(index, "").encode()
-        if is_byte_level and all(map(byte_of.__contains__, token)):
-            return bytes(map(byte_of.__getitem__, token))
+        if is_byte_level and all(character in byte_of for character in token):
+            return bytes(byte_of[character] for character in token)
         if one := _ONE_BYTE.fullmatch(token):
             return bytes.fromhex(one[1])
         return token.replace("▁", " ").encode()
 
-    return [
-        spelled(index, token)
-        for index, token in enumerate(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
-    ]
+    tokens = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+    return [spelled(index, token) for index, token in enumerate(tokens)]

@@ -13,7 +13,7 @@ from alignlib.data.chat.stops import Stops
 from alignlib.data.chat.traits import Traits
 from alignlib.data.encoder import CUT, Encoder
 from alignlib.data.files import Malformed
-from alignlib.data.messages import IMAGE, IMAGES, REASONING, said, template_kwargs_of
+from alignlib.data.messages import IMAGE, IMAGES, REASONING, said, template_kwargs_of, without
 
 CONTINUED = "@continued here@"  # marks where a begun reply ends
 OBSERVED = "observed_from"  # in a message: where the part of its content starts that an environment gave
@@ -87,7 +87,7 @@ class Adapter:
         return message
 
     def _continued(self, begun: Message, rest: Message) -> Message:
-        start = {key: value for key, value in begun.items() if key not in ("prefix", "weight")}
+        start = without(begun, "prefix", "weight")
         marked = start["content"] + CONTINUED + " "  # the space shows whether the template trims the content
         for markers in self.known_markers:
             if markers.is_unclosed(marked):
@@ -97,21 +97,18 @@ class Adapter:
 
     def _message(self, message: Message, notes: list[str]) -> Message:
         """One message, quoted, with its reasoning where the template looks for it."""
+        text = message["content"]
         if OBSERVED in message:
-            start, text = message[OBSERVED], message["content"]
-            others = {key: value for key, value in message.items() if key not in (OBSERVED, "content")}
-            return self.quoted(others) | {
-                "content": self.quoted(text[:start]) + self.encoder.quoted_strictly(text[start:])
-            }
+            start = message[OBSERVED]
+            content = self.quoted(text[:start]) + self.encoder.quoted_strictly(text[start:])
+            return self.quoted(without(message, OBSERVED, "content")) | {"content": content}
         if IMAGES in message:
-            text, others = message["content"], {key: message[key] for key in message.keys() - {IMAGES, "content"}}
-            parts = [text[start:end] for start, end in itertools.pairwise([0, *message[IMAGES], len(text)])]
-            return self.quoted(others) | {"content": IMAGE.join(self.quoted(parts))}
+            pieces = [text[start:end] for start, end in itertools.pairwise([0, *message[IMAGES], len(text)])]
+            return self.quoted(without(message, IMAGES, "content")) | {"content": IMAGE.join(self.quoted(pieces))}
         if message["role"] != "assistant":
             return self.quoted(message)
         content, thought = self._content_and_thought(message, notes)
-        others = {key: value for key, value in message.items() if key not in (*REASONING, "content", "begun")}
-        fitted = self.quoted(others) | {"content": content}
+        fitted = self.quoted(without(message, *REASONING, "content", "begun")) | {"content": content}
         if thought and self.traits.thinks:
             fitted["reasoning_content"] = thought
         elif thought and message.get("weight") != 0:
@@ -136,10 +133,10 @@ class Adapter:
             markers, block = found
             is_native = self.traits.reads_inline and markers.opener == self.known_markers[0].opener
             if not thoughts and (is_native or not self.traits.thinks):
-                return block.opening + self.quoted(block.thought) + block.closing + self._answer(
-                    block.answer, notes
-                ), ""
-            content, thoughts = block.answer, {each.strip() for each in (*thoughts, block.thought)} - {""}
+                reasoning = block.opening + self.quoted(block.thought) + block.closing
+                return reasoning + self._answer(block.answer, notes), ""
+            content = block.answer
+            thoughts = {each.strip() for each in (*thoughts, block.thought)} - {""}
         if len(thoughts) > 1:
             raise Malformed("a message holds two different texts as its reasoning. Keep one.")
         thought = self.quoted("".join(thoughts))
@@ -201,8 +198,7 @@ def _thoughts(message: Message) -> set[str]:
 def _with_calls_as_text(message: Message) -> Message:
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
     texts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    kept = {key: value for key, value in message.items() if key != "tool_calls"}
-    return kept | {"content": "\n".join(filter(None, texts))}
+    return without(message, "tool_calls") | {"content": "\n".join(filter(None, texts))}
 
 
 def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
@@ -222,5 +218,6 @@ def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
 def _with_tools_as_text(messages: Sequence[Message], tools: Sequence[Any], default: str | None) -> list[Message]:
     """The chat with the tools listed at the end of its system text, which is `default` if it has none."""
     listed = "\n".join(["<tools>", *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools), "</tools>"])
-    own = [message["content"] for message in messages[:1] if message["role"] == "system"]
-    return [said("system", "\n\n".join([*(own or filter(None, [default])), listed])), *messages[len(own) :]]
+    if messages[0]["role"] == "system":
+        return [said("system", f"{messages[0]['content']}\n\n{listed}"), *messages[1:]]
+    return [said("system", f"{default}\n\n{listed}" if default else listed), *messages]

@@ -9,7 +9,7 @@ from alignlib.data.chat.adapter import CONTINUED, Adapter
 from alignlib.data.chat.reasoning import Block
 from alignlib.data.chat.renderer import Chat
 from alignlib.data.files import Malformed
-from alignlib.data.messages import Unusable
+from alignlib.data.messages import Unusable, without
 
 UNCLOSED = "with reasoning that does not close"
 
@@ -146,7 +146,7 @@ class Exchanges:
 
     def _body(self, chat: Chat, message: Message, block: Block) -> str:
         """A reply as the template writes it, from after its header and its reasoning."""
-        plain = {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": block.answer}
+        plain = without(message, "reasoning_content") | {"content": block.answer}
         whole = self.render(chat.with_messages(probes.ASKED, plain))
         header = self.render(chat.with_messages(probes.ASKED, probes.ANSWERED)).rpartition(probes.ANSWER)[0]
         headers = [header]

@@ -93,13 +93,23 @@ class Renderer:
             else:
                 message = message | dict.fromkeys(REASONING, thought)  # each template reads one of these names
         if isinstance(message["content"], str) and IMAGE in message["content"]:
-            texts = ([{"type": "text", "text": text}] if text else [] for text in message["content"].split(IMAGE))
-            message = message | {"content": [part for own in texts for part in ({"type": "image"}, *own)][1:]}
+            message = message | {"content": _with_image_parts(message["content"])}
         if self.content_as_parts and isinstance(message["content"], str):
             message = message | {"content": self.content(message["content"])}
         if self.arguments_as_text and "tool_calls" in message:
             message = message | {"tool_calls": [_with_json_arguments(call) for call in message["tool_calls"]]}
         return message
+
+
+def _with_image_parts(content: str) -> list[dict[str, str]]:
+    """A text as a list of content parts, with an image part for each `IMAGE` in it."""
+    parts = []
+    for number, text in enumerate(content.split(IMAGE)):
+        if number:
+            parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return parts
 
 
 def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -33,9 +33,8 @@ class SampledReasoning:
         `begun` is the start of the reply that the prompt holds, and that the response goes on from.
         """
         before_reply = prompt_ending.rstrip().removesuffix(begun.strip())
-        is_open = (
-            after_reasoning(begun, self._markers, any(each.is_open(before_reply) for each in self._markers)) is None
-        )
+        opened_by_prompt = any(each.is_open(before_reply) for each in self._markers)
+        is_open = after_reasoning(begun, self._markers, opened_by_prompt) is None
         answer = after_reasoning(response, self._markers, is_open)
         return answer and answer.removeprefix(self._answer_header)
 
