@@ -58,8 +58,11 @@ class Chooser:
 
     @property
     def names(self) -> list[str]:
-        """Those of the numbers that are noted for each token."""
-        return ["sampler_log_probs", "entropy", *([] if self.teacher_mix is None else ["teacher_log_probs"])]
+        """The names of the numbers that are noted for each token."""
+        names = ["sampler_log_probs", "entropy"]
+        if self.teacher_mix is not None:
+            names.append("teacher_log_probs")
+        return names
 
     @property
     def reads_history(self) -> bool:

@@ -1,6 +1,7 @@
 """The interface between training and whatever samples for it."""
 
 import io
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -17,6 +18,7 @@ from alignlib.core.streams import Key
 from alignlib.distributed.arrays import gather_rows, own_rows, split_rows
 from alignlib.distributed.ranks import Ranks
 from alignlib.engines.engine import Weights
+from alignlib.engines.micro_batches import pieces
 from alignlib.models.settings import SamplingSettings
 
 SERVED = "served_log_probs"  # what vLLM notes for each token: its log-prob after top-k and top-p
@@ -42,6 +44,12 @@ class Request:
     def opening(self) -> tuple[list[int], tuple[Image, ...]]:
         """What requests must agree in to share their prompt's pass."""
         return self.prompt, self.record.images
+
+
+def groups_of(requests: Sequence[Request], samplers: int) -> list[list[int]]:
+    """The indices of each run of requests with one prompt. A run is cut only if one of the `samplers` would be idle."""
+    runs = [list(run) for _, run in itertools.groupby(range(len(requests)), lambda at: requests[at].opening)]
+    return pieces(runs, lambda _: True, samplers)
 
 
 @dataclass(frozen=True)
@@ -151,8 +159,12 @@ class Finished:
     ranks: Ranks
 
     def own(self) -> dict[int, Response]:
-        each = self.finished.each()
-        return {at: Response(each[at][0].tolist(), {}, *each[at][1:]) for at in own_rows(self.ranks, len(each))}
+        responses = self.finished.each()
+        found = {}
+        for at in own_rows(self.ranks, len(responses)):
+            tokens, stopped, keeps_end, episode = responses[at]
+            found[at] = Response(tokens.tolist(), {}, stopped, keeps_end, episode)
+        return found
 
     def result(self) -> Responses:
         return self.finished
@@ -182,6 +194,7 @@ def sample(generator: Generator, prompts: Batch, settings: SamplingSettings, tea
 
 
 def requests_for(prompts: Batch) -> list[Request]:
+    """A request for each row, with random keys that follow from the batch's key and the row's place."""
     groups = prompts["group"].tolist() if "group" in prompts.per_row else range(len(prompts))
     return [
         Request(row.prompt, (*prompts.key, "sample", index), None, row.record, (*prompts.key, "group", group))
@@ -194,13 +207,15 @@ def answered(asked: Row, tokens: numpy.ndarray, stopped: bool, keeps_end: bool, 
     fields: dict[str, Any] = {"stopped": stopped, "record": asked.record, "keeps_end": keeps_end}
     if not episode:
         return Row.from_array(asked.prompt, tokens, **fields)
-    prompt, response = tokens[: episode.prompt_length].tolist() or asked.prompt, tokens[episode.prompt_length :]
+    prompt = tokens[: episode.prompt_length].tolist() or asked.prompt  # an episode with no reply has no tokens
+    response = tokens[episode.prompt_length :]
     return Row.from_array(
         prompt, response, ignored=episode.ignored, restarts=episode.restarts, episode=episode, **fields
     )
 
 
 def as_rollout(prompts: Batch, responses: Responses, settings: SamplingSettings) -> Batch:
+    """The prompts with their responses, and with what the generator noted as per-token columns."""
     rows = [answered(row, *response) for row, response in zip(prompts.rows, responses.each(), strict=True)]
     per_token = {"turn_rewards": _turn_rewards(responses.episodes)} if responses.episodes else {}
     for name, values in responses.per_token.items():

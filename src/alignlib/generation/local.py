@@ -1,18 +1,17 @@
 """The generator that samples on the training ranks themselves, from weights that may be whole or sharded."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from alignlib.core.errors import UserError
 from alignlib.engines.engine import Weights
-from alignlib.engines.micro_batches import pieces, share_out
+from alignlib.engines.micro_batches import share_out
 from alignlib.engines.role import Role
 from alignlib.engines.workload import MOST_ROWS, PAGE_SIZE
 from alignlib.generation.beams import beam_search
 from alignlib.generation.choosing import Chooser
 from alignlib.generation.counts import DecodingCounts
-from alignlib.generation.generator import EpisodePlayer, Finished, Request, Response, Responses
+from alignlib.generation.generator import EpisodePlayer, Finished, Request, Response, Responses, groups_of
 from alignlib.generation.lockstep import Lockstep
 from alignlib.generation.pages import Pages
 from alignlib.generation.sampler import Sampler, pages_of_row
@@ -79,11 +78,13 @@ class LocalGenerator:
         allowed = tokens // PAGE_SIZE[device]
         count = allowed if only is None else _pages_for(only, stopping, allowed, device)
         pages = Pages(count, PAGE_SIZE[device])
+        keeps_states = any(network.architecture.is_recurrent for network in networks)
         if all(network.packs for network in networks):
-            scheduler = Scheduler(pages, MOST_ROWS[device], any(each.architecture.is_recurrent for each in networks))
+            scheduler = Scheduler(pages, MOST_ROWS[device], keeps_states)
         else:
-            scheduler = BatchScheduler(pages, MOST_ROWS[device], tokens, role.micro_batch_tokens, stopping.is_causal)
-            scheduler.keeps_states = any(each.architecture.is_recurrent for each in networks)
+            scheduler = BatchScheduler(
+                pages, MOST_ROWS[device], keeps_states, tokens, role.micro_batch_tokens, stopping.is_causal
+            )
         chooser = Chooser(settings, teacher_mix if len(roles) > 1 else None)
         width = role.drawable(settings) if isinstance(settings, DecodingSettings) else None
         with _ready(roles) as call:
@@ -102,22 +103,18 @@ class LocalGenerator:
         for length in {len(request.prompt) for request in requests}:
             end = self.player.context(settings) if self.player else length + stopping.limit(length)
             check_one_side(source.config, source.path, length, end)
-        if (
-            isinstance(settings, DecodingSettings)
-            and settings.beams > 1
-            and any(each.record.images for each in requests)
-        ):
+        uses_beams = isinstance(settings, DecodingSettings) and settings.beams > 1
+        if uses_beams and any(request.record.images for request in requests):
             raise UserError("Beam search cannot read images. Set eval.sampling.beams=1.")
 
     def _own_share(self, requests: Sequence[Request], stopping: Stopping) -> list[int]:
         """The indices of this rank's requests, longest prompt first. A group is split only for an idle rank."""
-        mesh, prompts = self.role.engine.mesh.for_sampling, [request.prompt for request in requests]
-        runs = [list(run) for _, run in itertools.groupby(range(len(prompts)), lambda at: requests[at].opening)]
-        units = pieces(runs, lambda _: True, mesh.data_size)
-        lengths = [len(prompts[unit[0]]) for unit in units]
-        costs = [len(unit) * (length + stopping.limit(length)) for unit, length in zip(units, lengths, strict=True)]
+        mesh = self.role.engine.mesh.for_sampling
+        groups = groups_of(requests, mesh.data_size)
+        lengths = [len(requests[group[0]].prompt) for group in groups]
+        costs = [len(group) * (length + stopping.limit(length)) for group, length in zip(groups, lengths, strict=True)]
         own = sorted(share_out(costs, mesh.data_size)[mesh.data_rank], key=lambda at: -lengths[at])
-        return [index for at in own for index in units[at]]
+        return [index for at in own for index in groups[at]]
 
     def _sampled(self, own: Sequence[Request], settings: SamplingSettings, teacher_mix: float) -> dict[int, Response]:
         found: dict[int, Response] = {}
@@ -130,7 +127,8 @@ class LocalGenerator:
 
     def _played(self, player: EpisodePlayer, own: Sequence[Request], settings: SamplingSettings) -> dict[int, Response]:
         """Of the ranks that split a model only the leader plays, so that no tool is called twice."""
-        engine, found = self.role.engine, dict[int, Response]()
+        engine = self.role.engine
+        found: dict[int, Response] = {}
         largest = [Request([0], (), limit=player.context(settings))] * min(len(own), player.at_once)
         turns = Turns(player, dict(enumerate(own)) if engine.mesh.for_sampling.is_leader else {}, settings)
         with self.sampler(settings, only=largest) as sampler:
@@ -148,12 +146,18 @@ class LocalGenerator:
 
 def _pages_for(requests: Sequence[Request], stopping: Stopping, allowed: int, device: str) -> int:
     """The pages that these requests can use, up to those `allowed`. The longest must fit, with a page to copy from."""
-    size, needed, longest, previous = PAGE_SIZE[device], 1, 0, None
+    size = PAGE_SIZE[device]
+    needed = 1
+    longest = 0
+    previous = None
     for request in requests:
         length = len(request.prompt)
         own = pages_of_row(length, request.limit or stopping.limit(length), size)
-        needed += own - ((length - 1) // size if request.opening == previous else 0)
-        longest, previous = max(longest, own), request.opening
+        needed += own
+        if request.opening == previous:  # it shares the full pages of its prompt
+            needed -= (length - 1) // size
+        longest = max(longest, own)
+        previous = request.opening
     if device == "cuda":  # few sizes, since each compiles its own attention
         needed = 1 << (needed - 1).bit_length()
     return max(min(needed, allowed), longest + 1)

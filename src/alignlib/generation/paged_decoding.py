@@ -71,10 +71,11 @@ class Prefill:
     fresh: Packed
     continued: Sequence[tuple[int, int, Tensor]]  # a row's first position here, its end, and its pages as [1, pages]
     read: Tensor
-    states: RecurrentStates | None = None
-    rows: Sequence[Draft] = ()
+    states: RecurrentStates | None  # of a recurrent model
+    rows: Sequence[Draft]
 
     def mix(self, layer: Any, run: Mix, hidden: Tensor) -> Tensor:
+        """Runs a recurrent layer on each row alone, [1, tokens, hidden] in and out, and keeps the row's state."""
         assert self.states and not self.continued
         parts = zip(self.rows, hidden.split(list(self.fresh.lengths), dim=1), strict=True)
         return torch.cat([self.states.prefill(row, layer, run, own) for row, own in parts], dim=1)
@@ -178,13 +179,13 @@ class PagedDecoder:
         fresh = network.pattern_of([each for each in stretches if not each.start])
         continued = [(start, row.position, network.tensor([row.pages])) for row, start in rows if start]
         pattern = Prefill(
-            self.cache,
-            network.tensor(slots),
-            fresh,
-            continued,
-            network.tensor([0]),
-            self.states,
-            [row for row, _ in rows],
+            cache=self.cache,
+            slots=network.tensor(slots),
+            fresh=fresh,
+            continued=continued,
+            read=network.tensor([0]),
+            states=self.states,
+            rows=[row for row, _ in rows],
         )
         self.cache.rewind()
         return network.packed(stretches, pattern)[:1]
@@ -193,29 +194,36 @@ class PagedDecoder:
         """Gives the rows that were not prefilled what they need of those that were."""
         if arrivals.copies:
             self.cache.copy(*self.network.tensor(arrivals.copies).T)
-        for source, target in arrivals.twins if self.states else ():
-            self.states.copy(source, target)  # type: ignore[union-attr]
+        if self.states:
+            for source, target in arrivals.twins:
+                self.states.copy(source, target)
 
     def begin(self, rows: Sequence[Draft], steps: int) -> None:
-        size, order = self.cache.page_size, sorted(range(len(rows)), key=lambda at: -len(rows[at].pages))
+        size, tensor = self.cache.page_size, self.network.tensor
+        order = sorted(range(len(rows)), key=lambda at: -len(rows[at].pages))
         rows = [rows[at] for at in order]
         table = numpy.full((len(rows), len(rows[0].pages)), SCRATCH)
         for own, row in zip(table, rows, strict=True):
             own[: len(row.pages)] = row.pages
         # A row that reaches its limit runs on to the last of these steps. It stays in place, and writes to no page.
-        ahead, remaining = numpy.arange(steps)[:, None], numpy.array([row.remaining for row in rows])
+        ahead = numpy.arange(steps)[:, None]
+        remaining = numpy.array([row.remaining for row in rows])
         positions = numpy.array([row.position for row in rows]) + numpy.minimum(ahead, remaining - 1)
         pages = numpy.where(ahead < remaining, table[numpy.arange(len(rows)), positions // size], SCRATCH)
-        slots, tensor = pages * size + positions % size, self.network.tensor
-        widths, shifts = [len(row.pages) for row in rows], tensor([self._shift(row) for row in rows])
+        slots = pages * size + positions % size
+        widths = [len(row.pages) for row in rows]
+        shifts = tensor([self._shift(row) for row in rows])
         self.places = Places(tensor(order), tensor(positions), tensor(slots), tensor(table), widths, shifts)
         if self.states:
             self.states.begin(rows)
 
     def _shift(self, row: Draft) -> int:
-        if row.images and row not in self._shifts:
+        """The offset of a row's position ids after its prompt. Under M-RoPE an image has fewer of them than tokens."""
+        if not row.images:
+            return 0
+        if row not in self._shifts:
             self._shifts[row] = self.network.sight().shift(self.network.trunk, row.prompt, row.images)
-        return self._shifts[row] if row.images else 0
+        return self._shifts[row]
 
     def step(self, index: int, tokens: Tensor) -> Tensor:
         order = self.places.order
@@ -235,6 +243,7 @@ class PagedDecoder:
         return self.network.step(tokens, positions[index] + shifts, pattern)
 
     def _buckets(self, widths: Sequence[int]) -> list[slice]:
+        """The runs of rows that attend in one call. `widths` has each row's number of pages, the highest first."""
         starts, padding, size = [0], 0, self.cache.page_size
         for at, width in enumerate(widths[1:], 1):
             widest = widths[starts[-1]]

@@ -72,11 +72,13 @@ class Sampler:
 
     def submit(self, request: Request) -> int:
         """Queues a request. Returns its number, which counts from 0."""
-        limit, pages = request.limit or self.stopping.limit(len(request.prompt)), self.scheduler.pages
+        pages = self.scheduler.pages
+        limit = request.limit or self.stopping.limit(len(request.prompt))
         if pages_of_row(len(request.prompt), limit, pages.size) >= pages.count:  # one more may be copied from
             raise ValueError(f"A row of {len(request.prompt)} + {limit} tokens does not fit in this sampler's cache.")
         row = Draft(next(self._numbers), request.prompt, limit, stream(*request.key))
-        row.images, row.is_long = request.record.images, any(each.is_long(len(row.prompt)) for each in self.networks)
+        row.images = request.record.images
+        row.is_long = any(network.is_long(len(row.prompt)) for network in self.networks)
         self.scheduler.waiting.append(row)
         return row.number
 
@@ -144,15 +146,17 @@ class Sampler:
         return torch.stack(tokens, dim=1), torch.stack(records, dim=1)
 
     def _choose(self, logits: list[Tensor], uniforms: Tensor, history: Tensor | None) -> tuple[Tensor, Tensor]:
-        """In a pipeline the last stage chooses, and tells the others."""
+        """The chooser's tokens and notes. In a pipeline the last stage chooses, and tells the others."""
         network, rows = self.networks[0], len(uniforms)
         if network.cut and not network.cut.is_last:
-            chosen = uniforms.new_empty(rows, dtype=torch.long), uniforms.new_empty(rows, len(self.chooser.names))
+            tokens = uniforms.new_empty(rows, dtype=torch.long)
+            noted = uniforms.new_empty(rows, len(self.chooser.names))
         else:
-            chosen = self.chooser(logits, uniforms, history)
-        return network.from_last_stage(chosen[0]), network.from_last_stage(chosen[1])
+            tokens, noted = self.chooser(logits, uniforms, history)
+        return network.from_last_stage(tokens), network.from_last_stage(noted)
 
     def _logits(self, network: Network, run: Callable[[], Tensor]) -> Tensor:
+        """[rows, vocabulary]: the logits of the states that `run` returns. A pipeline's earlier stages have none."""
         if (hidden := network.relayed(run)) is None:
             return torch.empty(0)
         return network.head(self.chooser.settings.temperature).narrowed(self.width).logits(hidden)
@@ -170,12 +174,13 @@ class Sampler:
         """Adds a stretch's tokens to a row, up to any that ends it. Returns its response if it is now complete."""
         before = self.networks[0].decoder_prompt(row.prompt)[-1]
         end = self.stopping.end_in(before, row.response, drawn)
-        row.response += drawn[:end]
-        row.records += noted[: len(drawn[:end])]
-        self.tokens += len(drawn[:end])
+        kept = drawn[:end]
+        row.response += kept
+        row.records += noted[: len(kept)]
+        self.tokens += len(kept)
         if end is None and row.remaining:
             return None
-        per_token = dict(zip(self.chooser.names, map(list, zip(*row.records, strict=True)), strict=True))
+        per_token = {name: [record[at] for record in row.records] for at, name in enumerate(self.chooser.names)}
         by_string = end is not None and row.response[-1] not in self.stopping.tokens
         return Response(row.response, per_token, stopped=end is not None, keeps_end=by_string)
 

@@ -29,8 +29,9 @@ class Draft:
 
     @property
     def salt(self) -> bytes:
-        """All that its keys depend on besides its tokens."""
-        return "".join(["long" * self.is_long, *(image.digest for image in self.images)]).encode()
+        """All that the row's cached keys depend on besides its tokens."""
+        frequencies = "long" if self.is_long else ""
+        return (frequencies + "".join(image.digest for image in self.images)).encode()
 
     @property
     def tokens(self) -> list[int]:
@@ -38,7 +39,7 @@ class Draft:
 
     @property
     def position(self) -> int:
-        """That of the last token, and so the number of tokens in the cache."""
+        """The position of the last token, and so the number of tokens in the cache."""
         return len(self.prompt) + len(self.response) - 1
 
     @property
@@ -103,7 +104,7 @@ class Scheduler:
     def _admit(self, row: Draft, steps: int, reserved: int, arrivals: Arrivals) -> bool:
         """Gives a row its pages, if that leaves `reserved` others free."""
         pages, known = self.pages, row.tokens[:-1]
-        found, twin = self._cached(row, arrivals)
+        found, twin = self._twin(row, arrivals) if self.keeps_states else (self._cached(row), None)
         shared = found[: len(known) // pages.size]  # a page that is part full will be written to, so it is copied
         lacking = self._pages_after(row, steps) - len(shared)
         pages.share(found)
@@ -120,17 +121,20 @@ class Scheduler:
             pages.remember(known, row.pages, row.salt)  # already, so that the rest of its group finds them
         return True
 
-    def _cached(self, row: Draft, arrivals: Arrivals) -> tuple[list[int], Draft | None]:
-        """The pages from which a row can go on, and any row whose recurrent states it needs for that."""
-        known = row.tokens[:-1]
-        if self.keeps_states:
-            last = arrivals.prefills[-1][0] if arrivals.prefills else None
-            if last and (last.tokens[:-1], last.salt) == (known, row.salt):
-                return last.pages[: self.pages.needed_for(len(known))], last
-            return [], None
-        found = self.pages.find(known, row.salt)
-        splits_prompt = len(found) * self.pages.size < len(row.prompt) - 1
-        return ([] if row.images and splits_prompt else found), None  # a tower runs on all of a row's images or none
+    def _cached(self, row: Draft) -> list[int]:
+        """The cached pages from which a row can go on."""
+        found = self.pages.find(row.tokens[:-1], row.salt)
+        if row.images and len(found) * self.pages.size < len(row.prompt) - 1:
+            return []  # a tower runs on all of a row's images or none, so its prompt cannot be split
+        return found
+
+    def _twin(self, row: Draft, arrivals: Arrivals) -> tuple[list[int], Draft | None]:
+        """The pages and the row of the latest prefill, if that ends in the recurrent states which `row` needs."""
+        if arrivals.prefills:
+            latest, _ = arrivals.prefills[-1]
+            if latest.tokens[:-1] == row.tokens[:-1] and latest.salt == row.salt:
+                return latest.pages[: self.pages.needed_for(row.position)], latest
+        return [], None
 
     def _may_join(self, row: Draft, was_idle: bool) -> bool:
         return len(self.running) < self.most_rows
@@ -145,8 +149,10 @@ class Scheduler:
 class BatchScheduler(Scheduler):
     """For a model with a cache of its own, to which no row can be added: a batch starts when the last has ended."""
 
-    def __init__(self, pages: Pages, most_rows: int, cache_tokens: int, prefill_tokens: int, is_causal: bool) -> None:
-        super().__init__(pages, most_rows)
+    def __init__(
+        self, pages: Pages, most_rows: int, keeps_states: bool, cache_tokens: int, prefill_tokens: int, is_causal: bool
+    ) -> None:
+        super().__init__(pages, most_rows, keeps_states)
         self.cache_tokens, self.prefill_tokens, self.is_causal = cache_tokens, prefill_tokens, is_causal
 
     def _may_join(self, row: Draft, was_idle: bool) -> bool:

@@ -168,9 +168,10 @@ def _compiling(network: Network, backend: Any) -> Iterator[None]:
         stack.enter_context(torch._dynamo.config.patch(recompile_limit=MOST_COMPILATIONS))
         # Otherwise a batch of 64 would be taken for the size of a head, and the next batch would compile again.
         stack.enter_context(fx_config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
-        for block in blocks_of(decoder_of(network.model)) if backend else ():
+        if backend:
             compiled = functools.partial(torch.compile, dynamic=True, backend=backend)
-            stack.enter_context(wrapped_forward(block, Stage.COMPILE, compiled))
+            for block in blocks_of(decoder_of(network.model)):
+                stack.enter_context(wrapped_forward(block, Stage.COMPILE, compiled))
         yield
 
 

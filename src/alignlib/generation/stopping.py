@@ -13,18 +13,23 @@ def extra_stop_tokens(settings: SamplingSettings, tokenizer: Any) -> list[int]:
     """The ids of `sampling.stop_tokens`. Refuses one that is not a single token of the model."""
     ids = []
     for token in settings.stop_tokens:
-        if isinstance(token, int):
-            found = [token] if 0 <= token < len(tokenizer) else []
-        else:  # as the vocabulary spells it, or as it reads
-            known = tokenizer.get_vocab().get(token)
-            found = tokenizer.encode(token, add_special_tokens=False) if known is None else [known]
-            found = [] if known is None and tokenizer.unk_token_id in found else found
+        found = _ids_of(token, tokenizer)
         if len(found) != 1:
             raise UserError(
                 f"sampling.stop_tokens: {token!r} is not one token of the model. Put text in sampling.stop."
             )
         ids += found
     return ids
+
+
+def _ids_of(token: int | str, tokenizer: Any) -> list[int]:
+    """The ids of a token that is given by its id, as the vocabulary spells it, or as it reads. Empty if unknown."""
+    if isinstance(token, int):
+        return [token] if 0 <= token < len(tokenizer) else []
+    if (known := tokenizer.get_vocab().get(token)) is not None:
+        return [known]
+    ids = tokenizer.encode(token, add_special_tokens=False)
+    return [] if tokenizer.unk_token_id in ids else ids
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from alignlib.models.settings import SamplingSettings
 
 LOCKSTEP_PATIENCE = 0.002  # the seconds that an idle rank waits for a turn, before it joins the others' next pass
 
-Arrivals = list[Request] | None  # None once every episode has ended
+NewTurns = list[Request] | None  # None once every episode has ended
 
 
 class Turns:
@@ -27,7 +27,7 @@ class Turns:
         for episode in self._episodes.values():
             episode.add_done_callback(self._note_end)
 
-    def serve(self, sampler: Sampler, from_leader: Callable[[Arrivals], Arrivals]) -> None:
+    def serve(self, sampler: Sampler, from_leader: Callable[[NewTurns], NewTurns]) -> None:
         """Returns when the episodes have ended. The ranks that split a model all decode what their leader admits."""
         lockstep = sampler.call if isinstance(sampler.call, Lockstep) else None
         patience = LOCKSTEP_PATIENCE if lockstep else None
@@ -58,7 +58,7 @@ class Turns:
             self._has_failed = self._has_failed or episode.cancelled() or episode.exception() is not None
             self._changed.notify()
 
-    def _take(self, is_idle: bool, patience: float | None) -> Arrivals:
+    def _take(self, is_idle: bool, patience: float | None) -> NewTurns:
         """The turns to admit now. A sampler that `is_idle` waits for some."""
         with self._changed:
             if is_idle:
@@ -79,6 +79,8 @@ class Turns:
         return bool(self._asked)
 
     def _answer(self, responses: Mapping[int, Response]) -> None:
-        for number, response in responses.items() if self._episodes else ():
+        if not self._episodes:  # this rank only follows its leader
+            return
+        for number, response in responses.items():
             with suppress(InvalidStateError):  # its episode was cancelled
                 self._admitted[number].set_result(response)

@@ -152,16 +152,12 @@ class VllmGenerator:
         return False
 
     def _check_context(self) -> None:
+        keys = "environment.max_context" if self.local.player else "sampling.max_new_tokens or data.max_prompt_length"
         for server, model in zip(self._fleet.servers, self._client.models, strict=True):
             if model.context < self.serving.longest_row:
                 raise GeneratorFailure(
                     f"The vLLM server at {server.url} takes rows of {model.context:,} tokens, and the run has some of "
-                    f"{self.serving.longest_row:,}. Give it a higher --max-model-len or more GPUs, or lower "
-                    + (
-                        "environment.max_context."
-                        if self.local.player
-                        else "sampling.max_new_tokens or data.max_prompt_length."
-                    )
+                    f"{self.serving.longest_row:,}. Give it a higher --max-model-len or more GPUs, or lower {keys}."
                 )
 
     def _sync(self, weights: Weights | None) -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ USUAL_BLOCK = 128  # tokens in a block of the prefix cache, if a server does not
 TOKENISED = "the quick brown fox. it jumps over 12 Lazy dogs"
 # The mean gap in nats that rounding explains. A quantised trainer is compared with a server that is not.
 TOLERANCES = {"fp32": 0.01, "half": 0.15, "quantised": 0.5}
+_WRONG_MODE = "Its log-probs leave out the temperature. Start it with --logprobs-mode processed_logprobs."
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Probe:
         self.role, self.client = role, client
         source, ranks = role.spec.source, role.ranks
         ranks.on_main(self._check_tokenizers)
-        configs = ranks.on_main(lambda: client.of_each(_facts))
+        configs = ranks.on_main(lambda: client.of_each(_dtype_and_block))
         self.tolerance = client.fleet.settings.tolerance or self._usual_tolerance({dtype for dtype, _ in configs})
         # The same prompt each time, and longer than a block: a prefix that old weights computed would be reused.
         room = min(source.context, *(model.context for model in client.models)) - SETTINGS.max_new_tokens
@@ -116,15 +116,12 @@ class Probe:
         return TOLERANCES["fp32" if is_exact else "half"]
 
 
-_WRONG_MODE = "Its log-probs leave out the temperature. Start it with --logprobs-mode processed_logprobs."
-
-
-def _facts(server: Server) -> tuple[str, int]:
+def _dtype_and_block(server: Server) -> tuple[str, int]:
     """A server's dtype, and the tokens in a block of its cache."""
-    config: Any = server.config()
-    return str(config.get("model_config", {}).get("dtype")), config.get("cache_config", {}).get(
-        "block_size", USUAL_BLOCK
-    )
+    config = server.config()
+    dtype = config.get("model_config", {}).get("dtype")
+    block = config.get("cache_config", {}).get("block_size", USUAL_BLOCK)
+    return str(dtype), block
 
 
 def _log_probs(outputs: NetworkOutputs) -> Tensor:

@@ -14,8 +14,17 @@ from typing import Any, TypeVar
 from alignlib.core.streams import stream
 from alignlib.distributed.arrays import own_rows
 from alignlib.distributed.ranks import Ranks
-from alignlib.engines.micro_batches import pieces, share_out
-from alignlib.generation.generator import SERVED, EpisodePlayer, GeneratorFailure, Pending, Request, Response, Responses
+from alignlib.engines.micro_batches import share_out
+from alignlib.generation.generator import (
+    SERVED,
+    EpisodePlayer,
+    GeneratorFailure,
+    Pending,
+    Request,
+    Response,
+    Responses,
+    groups_of,
+)
 from alignlib.generation.stopping import Stopping
 from alignlib.generation.vllm.api import ADAPTER, Completion, ServedModel, Server, ServerError
 from alignlib.generation.vllm.fleet import Fleet
@@ -53,7 +62,7 @@ class RowClient:
 
     def of_each(self, ask: Callable[[Server], Value]) -> list[Value]:
         """Every server's answer to one question."""
-        return [self.patiently(at, partial(ask, server)) for at, server in enumerate(self.fleet.servers)]
+        return [self._retrying(at, partial(ask, server)) for at, server in enumerate(self.fleet.servers)]
 
     def submit(self, requests: Sequence[Request], order: Order, player: EpisodePlayer | None = None) -> Pending:
         """With a `player`, all the turns of an episode go to one server, which has their prefix in its cache."""
@@ -87,7 +96,7 @@ class RowClient:
         while True:
             body = self._body(server, order, prompt + tokens, limit - len(tokens), int(seeds.integers(2**63)))
             body["logit_bias"] = dict(banned)
-            drawn, noted, _ = self.patiently(server, partial(self._complete, server, body, order.shipment))
+            drawn, noted, _ = self._retrying(server, partial(self._complete, server, body, order.shipment))
             strays = dict.fromkeys((token for token in drawn if token >= width), BAN)
             # To draw again from before an id that is no token is to draw from the tokens alone.
             drawn = list(itertools.takewhile(lambda token: token < width, drawn))
@@ -137,7 +146,7 @@ class RowClient:
             raise ServerError("a response from other weights than the run's")
         return completion
 
-    def patiently(self, server: int, ask: Callable[[], Value]) -> Value:
+    def _retrying(self, server: int, ask: Callable[[], Value]) -> Value:
         """Calls `ask` until it succeeds, or has failed for `generator.max_downtime`."""
         fleet, pause, deadline = self.fleet, FIRST_PAUSE, math.inf
         title, downtime = f"The vLLM server at {fleet.servers[server].url}", fleet.settings.max_downtime
@@ -166,10 +175,9 @@ def cache_salt(shipment: Shipment) -> str:
 
 def servers_of(requests: Sequence[Request], servers: int) -> dict[int, int]:
     """The server of each request. A group stays together, to share its prompt, unless a server would be idle."""
-    runs = [list(run) for _, run in itertools.groupby(range(len(requests)), lambda at: requests[at].prompt)]
-    units = pieces(runs, lambda _: True, servers)
-    shares = share_out(list(map(len, units)), servers)
-    return {index: server for server, share in enumerate(shares) for unit in share for index in units[unit]}
+    groups = groups_of(requests, servers)
+    shares = share_out(list(map(len, groups)), servers)
+    return {index: server for server, share in enumerate(shares) for at in share for index in groups[at]}
 
 
 class _RowsInFlight:
