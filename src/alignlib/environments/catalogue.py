@@ -71,26 +71,31 @@ class Catalogue:
         """A text that changes with the user's code, by which a resume notices."""
         found = []
         for key, source in self.settings.sources():
-            targets = [*source.tools, *([source.target] if source.name == "custom" and source.target else [])]
+            targets = list(source.tools)
+            if source.name == "custom" and source.target:
+                targets.append(source.target)
             found += [fingerprint_of_target(target, key) for target in targets]
         return ascii(found)
 
     def _add(self, label: str, key: str, settings: SourceSettings, functions: list[Tool]) -> None:
-        timeout, sources = self.settings.timeout, dict[str, Source]()
-        if settings.name != "custom":
-            sources[label] = SOURCES[settings.name](key, settings, timeout)
-        elif not isinstance(found := load_target(str(settings.target), f"{key}.target", "class"), Mapping):
-            sources[label] = ClassSource(key, settings, timeout, found)
-        elif label == ONLY and found:  # as TRL takes several
-            sources = {name: ClassSource(key, settings, timeout, found[name], self.settings.column) for name in found}
-        else:
-            raise Problem(f"{key}.target", f"{key}.target must name a class.")
-        for name, source in sources.items():
+        for name, source in self._sources(label, key, settings).items():
             if _normal(name) in self.choices:
                 raise Problem(
                     key, f"{key}: two environments are called {_normal(name)}, letter case aside. Rename one."
                 )
             self.choices[_normal(name)] = Choice(source, functions)
+
+    def _sources(self, label: str, key: str, settings: SourceSettings) -> dict[str, Source]:
+        """The environments that one group of keys describes, by label. As in TRL, a dict of classes gives several."""
+        timeout = self.settings.timeout
+        if settings.name != "custom":
+            return {label: SOURCES[settings.name](key, settings, timeout)}
+        found = load_target(str(settings.target), f"{key}.target", "class")
+        if not isinstance(found, Mapping):
+            return {label: ClassSource(key, settings, timeout, found)}
+        if label != ONLY or not found:
+            raise Problem(f"{key}.target", f"{key}.target must name a class.")
+        return {name: ClassSource(key, settings, timeout, found[name], self.settings.column) for name in found}
 
 
 def _functions(key: str, settings: SourceSettings) -> list[Tool]:

@@ -24,7 +24,9 @@ class McpSource(Source):
 
     @property
     def title(self) -> str:
-        return f"The MCP server {(self.settings.url or '').partition('?')[0] or shlex.join(self.settings.command)}"
+        if self.settings.url:
+            return f"The MCP server {self.settings.url.partition('?')[0]}"
+        return f"The MCP server {shlex.join(self.settings.command)}"
 
     def session(self) -> Session:
         return _McpSession(self)
@@ -40,7 +42,8 @@ class McpSource(Source):
         if not find_spec("mcp"):
             raise Problem(f"{self.key}.name", "An MCP server needs the package mcp. Run `pip install 'alignlib[mcp]'`.")
         self.headers()
-        key, session = f"{self.key}.{'url' if self.settings.url else 'command'}", self.session()
+        key = f"{self.key}.url" if self.settings.url else f"{self.key}.command"
+        session = self.session()
         try:
             await session.open()
         except CallFailed as failure:

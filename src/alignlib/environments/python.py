@@ -85,8 +85,10 @@ class ClassSource(Source):
             raise Problem(problem.key, f"{problem} {hint}") from problem
 
     def check_columns(self, columns: Collection[str]) -> None:
+        if not self._class:
+            return
         offered = {SEED, *(name.strip().lower() for name in columns)}
-        for parameter in _named(self._class.reset)[1:] if self._class else ():
+        for parameter in _named(self._class.reset)[1:]:
             if parameter.default is parameter.empty and parameter.name.lower() not in offered:
                 raise Problem(
                     f"{self.key}.target",

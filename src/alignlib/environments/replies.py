@@ -94,7 +94,10 @@ class ReplyReader:
         except (Malformed, Unusable):
             return None
         prefix = self._opened_by(self.template.prompt_text(record))
-        for candidate in [*([CallFormat(own["fields"], None)] if own else []), *FORMATS.values()]:
+        candidates = list(FORMATS.values())
+        if own:
+            candidates.insert(0, CallFormat(own["fields"], None))
+        for candidate in candidates:
             try:
                 message = self._parsed(candidate.fields, row.response[:-1], prefix, probes.TOOLS)
             except (ValueError, KeyError):

@@ -52,7 +52,7 @@ class Session:
         return ""
 
     def tools(self) -> list[Tool]:
-        """Known once `reset` has returned."""
+        """The environment's tools, which are known once `reset` has returned."""
         return []
 
     async def step(self, response: str) -> Observation:
@@ -62,7 +62,7 @@ class Session:
         return 0.0
 
     async def close(self) -> None:
-        """It is called even if `open` or `reset` has failed."""
+        """Frees what the session holds. It is called even if `open` or `reset` has failed."""
 
 
 class Source:
@@ -77,7 +77,7 @@ class Source:
         return Session()
 
     def known_tools(self) -> list[Schema]:
-        """Those that can be told with no instance and no server."""
+        """The tools that are known with no instance and no server."""
         return []
 
     def check_columns(self, columns: Collection[str]) -> None:
@@ -90,6 +90,6 @@ class Source:
         """Ends what the sessions have shared."""
 
     def headers(self) -> dict[str, str]:
-        """Those of each request to a server."""
+        """The HTTP headers of each request to a server."""
         token = bearer_token(self.key, self.settings.token_variable)
         return {"Authorization": f"Bearer {token}"} if token else {}

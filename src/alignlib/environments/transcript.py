@@ -35,9 +35,11 @@ class Transcript:
         """`added` follows the text of the prompt's last turn. `tools` take the place of the row's own."""
         self.template, self.tools = template, list(tools or record.tools)
         self.messages: list[Message] = copy.deepcopy(record.conversation)
-        is_begun = bool(self.messages[-1].get("prefix"))
-        self.begun = self.messages[-1]["content"] if is_begun else ""
-        self.first_reply = len(self.messages) - is_begun
+        self.begun = ""
+        self.first_reply = len(self.messages)
+        if self.messages[-1].get("prefix"):
+            self.begun = self.messages[-1]["content"]
+            self.first_reply -= 1
         if added:
             last = self.messages[self.first_reply - 1]
             last |= {"content": last["content"] + added, OBSERVED: len(last["content"])}

@@ -55,10 +55,11 @@ class ClassifierReward(Reward):
 
     def __call__(self, run: RewardContext, rows: Sequence[Row], responses: Sequence[str]) -> list[float]:
         inputs = self._inputs(run, rows, responses)
-        if self._source.takes_images and self._template and any(row.images for row in rows):
+        has_images = any(row.images for row in rows)
+        if has_images and self._source.takes_images and self._template:
             logits = self._classify(inputs, [row.images for row in rows])  # [rows, labels]
         else:
-            if any(row.images for row in rows):
+            if has_images:
                 logger.warning(f"{self._source.path} scores the text alone: it takes no images, or has no template.")
             logits = self._classify(inputs)
         if self._label_index is None:

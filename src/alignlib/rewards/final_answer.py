@@ -213,11 +213,9 @@ def _offered_before(text: str, answer: _Marked) -> list[str]:
         if link := _OR.fullmatch(before, other.end):
             name, equals, value = other.value.rpartition("=")
             is_step = equals and name.strip() != (link["label"] or answer.value).partition("=")[0].strip()
-            return (
-                []
-                if is_step or (link["unit"] and _changes_unit(other.value, link, text[answer.end :][:NEARBY]))
-                else [value]
-            )
+            if is_step or (link["unit"] and _changes_unit(other.value, link, text[answer.end :][:NEARBY])):
+                return []
+            return [value]
     return []
 
 

@@ -53,6 +53,8 @@ class Judge(RemoteReward):
     pause: NonNegative = 1.0  # the seconds before the first retry; they double each time
     token_variable: str | None = None  # the environment variable that holds the API key
 
+    _has_warned = False  # of verdicts that cannot be read
+
     @property
     def title(self) -> str:
         return f"The judge at {self.url.partition('?')[0]}"
@@ -63,8 +65,8 @@ class Judge(RemoteReward):
             raise Problem(f"{key}.prompt", f"{key}.prompt must hold {{response}}, or the judge would never see it.")
         if self.scale and self.scale[0] == self.scale[1]:
             raise Problem(f"{key}.scale", f"{key}.scale must be the worst verdict and the best, such as [0, 10].")
-        for name in self.request.keys() & {"model", "messages", "stream", "n"}:
-            raise Problem(f"{key}.request", f"{key}.request.{name} cannot be set. Remove it.")
+        if reserved := self.request.keys() & {"model", "messages", "stream", "n"}:
+            raise Problem(f"{key}.request", f"{key}.request.{min(reserved)} cannot be set. Remove it.")
 
     def prepare(self, run: RewardContext, columns: Collection[str]) -> None:
         self.check_settings(self.key)  # a plugin may have built this reward directly, with no check
@@ -150,7 +152,7 @@ class Judge(RemoteReward):
 
     def _scores(self, endpoint: Endpoint, judged: list[tuple[float | None, str]]) -> Scores:
         unread = [reply for score, reply in judged if score is None]
-        if unread and not vars(self).get("_has_warned"):
+        if unread and not self._has_warned:
             self._has_warned = True
             logger.warning(
                 f"{self.title} gave some verdicts that are cut off or have no usable score, and their rows are "

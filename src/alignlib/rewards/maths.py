@@ -73,13 +73,12 @@ class MathReward(AgainstAnswers):
         return self._can_read[correct]
 
     def _verdict(self, offered: Offered, correct: Offered) -> bool | None:
-        if (offered, correct) not in self._verdicts:
+        if offered == correct:
+            return True
+        pair = offered, correct
+        if pair not in self._verdicts:
             try:
-                verdict = offered == correct or self._checker.call(
-                    self.timeout, math_checker.is_right, offered, correct
-                )
+                self._verdicts[pair] = self._checker.call(self.timeout, math_checker.is_right, offered, correct)
             except TooCostly:
-                self._verdicts[offered, correct] = None
-            else:
-                self._verdicts[offered, correct] = verdict
-        return self._verdicts[offered, correct]
+                self._verdicts[pair] = None
+        return self._verdicts[pair]
