@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 from alignlib.cli.target import split_target
 from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.core.errors import UserError
-from alignlib.launch.inference import loaded_for_chat, names_data
+from alignlib.launch.inference import names_data
 from alignlib.reporting.pipes import outlet
 from alignlib.reporting.redirect import own_terminal
 from alignlib.reporting.terminal import printable
@@ -32,28 +32,33 @@ def chat(arguments: list[str]) -> None:
         raise UserError("Name the model to talk to, as in `alignlib chat runs/my-run`.")
     if names_data(request):
         raise UserError("chat reads what you type. For a file of prompts, use `alignlib generate`.")
-    with (
-        outlet(os.dup(1), sys.stdout.encoding, "backslashreplace") as output,
-        own_terminal(logging.WARNING, kept=2),
-        loaded_for_chat(name, request) as conversation,
-    ):
-        _talk(conversation, output)
+    with outlet(os.dup(1), sys.stdout.encoding, "backslashreplace") as output, own_terminal(logging.WARNING, kept=2):
+        from alignlib.launch.chat import loaded_for_chat  # imports transformers, so only once telemetry is off
+
+        with loaded_for_chat(name, request) as conversation:
+            _talk(conversation, output)
 
 
 def _talk(conversation: "Conversation", output: TextIO) -> None:
     while True:
         if sys.stdin.isatty():
             print("\n> ", end="", file=output, flush=True)
-        if not (line := sys.stdin.readline()) or (text := line.strip()) == "/exit":
+        line = sys.stdin.readline()
+        text = line.strip()
+        if not line or text == "/exit":
             return
         if text == "/clear":
             conversation.turns.clear()
         elif text:
-            try:
-                for piece in conversation.reply(text):
-                    print(printable(piece), end="", file=output, flush=True)
-            except UserError as error:
-                print(printable(str(error)), end="", file=output)
-            except KeyboardInterrupt:  # ends the reply, not the chat
-                pass
-            print(file=output, flush=True)
+            _print_reply(conversation, text, output)
+
+
+def _print_reply(conversation: "Conversation", text: str, output: TextIO) -> None:
+    try:
+        for piece in conversation.reply(text):
+            print(printable(piece), end="", file=output, flush=True)
+    except UserError as error:
+        print(printable(str(error)), end="", file=output)
+    except KeyboardInterrupt:  # ends the reply, not the chat
+        pass
+    print(file=output, flush=True)

@@ -4,7 +4,7 @@ import argparse
 
 from alignlib.cli.target import split_target
 from alignlib.config.compose.request import add_config_arguments
-from alignlib.launch.inference import compare_models, evaluate_model
+from alignlib.launch.scoring import compare_models, evaluate_model
 from alignlib.reporting.terminal import printable
 
 
@@ -19,6 +19,6 @@ def evaluate(arguments: list[str]) -> None:
     name, words = split_target(options.arguments)
     other, words = split_target(words)
     if name and other:
-        print(printable(compare_models([name, other], words, options.config_dir)))
+        print(printable(compare_models(name, other, words, options.config_dir)))
     else:
         evaluate_model(name, words, options.config_dir)

@@ -1,4 +1,4 @@
-"""The arguments that `eval` and `generate` have in common."""
+"""The arguments that `eval`, `generate` and `chat` have in common."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The model that `eval` or `generate` is given: a hub name, or the folder of a model, a checkpoint or a run."""
+"""The model that `eval`, `generate` or `chat` is given: a hub name, or the folder of a model, checkpoint or run."""
 
 import logging
 import os

@@ -103,13 +103,13 @@ class RunFolder:
         before, has_trained = self.facts(), self.has_trained()
         last = step or -1  # step 0 is the first evaluation, which is made again
         overrun = [file for name in LINE_FILES if not (file := LineFile(self.path / name)).ends_by(last)]
-        scores = ownership.SCORES if before and not has_trained and ownership.has_scores(self.path) else ()
+        scores = ownership.evaluation_files(self.path) if before and not has_trained else []
         is_edited = self.saved_config.path.exists() and not self.saved_config.is_as_written(before.get("config", tree))
         if has_trained or overrun or scores or is_edited:
             earlier = self._keep_copies("attempt", [self.saved_config.path, self.facts_file, self.path / "report.html"])
             for file in overrun:
                 file.cut_after(last, earlier)
-            for name in reversed(scores):  # results.json goes last, since it shows that the other is ours
+            for name in reversed(scores):  # results.json goes last, since it shows that results.txt is ours
                 with suppress(FileNotFoundError):
                     (self.path / name).rename(earlier / name)
         self.checkpoints.forget_after(step)

@@ -16,6 +16,7 @@ from alignlib.store.saved_config import SavedConfig
 LOCK, RESERVE, FAILURE, RANK_LOGS = "logs/.lock", "logs/.reserve", "logs/failure.json", "logs/rank-[0-9]*.log"
 SERVER_LOGS, SERVED_WEIGHTS = "logs/vllm-[0-9]*.log", ".vllm-weights"
 SCORES = ("results.json", "results.txt")  # of `alignlib eval`
+COMPARISON = "comparison.json"  # of `alignlib eval A B`, beside B's scores
 
 # All that a job may replace, rename or remove. To `earlier/` and the trackers' folders it only adds.
 WRITTEN = (
@@ -70,11 +71,24 @@ def _has_not_begun(folder: Path) -> bool:
 
 def has_scores(folder: Path) -> bool:
     """Whether the folder's results.json is one that `alignlib eval` wrote."""
+    return _has_keys(folder / SCORES[0], {"format_version", "model", "examples", "metrics"})
+
+
+def evaluation_files(folder: Path) -> list[str]:
+    """The names of the files in a folder that `alignlib eval` wrote, in the order in which it writes them."""
+    names = list(SCORES) if has_scores(folder) else []
+    if _has_keys(folder / COMPARISON, {"format_version", "models", "differences"}):
+        names.append(COMPARISON)
+    return names
+
+
+def _has_keys(file: Path, keys: set[str]) -> bool:
+    """Whether a file holds a JSON object with at least these keys."""
     try:
-        scores = json.loads((folder / SCORES[0]).read_bytes())
+        content = json.loads(file.read_bytes())
     except (OSError, ValueError):
         return False
-    return isinstance(scores, dict) and {"format_version", "model", "examples", "metrics"} <= scores.keys()
+    return isinstance(content, dict) and keys <= content.keys()
 
 
 def refuse_any(folder: Path, patterns: Iterable[str], whose: str) -> None:

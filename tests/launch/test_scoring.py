@@ -1,0 +1,51 @@
+"""What `alignlib eval` takes from a model's run, and what it leaves in its folder."""
+
+import json
+
+import pytest
+from support import tiny
+from support.isolation import train_in_this_process
+from support.scripted import CODE
+
+from alignlib.cli.main import main
+from alignlib.launch.run import Run
+
+TOOLS = ["environment=tools", f"environment.tools=[{CODE}:add]"]
+
+
+@pytest.mark.parametrize(
+    ("trained_with", "typed", "limits"),
+    [
+        ([], TOOLS, (512, 2**31, 0)),
+        (["eval.sampling.max_new_tokens=9"], TOOLS, (9, 2**31, 0)),
+        (["eval.sampling.max_new_tokens=9"], ["environment=none"], (9, 512, 6)),
+    ],
+)
+def test_an_added_environment_changes_only_the_limits_that_the_run_left_alone(
+    trained_with, typed, limits, ppo, monkeypatch
+):
+    run, configs = tiny.train(*ppo, "train.max_steps=1", *trained_with), []
+    monkeypatch.setattr(Run, "do", lambda run, job, isolated: configs.append(run._config))
+    assert main(["eval", str(run), *typed]) == 0
+    sampling = configs[0].eval.sampling
+    assert (sampling.max_new_tokens, sampling.max_length, sampling.no_repeat_ngram) == limits
+
+
+def test_an_earlier_comparison_is_set_aside_and_anothers_is_left_alone(model, pairs_file, tmp_path, monkeypatch, capfd):
+    train_in_this_process(monkeypatch)
+    scoring = [f"data.path={pairs_file}", "eval.metrics=[perplexity]"]
+    compare = ["eval", str(model()), str(model()), *scoring, f"output_dir={tmp_path}"]
+    file = tmp_path / "b/comparison.json"
+    assert main(compare) == 0
+    first = file.read_text()
+    assert json.loads(first)["models"] == [str(model())] * 2
+
+    assert main(["eval", str(model()), *scoring, f"output_dir={tmp_path / 'b'}"]) == 0
+    assert not file.exists()
+    assert (tmp_path / "b/earlier/attempt/comparison.json").read_text() == first
+
+    file.write_text('{"mine": 1}')
+    capfd.readouterr()
+    assert main(compare) == 0
+    assert file.read_text() == '{"mine": 1}'
+    assert "is left alone" in capfd.readouterr().out
