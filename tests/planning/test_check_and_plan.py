@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from support import tiny
+from support import tiny, vision
 
 from alignlib.cli.main import main
 from alignlib.config.build import build_config
@@ -137,3 +137,13 @@ def test_check_places_models_that_load_briefly_and_those_that_another_job_trains
     no_weights("policy", "gpt2")
     reward = "" if "seqkd" in text else "reward: length\n"
     assert message in check(tmp_path, capfd, f"model.path: policy\n{reward}{text}")[1]
+
+
+def test_plan_offers_no_split_that_a_run_with_images_refuses(model, pairs_file, tmp_path, capfd):
+    pictures = tiny.write_rows(tmp_path / "rows.jsonl", vision.rows_with_images(tmp_path))
+    words = ["plan", "algorithm=sft", f"model.path={model('llava')}", "--memory", "16", "--devices", "2"]
+    assert main([*words, f"data.path={pairs_file}"]) == 0
+    assert {"pp2", "sp2"} <= set(re.findall(r"\w+", capfd.readouterr().out))
+    assert main([*words, f"data.path={pictures}"]) == 0
+    assert not {"pp2", "sp2"} & set(re.findall(r"\w+", capfd.readouterr().out))
+    assert main([*words, f"data.path={pictures}", "parallel=sp2"]) == 2

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from alignlib.engines.memory_estimate import MemoryEstimate
     from alignlib.planning.estimate import Estimate
 
-LAYOUTS = ("single", "zero0", "zero1", "zero2", "zero3", "tp2", "pp2", "sp2")
+LAYOUTS = ("single", "zero0", "zero1", "zero2", "zero3", "tp2")
+FOR_TEXT_ALONE = ("pp2", "sp2")  # a run refuses them if its rows have images
 OFFLOADING = ("zero2-offload", "zero3-offload")  # on a CPU they would move nothing
 WIDEST = 1000  # columns
 
@@ -77,18 +78,25 @@ def _machine(config: Config, options: argparse.Namespace) -> Hardware:
     import psutil
 
     gpus = 0 if options.cpu or options.memory else count_gpus()
-    own_gpus = config.generator.gpus_for_trainer(gpus) if Job.for_training(config).uses_vllm(config) else gpus
-    usual = 1 if config.parallel.zero_stage is None else own_gpus or config.parallel.ways
-    devices = options.devices or config.parallel.devices or usual
-    host, own = options.host_memory and options.host_memory * GIB, psutil.virtual_memory().total
+    usual_devices = _usual_devices(config, gpus)
+    devices = options.devices or config.parallel.devices or usual_devices
+    given_host = options.host_memory * GIB if options.host_memory else None
+    this_host = psutil.virtual_memory().total
     if gpus:
         memory = torch.cuda.get_device_properties(0).total_memory
-        return Hardware.of_gpus(devices, memory, host or own / min(gpus, devices))
+        return Hardware.of_gpus(devices, memory, given_host or this_host / min(gpus, devices))
     if options.memory and not options.cpu:
-        return Hardware.of_gpus(devices, options.memory * GIB, host or math.inf)
-    if host:
+        return Hardware.of_gpus(devices, options.memory * GIB, given_host or math.inf)
+    if given_host:
         raise UserError("--host-memory is for GPUs. Describe those with --memory, and leave --cpu out.")
-    return Hardware("cpu", devices, options.memory * GIB if options.memory else own / devices)
+    return Hardware("cpu", devices, options.memory * GIB if options.memory else this_host / devices)
+
+
+def _usual_devices(config: Config, gpus: int) -> int:
+    """The number of devices that a run takes on a node with so many GPUs, if it asks for no number."""
+    if Job.for_training(config).uses_vllm(config):
+        gpus = config.generator.gpus_for_trainer(gpus)
+    return 1 if config.parallel.zero_stage is None else gpus or config.parallel.ways
 
 
 def _used_by(settings: ParallelSettings, hardware: Hardware) -> Hardware:
@@ -97,7 +105,8 @@ def _used_by(settings: ParallelSettings, hardware: Hardware) -> Hardware:
 
 
 def _show_length(estimate: "Estimate", knows_data: bool, terminal: Terminal) -> None:
-    run_plan, about = estimate.plan, "up to about" if estimate.samples_responses else "about"
+    run_plan = estimate.plan
+    about = "up to about" if estimate.samples_responses else "about"
     size = run_plan.step_size
     if knows_data:
         tokens = estimate.examples * estimate.example_tokens
@@ -108,7 +117,7 @@ def _show_length(estimate: "Estimate", knows_data: bool, terminal: Terminal) -> 
 
 def _show_layouts(estimate: "Estimate", hardware: Hardware, terminal: Terminal) -> None:
     """A table of every layout's memory, each with the passes that a run would choose for it."""
-    chosen, refusals = estimate.plan.layout.estimate, []
+    chosen = estimate.plan.layout.estimate
     on_gpus = hardware.device_type == "cuda"
     terminal.say(
         f"GiB on each of {hardware.devices} x {'GPU' if on_gpus else 'CPU process'} with {chosen.capacity / GIB:.1f}. "
@@ -117,7 +126,8 @@ def _show_layouts(estimate: "Estimate", hardware: Hardware, terminal: Terminal) 
     headers = ["tokens", *(["host"] if on_gpus else []), *chosen.roles, "working", "peak"]
     figures = (Column(name, justify="right") for name in headers)
     table = Table("parallel=", *figures, "fits", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for name, settings in _layouts(chosen.settings, hardware, chosen.anatomies[0].in_experts > 0).items():
+    refusals = []
+    for name, settings in _layouts(chosen, hardware).items():
         try:
             memory = estimate.memory(settings, _used_by(settings, hardware))
         except UserError as error:
@@ -156,17 +166,29 @@ def _show_choice(asked: ParallelSettings, memory: "MemoryEstimate", terminal: Te
         terminal.say(warning, style="yellow")
 
 
-def _layouts(own: ParallelSettings, hardware: Hardware, has_experts: bool) -> dict[str, ParallelSettings]:
+def _layouts(chosen: "MemoryEstimate", hardware: Hardware) -> dict[str, ParallelSettings]:
     """The presets that the machine allows, with the run's other settings, and the run's own if it is none of them."""
     found = {}
-    for name in (*LAYOUTS, *["ep2"] * has_experts, *(OFFLOADING if hardware.device_type == "cuda" else ())):
-        preset = load_yaml(SHIPPED / "parallel" / f"{name}.yaml")
+    for name in _preset_names(chosen, hardware):
+        preset = dict.fromkeys(SPLITS, 1) | load_yaml(SHIPPED / "parallel" / f"{name}.yaml")
         if name == "single":
             preset["deepspeed"] = None
-        preset = dict.fromkeys(SPLITS, 1) | preset
         with suppress(Problem):  # the run's other settings rule it out
-            if hardware.devices % max(preset[key] for key in SPLITS) == 0:
-                found[name] = replace(own, **preset)
-    if own not in found.values():
-        found["(yours)"] = own
+            settings = replace(chosen.settings, **preset)
+            if hardware.devices % settings.ways == 0:
+                found[name] = settings
+    if chosen.settings not in found.values():
+        found["(yours)"] = chosen.settings
     return found
+
+
+def _preset_names(chosen: "MemoryEstimate", hardware: Hardware) -> list[str]:
+    """The presets of `parallel` that suit the run's rows, its policy and the kind of device."""
+    names = list(LAYOUTS)
+    if not chosen.workload.has_images:
+        names += FOR_TEXT_ALONE
+    if chosen.anatomies[0].in_experts:
+        names.append("ep2")
+    if hardware.device_type == "cuda":
+        names += OFFLOADING
+    return names
