@@ -5,6 +5,9 @@ import csv
 from support import tiny
 
 from alignlib.cli.main import main
+from alignlib.reporting.comparison import Comparison
+from alignlib.store.folder import RunFolder
+from alignlib.store.results import Result
 
 
 def test_compare_ranks_runs_and_keeps_text_from_the_spreadsheet(ppo, tmp_path, monkeypatch, capsys):
@@ -27,3 +30,13 @@ def test_compare_ranks_runs_and_keeps_text_from_the_spreadsheet(ppo, tmp_path, m
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "finished" in line] == order
     assert main(["compare", ".", "--metric", "rewad"]) == 2
     assert "Did you mean reward?" in capsys.readouterr().err
+
+
+def test_a_key_of_the_users_own_choosing_is_a_difference_even_if_one_run_lacks_it(tmp_path):
+    results = []
+    for name, kwargs in {"plain": {}, "brief": {"enable_thinking": False}}.items():
+        facts = {"status": "finished", "config": {"seed": 1, "data": {"template_kwargs": kwargs}}}
+        results.append(Result(RunFolder(tmp_path / name), facts))
+    header, *rows = Comparison(results, None, None).rows()
+    assert header[3:-1] == ["data.template_kwargs.enable_thinking"]
+    assert {row[0]: row[3] for row in rows} == {"plain": None, "brief": "false"}

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from alignlib.config.sections import OPEN_SECTIONS
 from alignlib.core import storage, urls
 from alignlib.core.errors import UserError
 from alignlib.core.trees import flatten
@@ -24,7 +26,7 @@ from alignlib.store.results import HEADLINES, Result, by_importance, ranking_met
 OTHER_METRICS_SHOWN = 3  # in the table, besides the one that ranks the runs; the CSV has them all
 MOST_LINES = 10  # in a chart, since more colours cannot be told apart
 # Users choose the keys of these sections, so a key that only some runs have is a difference between them.
-OPEN_SECTIONS = ("reward.parts.", "parallel.deepspeed.", "optimizer.schedule_options.")
+IN_OPEN_SECTION = re.compile(rf"({'|'.join(OPEN_SECTIONS)})\.")
 FORMULA_STARTS = ("=", "+", "-", "@")  # a spreadsheet evaluates a cell that starts with one
 HEADER, TITLE = b"run,status,steps,", b"<title>Comparison of runs</title>"  # by which our two files are known
 
@@ -120,7 +122,7 @@ def _differing_keys(settings: Sequence[dict[str, Any]]) -> list[str]:
     """
     differing = []
     for key in dict.fromkeys(key for each in settings for key in each if key not in ("output_dir", "log.group")):
-        values = {repr(each.get(key)) for each in settings if key in each or key.startswith(OPEN_SECTIONS)}
+        values = {repr(each.get(key)) for each in settings if key in each or IN_OPEN_SECTION.match(key)}
         if len(values) > 1:
             differing.append(key)
     return differing
