@@ -55,10 +55,11 @@ def check(arguments: list[str]) -> None:
     failed = 0
     with own_terminal(logging.WARNING) as terminal:
         importlib.import_module("alignlib.planning.check")  # once, for all the processes
-        for given in [[file] for file in files] or [[]]:
-            name, problems = "".join(given) or "The settings", Problems()
+        for name in files or ["The settings"]:
+            given = [name, *words] if files else words
+            problems = Problems()
             with problems.noted():
-                parse = partial(Request.parse, [*given, *words], options.config_dir)
+                parse = partial(Request.parse, given, options.config_dir)
                 problems.found = _apart(partial(_check_file, parse, options.try_reward, terminal))
             count = len(problems.found)
             verdict = {0: "ok", 1: "1 problem"}.get(count, f"{count} problems")

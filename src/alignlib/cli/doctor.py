@@ -69,7 +69,7 @@ def _try_vllm(terminal: Terminal, scratch: Path, command: str) -> Result:
 
 
 def _try_bf16(terminal: Terminal, scratch: Path) -> Result:
-    """The sampler and the update reach their log-probs through different kernels, so each checks the other."""
+    """Takes a step in bf16. The sampler and the update use different kernels, so their log-probs check each other."""
     gpus = min(torch.cuda.device_count(), 2)
     place = ("the CPU", "one GPU", "two GPUs")[gpus] + (", with the GPU kernels" if machine.has_gpu_kernels() else "")
     terminal.say(f"\nA GRPO step in bf16 on {place}:")

@@ -52,14 +52,19 @@ def push(destination: Destination, options: argparse.Namespace) -> None:
 
 
 def _existing_export(options: argparse.Namespace) -> Path:
-    source, advice = options.source, "To export a checkpoint and push that, also name a target folder."
+    """The folder to push when no target is named: the source itself, or a result of the finished run that it is."""
+    source = options.source
+    advice = "To export a checkpoint and push that, also name a target folder."
     if not is_run(source):
         if not any((source / name).is_file() for name in ("config.json", "adapter_config.json")):
             raise UserError(f"{source} is neither a finished run nor an export. {advice}")
         if options.adapter or options.ema:
             raise UserError(f"{source} is already an export. Leave out --adapter and --ema.")
         return source
-    run, name = RunFolder(source), ("adapter" if options.adapter else "model") + ("-ema" if options.ema else "")
+    name = "adapter" if options.adapter else "model"
+    if options.ema:
+        name += "-ema"
+    run = RunFolder(source)
     facts = run.recovered_facts(warn=False)
     if facts["status"] != "finished" or not (source / name).is_dir():
         raise UserError(f"{source} has no finished {name}. {advice}")

@@ -4,13 +4,11 @@ import argparse
 import json
 import os
 from contextlib import suppress
-from pathlib import Path
 
 from alignlib.config.build import build_config
 from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.config.config import Config
-from alignlib.reporting.redirect import keep_private, own_terminal, redirect_output
-from alignlib.reporting.terminal import Terminal
+from alignlib.reporting.redirect import own_terminal
 
 USUAL_ROWS = 3  # of the text; JSON has all, so that no check passes on a sample by mistake
 
@@ -58,13 +56,7 @@ def _print_text(config: Config, count: int | None) -> None:
 
 def _print_json(config: Config, count: int | None) -> None:
     """Prints the rows alone on stdout, and the account on stderr. A reader such as `head` may stop early."""
-    keep_private()
-    with (
-        suppress(BrokenPipeError),
-        open(os.dup(1), "w") as stdout,
-        redirect_output(Path(os.devnull), kept=2) as stderr,
-        Terminal(stderr, silent=False).listening(),
-    ):
+    with suppress(BrokenPipeError), open(os.dup(1), "w") as stdout, own_terminal(kept=2):
         from alignlib.data.preview import as_objects
         from alignlib.training.plan import RunPlan
 

@@ -34,8 +34,15 @@ BF16_TRIAL = [
     "sampling.max_new_tokens=32",
 ]
 # Its second step samples after a sync. The run's own probe stops it if the server is not the policy.
-VLLM_TRIAL = ["algorithm=grpo", "model.path=llama", "data.path=long.jsonl", "train.batch_size=2", "train.max_steps=2"]
-VLLM_TRIAL += ["generator=vllm", "optimizer.lr=1e-2"]
+VLLM_TRIAL = [
+    "algorithm=grpo",
+    "model.path=llama",
+    "data.path=long.jsonl",
+    "train.batch_size=2",
+    "train.max_steps=2",
+    "generator=vllm",
+    "optimizer.lr=1e-2",
+]
 TRIAL_SECONDS = 600  # after which a trial counts as hung
 
 
@@ -111,8 +118,12 @@ def save_trial_inputs(scratch: Path) -> None:
     # Gemma-2 asks the most of the kernels: grouped heads, a sliding window, and capped scores and logits.
     gemma = {"num_key_value_heads": 1, "head_dim": 32, "intermediate_size": 64, "sliding_window": 200}
     llama = {"head_dim": 64, "intermediate_size": 64}  # a width that all of vLLM's kernels take
-    kinds: dict[str, dict[str, Any]] = {"gpt2": {}, "gemma2": gemma | {"initializer_range": 0.2}, "llama": llama}
-    for name, (kind, options) in zip(("model", "gemma", "llama"), kinds.items(), strict=True):
+    models: dict[str, tuple[str, dict[str, Any]]] = {  # by their folders' names
+        "model": ("gpt2", {}),
+        "gemma": ("gemma2", gemma | {"initializer_range": 0.2}),
+        "llama": ("llama", llama),
+    }
+    for name, (kind, options) in models.items():
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(kind, **shape, **options)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(scratch / name)

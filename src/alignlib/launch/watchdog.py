@@ -34,7 +34,7 @@ class Stuck(RunError):
 
 
 def refuse_stuck_calls(notes: Path, logs: Path | None = None) -> None:
-    """Raises `Stuck` for a call that is, once its process has printed its stack to its log under `logs`."""
+    """Raises `Stuck` if a call is stuck, once its process has printed its stack to its log under `logs`."""
     for call in running_calls(notes):
         if call.is_stuck:
             with suppress(ProcessLookupError):

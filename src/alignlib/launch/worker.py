@@ -37,15 +37,14 @@ class LaterFailure(Exception):
 def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job: Job) -> None:
     """Does the job. In a process of our own, all that other libraries print goes to this rank's log."""
     keep_private()
-    stop, quiet = StopRequest(), job.name == "generate"  # whose standard output is for the responses
+    stop = StopRequest()
+    quiet = job.name == "generate"  # whose standard output is for the responses
     with ExitStack() as stack:
         if is_launched() and not is_watched() and ("reward" in config.component_types or config.environment):
             stack.enter_context(watchdog.watching_this_rank(folder, ranks.rank))
-        stream = (
-            stack.enter_context(redirect_output(folder.log_file(ranks.rank), 2 if quiet else 1))
-            if own_process
-            else None
-        )
+        stream = None
+        if own_process:
+            stream = stack.enter_context(redirect_output(folder.log_file(ranks.rank), kept=2 if quiet else 1))
         terminal = Terminal(stream, silent=not ranks.is_main)
         terminal.setLevel(logging.WARNING if quiet else logging.INFO)
         stack.enter_context(terminal.listening())
@@ -72,7 +71,7 @@ def work(config: Config, folder: RunFolder, ranks: Ranks, own_process: bool, job
 
 @contextmanager
 def _leaving_when_another_fails(folder: RunFolder) -> Iterator[None]:
-    """On other nodes nothing else would tell this rank, which may be waiting in a collective."""
+    """Ends this process once a rank has recorded a failure. On another node it would wait in a collective for it."""
     done = threading.Event()
 
     def watch() -> None:

@@ -43,7 +43,7 @@ def outlive_readers() -> None:
 
 
 class LastingConsole(Console):
-    """For a user's script, whose streams are not ours to replace. rich would end the process on a closed pipe."""
+    """A console that outlives a closed pipe, on which rich would exit. A script's streams are not ours to replace."""
 
     def on_broken_pipe(self) -> None:
         self.quiet = True

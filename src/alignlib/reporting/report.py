@@ -79,7 +79,7 @@ def _first_and_last(folder: RunFolder, name: str) -> dict[int, list[dict[str, An
 
 
 def _as_shown(line: dict[str, Any]) -> dict[str, Any]:
-    """An episode's turns each start a line."""
+    """A sample as the page shows it, where an episode's turns each start a line."""
     return line | {"response": f"\n{shown_response(line)}"} if turns_in(line) else line
 
 

@@ -167,5 +167,5 @@ def _start_of(text: str) -> str:
 
 
 def _figure(value: float | None) -> str:
-    """A value that was not finite is None when it has been read back from metrics.jsonl."""
+    """Formats a metric. One that was not finite is None when it has been read back from metrics.jsonl."""
     return "-" if value is None else f"{value:z.3f}"

@@ -55,7 +55,7 @@ def _is_local(path: str) -> bool:
 
 
 def _named_in_card(export: str) -> HubModel | None:
-    """Only an export's card may be read so. That of a downloaded model names the model's own ancestor."""
+    """The base model in an export's card. A downloaded model's card would not do: it names that model's ancestor."""
     with suppress(*_UNREADABLE, IndexError, AttributeError):
         metadata = yaml.safe_load(Path(export, CARD).read_text(encoding="utf-8").split("---\n")[1])
         names = metadata.get("base_model")

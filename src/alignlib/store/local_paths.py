@@ -57,7 +57,10 @@ def _in_values(value: Any, known: list[str]) -> Any:
 
 
 def _in_text(text: str, known: list[str]) -> str:
-    """Any other text counts as a path if its first folder exists here, which spares a prompt's `/no_think`."""
+    """A text without its local paths.
+
+    Besides those `known`, a word counts as one if its first folder exists here, which spares a prompt's `/no_think`.
+    """
     for path in known:
         text = text.replace(path, _shown(path))
     return _ABSOLUTE.sub(lambda found: _shown(found[0]) if _starts_here(found[0]) else found[0], text)
@@ -68,7 +71,7 @@ def _starts_here(path: str) -> bool:
 
 
 def _in_json(value: Any, key: str = "") -> Any:
-    """A loader would follow a path, so one that has no hub name is left empty."""
+    """A JSON value without its local paths. A loader would follow one, so one that has no hub name is left empty."""
     if isinstance(value, dict):
         return {name: _in_json(inner, name) for name, inner in value.items()}
     if isinstance(value, list):

@@ -34,7 +34,7 @@ def pins_at(checkpoint: Checkpoint) -> Pins:
 
 
 def _pins_in(facts: Mapping[str, Any]) -> Pins:
-    """A run.json of the first release, or one that was rebuilt, has commits only in its models' fingerprints."""
+    """The pins in a run.json. The first release's, or a rebuilt one, has them only in its models' fingerprints."""
     fingerprints = facts.get("fingerprints", {})
     commits = {each.label: commit_in(fingerprints.get(each.section, "")) for each in hub_names(facts["config"])}
     return {label: commit for label, commit in commits.items() if commit} | facts.get("revisions", {})

@@ -82,7 +82,12 @@ class Result:
 
 def by_importance(names: Sequence[str]) -> list[str]:
     """Metric names with the headline ones first."""
-    return sorted(names, key=lambda name: (*HEADLINES, name.removeprefix("eval/")).index(name.removeprefix("eval/")))
+
+    def place(name: str) -> int:
+        bare = name.removeprefix("eval/")
+        return HEADLINES.index(bare) if bare in HEADLINES else len(HEADLINES)
+
+    return sorted(names, key=place)
 
 
 def ranking_metric(results: Sequence[Result], asked: str | None, key: str) -> str:

@@ -33,7 +33,7 @@ class Repositories:
     _jobs: dict[str, list[str]] = field(default_factory=dict)  # the identity of the job that has each
 
     def add(self, words: Words, configs: Sequence[Config]) -> None:
-        """Adds those of one job's stages."""
+        """Adds the repositories of one job's stages, and refuses one that another job has."""
         for settings in (config.export for config in configs):
             if settings.hub:
                 name, job = settings.hub.lower(), self.sweep.identity(words)
@@ -42,7 +42,7 @@ class Repositories:
                     raise shared_repository(settings.hub)
 
     def _is_same_throughout_search(self, words: Words, name: str) -> bool:
-        """Only one job of a search is known beforehand, but a name that was written out in full is that of all."""
+        """Whether all of a search's jobs would push to `name`, since it is written out in full and is not swept."""
         if self.sweep.is_grid or any(each.key_or_group.endswith("export.hub") for each in self.sweep.swept):
             return False
         stages = self.sweep.job(words).by_stage().values()

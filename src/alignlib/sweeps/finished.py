@@ -39,7 +39,7 @@ class JobFiles:
 
     @classmethod
     def of(cls, request: Request) -> "JobFiles":
-        """Raises a `UserError` if the settings are wrong, or a stage lacks the result of an earlier one."""
+        """The files of a job. Raises a `UserError` if a setting is wrong, or a stage lacks an earlier one's result."""
         return cls([build_config(stage.compose()) for stage in request.by_stage().values()])
 
     def check_results(self) -> None:
@@ -52,7 +52,10 @@ class JobFiles:
                     raise RunError(f"{folder / pattern} is missing or empty. Remove {folder} to train it again.")
 
     def stamp(self, started: float | None = None) -> str | None:
-        """None if the files cannot be listed, or an input has changed since the job `started` and may be unread."""
+        """The hash of the job's settings and files.
+
+        It is None if the files cannot be listed, or an input has changed since the job `started` and may be unread.
+        """
         try:
             inputs = [state for config in self.configs for path in _inputs(config) for state in _states(path)]
             made = [folder / name for folder in self._folders for name in ("run.json", "metrics.jsonl", *RESULTS)]
