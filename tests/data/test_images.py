@@ -122,6 +122,34 @@ def test_a_cached_row_notices_that_its_image_has_changed_or_gone(read, picture):
         read(rows)
 
 
+@pytest.mark.parametrize("content", [None, b"not a picture"])
+def test_a_dropped_row_comes_back_once_its_image_is_mended(content, read, picture, tmp_path):
+    if content:
+        (tmp_path / "b.png").write_bytes(content)
+    rows = [{"prompt": "what", "completion": "it", "image": name} for name in ("a.png", "b.png")]
+    assert len(read(rows, "data.skip_malformed=true")) == 1
+    vision.draw(tmp_path / "b.png", 1)
+    assert len(read(rows, "data.skip_malformed=true")) == 2
+
+
+def test_an_image_that_the_template_would_leave_out_is_refused(read, picture, tmp_path, model):
+    (tmp_path / "own.jinja").write_text(
+        "{% for turn in messages %}{{ turn.role }}:{% for part in turn.content %}"
+        "{% if part.type == 'text' %}{{ part.text }}{% elif turn.role == 'user' %}<image>{% endif %}{% endfor %}"
+        "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    image, template = {"type": "image", "path": "a.png"}, f"data.template={tmp_path / 'own.jinja'}"
+    assert len(read([{"messages": chat(image)}], template)[0].images) == 1
+    system = {"role": "system", "content": [image, {"type": "text", "text": "see"}]}
+    with pytest.raises(UserError, match="line 1: the template leaves out an image in a turn of the system"):
+        read([{"messages": [system, *chat(image)]}], template)
+
+
+def test_a_file_url_may_have_escapes(read, tmp_path):
+    picture = vision.draw(tmp_path / "a b.png", 0)
+    assert read([{"prompt": "what", "completion": "it", "image": picture.as_uri()}])[0].images[0].path == str(picture)
+
+
 def test_cutting_takes_text_and_never_a_part_of_an_image(read, picture, caplog):
     short = {"prompt": "what", "completion": "it"}
     rows = [{"system": "be brief " * 9, "prompt": "why " * 30, "completion": "it", "image": "a.png"}, short]

@@ -86,7 +86,8 @@ class Table:
         if not is_intact:
             raise ValueError("its files are damaged")
         self.has_images = "images" in facts
-        if any(_stamp(path) != stamp for path, stamp in facts.get("images", {}).items()):
+        stamps = facts.get("images", {}) | facts.get("unusable_images", {})
+        if any(_stamp(path) != stamp for path, stamp in stamps.items()):
             raise ValueError("an image has changed")
 
     def __len__(self) -> int:
@@ -243,6 +244,8 @@ def _write(folder: Path, reader: Reader, builder: ExampleBuilder) -> None:
     facts = {"format_version": FORMAT_VERSION, "fingerprint": digest.hexdigest(), "account": stats.to_dict()}
     if images:
         facts["images"] = images
+    if stats.unusable_images:
+        facts["unusable_images"] = {path: _stamp(path) for path in stats.unusable_images}
     with _mapped(folder / "examples.jsonl") as written:
         facts["checksum"] = _checksum(numpy.fromfile(folder / "index.bin", INDEX), written)
     (folder / "table.json").write_text(json.dumps(facts, indent=1))
@@ -283,7 +286,10 @@ def _line(record: Record, content: str) -> str:
 
 def _stamp(path: str) -> list[int]:
     """A file's size and the time of its last change, by which a table notices that an image has changed."""
-    status = os.stat(path)
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):  # it is missing, or the text is no path
+        return []
     return [status.st_size, status.st_mtime_ns]
 
 

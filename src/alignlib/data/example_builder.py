@@ -14,6 +14,7 @@ from alignlib.data.examples import Example, as_blocks, with_mismatches
 from alignlib.data.files import Malformed, Passage, RepeatedHeader
 from alignlib.data.image_files import ImageFiles
 from alignlib.data.image_places import with_images
+from alignlib.data.images import UnusableImage
 from alignlib.data.limits import Limits
 from alignlib.data.messages import Unusable, is_blank, said
 from alignlib.data.prefixes import shared_start
@@ -68,6 +69,8 @@ class ExampleBuilder:
                 if not self.settings.skip_malformed:
                     raise UserError(f"{origin}: {error} (data.skip_malformed=true drops such rows.)") from error
                 count(stats.dropped, "as malformed", f"{origin}: {error}")
+                if isinstance(error, UnusableImage):
+                    stats.unusable_images += error.files
             else:
                 examples += made
                 stats.kept += 1

@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import PIL.Image
 
 from alignlib.core.batch import Image
 from alignlib.core.storage import atomic_file
 from alignlib.data.files import Malformed
-from alignlib.data.images import checked, upright_rgb
+from alignlib.data.images import UnusableImage, checked, upright_rgb
 from alignlib.data.message_reader import IMAGE_PARTS, IMAGE_SOURCES, holds_messages
 from alignlib.data.messages import nested, parsed_cell
 
@@ -98,13 +99,15 @@ def _from_base64(text: str) -> bytes:
 
 def _local_file(source: str, origin: str) -> Path:
     """The file at a path, which is looked for beside the row's own file and then in the working directory."""
-    # `Path.expanduser` would raise for a file name such as ~1.png.
-    path = Path(os.path.expanduser(source.strip().removeprefix("file://")))
+    name = source.strip()
+    if name.startswith("file://"):
+        name = unquote(name.removeprefix("file://"))
+    path = Path(os.path.expanduser(name))  # `Path.expanduser` would raise for a file name such as ~1.png
     beside = _folder_of(origin) / path
     for candidate in (beside, path):
         if os.path.isfile(candidate):  # unlike `Path.is_file`, it accepts a text that is too long for a path
             return candidate
-    raise Malformed(f"there is no image {beside!s:.300}. Fix the row, or put the file there.")
+    raise UnusableImage(f"there is no image {beside!s:.300}. Fix the row, or put the file there.", beside, path)
 
 
 def _folder_of(origin: str) -> Path:

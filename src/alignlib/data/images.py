@@ -17,6 +17,14 @@ MOST_BYTES = 2**28
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # not all of Pillow's: some start another program
 
 
+class UnusableImage(Malformed):
+    """An image that is missing or broken. A change to any of the `files` might cure that."""
+
+    def __init__(self, message: str, *files: Path) -> None:
+        super().__init__(message)
+        self.files = [str(file.absolute()) for file in files]
+
+
 def checked(path: Path, name: str) -> Image:
     """The image in a file, which errors call `name`. It is decoded whole, since a truncated file has a valid header."""
     try:
@@ -24,10 +32,12 @@ def checked(path: Path, name: str) -> Image:
             raise Malformed(f"{name} has {size:,} bytes, and may have {MOST_BYTES:,}. Scale it down.")
         content = path.read_bytes()
         return Image(hashlib.sha256(content).hexdigest(), str(path), _decoded(content, name).size)
+    except Malformed as error:
+        raise UnusableImage(str(error), path) from error
     except PIL.UnidentifiedImageError as error:
-        raise Malformed(f"{name} is broken, or is none of {', '.join(FORMATS)}. Replace it.") from error
+        raise UnusableImage(f"{name} is broken, or is none of {', '.join(FORMATS)}. Replace it.", path) from error
     except (OSError, SyntaxError, ValueError) as error:
-        raise Malformed(f"{name} cannot be read ({first_line(error)}). Replace it.") from error
+        raise UnusableImage(f"{name} cannot be read ({first_line(error)}). Replace it.", path) from error
 
 
 def opened(image: Image) -> PIL.Image.Image:

@@ -29,10 +29,13 @@ class DataStats:
     noted: Tally = field(default_factory=dict)  # rows that were kept, but deserve a warning
     schemas: list[str] = field(default_factory=list)  # those of the kept rows, in order of appearance
     columns: list[str] = field(default_factory=list)  # likewise
+    unusable_images: list[str] = field(default_factory=list)  # the files for which rows were dropped
 
     def to_dict(self) -> dict[str, Any]:
         """The form in which token caches and checkpoints store it, where `schemas` is called "layouts"."""
-        return {"layouts" if name == "schemas" else name: value for name, value in asdict(self).items()}
+        stored = {"layouts" if name == "schemas" else name: value for name, value in asdict(self).items()}
+        del stored["unusable_images"]  # a table lists them itself
+        return stored
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "DataStats":

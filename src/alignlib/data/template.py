@@ -242,10 +242,19 @@ class Template:
             # A teacher or a reward model that takes no images reads the text alone.
             record = replace(record, messages=[without(turn, IMAGES) for turn in record.messages], images=())
         chat = self.adapter.chat(record, reply, every_turn, [] if notes is None else notes)
-        if not record.images or self._writes_images:
+        if not record.images:
+            return chat
+        if self._writes_images:
+            self._check_shows_images(chat, len(record.images))
             return chat
         mark = f"{self._processor.placeholder}\n"
         return chat.with_messages(*(turn | {"content": turn["content"].replace(IMAGE, mark)} for turn in chat.messages))
+
+    def _check_shows_images(self, chat: Chat, images: int) -> None:
+        """Refuses a chat of which the template leaves an image out. Many write only those in a user's turn."""
+        roles = [turn["role"] for turn in chat.messages if turn["role"] != "user" and IMAGE in turn["content"]]
+        if roles and (text := self.traits.render.attempt(chat)) and text.count(self._processor.placeholder) < images:
+            raise Malformed(f"the template leaves out an image in a turn of the {roles[0]}. Put it into the user's.")
 
     @property
     def _processor(self) -> ImageProcessor:
