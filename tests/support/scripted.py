@@ -14,7 +14,8 @@ from alignlib.environments.catalogue import Catalogue
 from alignlib.environments.player import Player
 from alignlib.environments.replies import ReplyReader
 from alignlib.environments.settings import EnvironmentSettings
-from alignlib.generation.generator import Request, Response, answered
+from alignlib.generation.generator import Request, Response
+from alignlib.generation.rollouts import answered
 from alignlib.models.settings import SamplingSettings
 from support import chats, tiny
 

@@ -8,9 +8,9 @@ from alignlib.config.config import Components, Config
 from alignlib.config.environment_rules import environment_contradictions
 from alignlib.config.generator_rules import generator_contradictions
 from alignlib.config.sections import ROLES
+from alignlib.core.endpoint import check_url
 from alignlib.core.errors import Problem
 from alignlib.models.settings import LoraSettings, TeacherSettings, TrainedModelSettings
-from alignlib.rewards.endpoint import check_url
 from alignlib.trainers.base import OnPolicyTrainer, Trainer
 
 

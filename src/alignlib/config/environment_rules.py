@@ -6,9 +6,9 @@ from dataclasses import fields
 from typing import Any
 
 from alignlib.config.config import Components, Config
+from alignlib.core.endpoint import check_url
 from alignlib.core.errors import Problem
 from alignlib.environments.settings import KEYS_OF_KIND, SourceSettings
-from alignlib.rewards.endpoint import check_url
 from alignlib.rewards.episodes import EnvironmentAlone
 
 

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 
 from alignlib.buffers.disk import DiskBuffer
 from alignlib.config.config import Components, Config
+from alignlib.core.endpoint import check_url
 from alignlib.core.errors import Problem
 from alignlib.generation.settings import GeneratorSettings
 from alignlib.losses.correction import Correction, takes_correction
-from alignlib.rewards.endpoint import check_url
 from alignlib.trainers.base import OnPolicyTrainer
 
 OWN_SERVERS = ("command", "arguments", "devices", "tensor_parallel")  # the keys that act only without a URL

@@ -99,7 +99,11 @@ class Template:
 
     def prompt(self, record: Record, notes: list[str] | None = None) -> list[int]:
         """The ids of a prompt as sampling needs it, up to where the model starts to write."""
-        return self._as_prompt(self.prompt_text(record, notes), record, self._is_bare(record))
+        return self.prompt_ids(self.prompt_text(record, notes), record)
+
+    def prompt_ids(self, text: str, record: Record) -> list[int]:
+        """`prompt`, for a caller that already has the record's `prompt_text`."""
+        return self._as_prompt(text, record, self._is_bare(record))
 
     def prompt_text(self, record: Record, notes: list[str] | None = None) -> str:
         """The text of `prompt`, with its marks for the encoder."""

@@ -62,7 +62,7 @@ class Transcript:
         following = self._after_last_reply(text) if self.turn_lengths else None
         self.prompt_text, self._is_restart = text, following is None
         if following is None:
-            self._read = self.template.prompt(record)
+            self._read = self.template.prompt_ids(text, record)
             return self._read
         self._read = following
         return self.tokens[self._start :] + following

@@ -10,10 +10,10 @@ from typing import Any
 from alignlib.core import secrets
 from alignlib.core.batch import Row
 from alignlib.core.bounds import Count, Natural, NonNegative, Positive
+from alignlib.core.endpoint import Endpoint, check_url
 from alignlib.core.errors import Problem, UserError
 from alignlib.core.registry import register
 from alignlib.rewards.base import RewardContext, Scores, WaitingReward, cell, check_column
-from alignlib.rewards.endpoint import Endpoint, check_url
 
 
 class RemoteReward(WaitingReward):

@@ -10,12 +10,12 @@ from typing import Any
 
 from alignlib.core.batch import Message, Row
 from alignlib.core.bounds import Count, Natural, NonNegative, Positive, Real
+from alignlib.core.endpoint import Endpoint
 from alignlib.core.errors import Problem, UserError
 from alignlib.core.hashing import hash_of
 from alignlib.core.registry import register
 from alignlib.data.messages import shown_turns
 from alignlib.rewards.base import RewardContext, Scores, Share, cell, check_column
-from alignlib.rewards.endpoint import Endpoint
 from alignlib.rewards.http import RemoteReward
 from alignlib.rewards.texts import all_texts
 from alignlib.rewards.verdicts import read_labelled, read_verdict

@@ -9,7 +9,8 @@ import torch
 
 from alignlib.core.batch import Batch
 from alignlib.distributed.ranks import Ranks
-from alignlib.generation.generator import Pending, answered
+from alignlib.generation.generator import Pending
+from alignlib.generation.rollouts import answered
 from alignlib.rewards.ahead import for_scoring_ahead
 from alignlib.rewards.base import Reward, Scores
 from alignlib.rewards.episodes import score_rows

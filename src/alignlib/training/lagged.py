@@ -14,7 +14,8 @@ from alignlib.core.batch import Batch, Row
 from alignlib.core.errors import RunError
 from alignlib.core.hashing import hash_of
 from alignlib.core.trees import flatten
-from alignlib.generation.generator import Finished, Pending, Responses, as_rollout, requests_for
+from alignlib.generation.generator import Finished, Pending, Responses
+from alignlib.generation.rollouts import as_rollout, requests_for
 from alignlib.models.settings import SamplingSettings
 from alignlib.rewards.base import Scores
 from alignlib.store.checkpoint import Checkpoint

@@ -18,8 +18,9 @@ from alignlib.engines.role import Role
 from alignlib.environments.player import Player
 from alignlib.generation.annotating import Annotator
 from alignlib.generation.counts import DecodingCounts
-from alignlib.generation.generator import Generator, sample
+from alignlib.generation.generator import Generator
 from alignlib.generation.local import LocalGenerator
+from alignlib.generation.rollouts import sample
 from alignlib.generation.vllm.generator import Serving, VllmGenerator
 from alignlib.models.loading import ModelSpec
 from alignlib.models.settings import SamplingSettings

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from alignlib.core.batch import Record
+from alignlib.core.endpoint import Endpoint
 from alignlib.core.errors import Problem, RunError, UserError
 from alignlib.core.streams import Key, stream
 from alignlib.data.columns import cell
@@ -16,7 +17,6 @@ from alignlib.data.token_bytes import token_bytes
 from alignlib.generation.vllm.rows import BAN, MOST_BANNED
 from alignlib.models.settings import SamplingSettings, TeacherSettings
 from alignlib.models.source import ModelSource
-from alignlib.rewards.endpoint import Endpoint
 
 PROBE = "Tokens, 123 and naïve 汉字."
 CHECKED_ROWS = 256  # of a stream
@@ -147,7 +147,8 @@ class TeacherServer:
     def _endpoint(self, path: str) -> Endpoint:
         address, mark, query = self.url.partition("?")
         url, own = address.rstrip("/").removesuffix("/v1") + path + mark + query, self.settings
-        return Endpoint("teacher", "The teacher's server", url, own.token_variable, own.timeout, own.retries, 1.0)
+        title, url_key = "The teacher's server", f"{self.key}.url"
+        return Endpoint("teacher", title, url, own.token_variable, own.timeout, own.retries, pause=1.0, url_key=url_key)
 
 
 def _prompt_log_probs(row: list[int], answer: dict[str, Any]) -> list[float]:

@@ -1,4 +1,4 @@
-"""The HTTP client of the rewards that ask a server: time limits, retries, and messages that hold no secret."""
+"""The HTTP client of rewards and teachers that are served: time limits, retries, and messages that hold no secret."""
 
 import random
 import threading
@@ -29,7 +29,7 @@ class _Temporary(Exception):
 
 
 def check_url(key: str, url: str) -> None:
-    """Refuses an address that cannot be called, or that has a password. `key` is the reward's."""
+    """Refuses an address that cannot be called, or that has a password. `key` is its config section."""
     try:
         address = urlsplit(url)
         valid = address.scheme in ("http", "https") and address.hostname and address.port != 0
@@ -45,7 +45,7 @@ def check_url(key: str, url: str) -> None:
 
 @dataclass
 class Endpoint:
-    """A server as one reward's settings describe it. Each batch gets a new one. `key` is the reward's."""
+    """A server as the config section `key` describes it. Each batch gets a new one."""
 
     key: str
     title: str
@@ -54,10 +54,12 @@ class Endpoint:
     timeout: float
     retries: int
     pause: float
+    url_key: str = ""  # by default the `url` of the section
 
     def __post_init__(self) -> None:
         """Refuses to go on without the token or the URL's query, before anything is sent."""
-        for key, url in urls.lost_queries({f"{self.key}.url": self.url}).items():
+        self.url_key = self.url_key or f"{self.key}.url"
+        for key, url in urls.lost_queries({self.url_key: self.url}).items():
             raise Problem(key, urls.ask_again(key, url))
         self._token = bearer_token(self.key, self.token_variable)
         self._abandoned = threading.Event()
@@ -147,7 +149,7 @@ class Endpoint:
         reason = self.quoted(reply.content.decode(errors="replace"))
         status = f"status {reply.status_code} ({reason})" if reason else f"status {reply.status_code}"
         if reply.status_code < 500 and reply.status_code not in (408, 429):
-            raise UserError(f"{self.title} answered with {status}. Check {self.key}.url and the token.")
+            raise UserError(f"{self.title} answered with {status}. Check {self.url_key} and the token.")
         asked = _seconds_asked(reply.headers.get("Retry-After", ""))
         if asked > LONGEST_ASKED_PAUSE:
             raise RunError(f"{self.title} answered with {status}, and asks to wait {asked:.0f} seconds. Resume then.")
