@@ -86,7 +86,8 @@ def test_every_command_of_the_docs_composes(words, readers_folder, monkeypatch, 
     elif command in (None, "check", "plan", "inspect", "precompute"):
         folder = words[words.index("--config-dir") + 1] if "--config-dir" in words else None
         for own in [[file] for file in files] or [[]]:
-            assert all(map(checked, SweepRequest.of(Request.parse([*own, *settings], folder)).known_jobs()))
+            sweep = SweepRequest.of(Request.parse([*own, *settings], folder))
+            assert all(checked(sweep.job(words)) for words in sweep.grid())
 
 
 def test_the_config_reference_is_current():

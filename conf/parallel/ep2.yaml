@@ -1,5 +1,7 @@
 zero_stage: 2
-expert_parallel: 2
 tensor_parallel: 1
+pipeline: 1
+sequence_parallel: 1
+expert_parallel: 2
 offload_optimizer: none
 offload_params: none

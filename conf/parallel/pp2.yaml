@@ -1,5 +1,7 @@
 zero_stage: 1
-pipeline: 2
 tensor_parallel: 1
+pipeline: 2
+sequence_parallel: 1
+expert_parallel: 1
 offload_optimizer: none
 offload_params: none

@@ -1,6 +1,9 @@
 # Plain torch in one process.
 zero_stage: null
 tensor_parallel: 1
+pipeline: 1
+sequence_parallel: 1
+expert_parallel: 1
 offload_optimizer: none
 offload_params: none
 devices: null

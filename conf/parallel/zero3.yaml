@@ -1,4 +1,7 @@
 zero_stage: 3
 tensor_parallel: 1
+pipeline: 1
+sequence_parallel: 1
+expert_parallel: 1
 offload_optimizer: none
 offload_params: none

@@ -33,3 +33,6 @@ def test_chat_names_what_is_missing(model, capfd):
     assert "Name the model" in capfd.readouterr().err
     assert main(["chat", str(model("llama", labels=1))]) == 2
     assert "reward model" in capfd.readouterr().err
+    for key, message in (("model=gpt2", "name another"), ("output_dir=out", "makes no run folder")):
+        assert main(["chat", str(model()), key]) == 2
+        assert message in capfd.readouterr().err

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 from support import tiny
 
 from alignlib import compose
@@ -97,6 +98,13 @@ def test_the_demos_settings_go_with_its_data():
 def test_a_model_preset_changes_the_path_alone():
     config = compose(["algorithm=ppo", "parallel=zero3", "model=opt-1.3b"])
     assert config == compose(["parallel=zero3", "model.path=facebook/opt-1.3b"])
+
+
+@pytest.mark.parametrize("earlier", ["tp2", "pp2", "sp2", "ep2", "zero3-offload"])
+def test_a_layout_replaces_the_whole_of_a_saved_one(earlier, tmp_path):
+    OmegaConf.save(compose([f"parallel={earlier}"]), tmp_path / "config.yaml")
+    for later in (each for each in PRESETS if each.startswith("parallel=")):
+        assert compose([str(tmp_path / "config.yaml"), later]).parallel == compose([later]).parallel
 
 
 def test_roles_share_the_model_presets_but_not_their_values():

@@ -49,3 +49,23 @@ def test_an_earlier_comparison_is_set_aside_and_anothers_is_left_alone(model, pa
     assert main(compare) == 0
     assert file.read_text() == '{"mine": 1}'
     assert "is left alone" in capfd.readouterr().out
+
+
+def test_two_runs_may_differ_in_their_tokens_and_a_possible_leak_is_named(
+    model, pairs_file, tmp_path, monkeypatch, capfd
+):
+    train_in_this_process(monkeypatch)
+    same = ["algorithm=sft", f"data.path={pairs_file}", "data.eval_fraction=0.3", "train.max_steps=1"]
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["the"])
+    other = tiny.save_model(tmp_path / "other", "llama", tokenizer=tokenizer)
+    runs = [
+        str(tiny.train(*same, f"model.path={path}", f"seed={seed}", f"output_dir={tmp_path / name}"))
+        for name, path, seed in (("first", model(), 0), ("alike", other, 0), ("reseeded", model(), 1))
+    ]
+    for second, may_leak in ((runs[1], False), (runs[2], True)):
+        capfd.readouterr()
+        assert main(["eval", runs[0], second, "eval.metrics=[perplexity]", f"output_dir={tmp_path / 'out'}"]) == 0
+        assert ("may have trained on them" in capfd.readouterr().out) == may_leak
+    assert main(["eval", runs[0], "runs/a/typo", f"output_dir={tmp_path / 'none'}"]) == 2
+    assert not (tmp_path / "none").exists()

@@ -25,7 +25,8 @@ def test_the_default_folder_is_the_releases_whatever_the_layout_and_length():
 def test_the_paths_in_a_files_grid_are_found_beside_it(tmp_path):
     (tmp_path / "a.txt").touch()
     (tmp_path / "grid.yaml").write_text("hydra: {sweeper: {params: {data.path: 'a.txt,team/rows'}}}")
-    jobs = sweep_of(str(tmp_path / "grid.yaml")).known_jobs()
+    sweep = sweep_of(str(tmp_path / "grid.yaml"))
+    jobs = map(sweep.job, sweep.grid())
     assert [job.compose()["data"]["path"] for job in jobs] == [str(tmp_path / "a.txt"), "team/rows"]
 
 

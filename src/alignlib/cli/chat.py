@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TextIO
 from alignlib.cli.target import split_target
 from alignlib.config.compose.request import Request, add_config_arguments
 from alignlib.core.errors import UserError
-from alignlib.launch.inference import names_data
+from alignlib.launch.inference import names_data, names_model, overrides_model
 from alignlib.reporting.pipes import outlet
 from alignlib.reporting.redirect import own_terminal
 from alignlib.reporting.terminal import printable
@@ -28,7 +28,9 @@ def chat(arguments: list[str]) -> None:
     options = parser.parse_intermixed_args(arguments)
     name, words = split_target(options.arguments)
     request = Request.parse(["algorithm=none", "parallel=single", *words], options.config_dir)
-    if not name and not any(each.key_or_group in ("model", "model.path") for each in request.overrides):
+    if name and overrides_model(request):
+        raise UserError(f"{name} is the model to talk to. Remove the model keys that name another.")
+    if not (name or names_model(request)):
         raise UserError("Name the model to talk to, as in `alignlib chat runs/my-run`.")
     if names_data(request):
         raise UserError("chat reads what you type. For a file of prompts, use `alignlib generate`.")

@@ -18,7 +18,7 @@ from alignlib.core.bounds import GIB
 from alignlib.core.errors import Problem, Problems, UserError
 from alignlib.core.lazy import torch
 from alignlib.distributed.hardware import Hardware
-from alignlib.engines.settings import SPLITS, ParallelSettings
+from alignlib.engines.settings import ParallelSettings
 from alignlib.launch.workers import count_gpus
 from alignlib.planning.dry_run import checked, dry_run
 from alignlib.planning.placeholders import describe_models
@@ -170,7 +170,7 @@ def _layouts(chosen: "MemoryEstimate", hardware: Hardware) -> dict[str, Parallel
     """The presets that the machine allows, with the run's other settings, and the run's own if it is none of them."""
     found = {}
     for name in _preset_names(chosen, hardware):
-        preset = dict.fromkeys(SPLITS, 1) | load_yaml(SHIPPED / "parallel" / f"{name}.yaml")
+        preset = load_yaml(SHIPPED / "parallel" / f"{name}.yaml")
         if name == "single":
             preset["deepspeed"] = None
         with suppress(Problem):  # the run's other settings rule it out

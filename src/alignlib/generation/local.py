@@ -40,7 +40,7 @@ class LocalGenerator:
             network.static_decoding = StaticDecoding()
 
     def generate(self, requests: Sequence[Request], settings: SamplingSettings, teacher_mix: float = 0.0) -> Responses:
-        self._check(requests, settings)
+        self.check(requests, settings)
         indices = self._own_share(requests, self.stopping(settings))
         own = [requests[index] for index in indices]
         with self.role.ranks.clock.phase("sampling"):
@@ -97,7 +97,7 @@ class LocalGenerator:
         tokens = stop_tokens(source, self.role.engine.network.model) + extra_stop_tokens(settings, source.tokenizer)
         return Stopping(settings, tokens, source.tokenizer, source.is_causal)
 
-    def _check(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
+    def check(self, requests: Sequence[Request], settings: SamplingSettings) -> None:
         """Refuses what cannot be sampled. All ranks have all requests, and so refuse together."""
         source, stopping = self.role.spec.source, self.stopping(settings)
         for length in {len(request.prompt) for request in requests}:

@@ -12,11 +12,12 @@ from alignlib.config.build import build_config
 from alignlib.config.compose.request import Request
 from alignlib.config.config import Config
 from alignlib.core.batch import Message, Record, Row
-from alignlib.core.errors import UserError
+from alignlib.core.errors import Problem, UserError
 from alignlib.core.trees import escaped
 from alignlib.data.files import Malformed
 from alignlib.data.messages import as_text, said
 from alignlib.distributed.ranks import Ranks
+from alignlib.engines.memory import capped
 from alignlib.evaluation.settings import within
 from alignlib.generation.generator import Request as SamplingRequest
 from alignlib.generation.local import LocalGenerator
@@ -49,6 +50,7 @@ class Conversation:
             return plan.template.reply_content(record, plan.template.response_text(row))
 
         request = SamplingRequest(prompt, (plan.config.seed, "chat", self.replies_begun))
+        generator.check([request], settings)
         shown = ""
         with generator.sampler(settings, only=[request]) as sampler:
             number = sampler.submit(request)
@@ -98,12 +100,14 @@ def loaded_for_chat(name: str | None, request: Request) -> Iterator[Conversation
         plan.check_machine()
         if not plan.roles.policy.generates:
             raise UserError(f"{plan.roles.policy.source.path} is a reward model, and writes no text.")
-        with Models(plan) as models:
+        with Models(plan) as models, capped(plan.ranks.device, config.parallel.max_memory_gb):
             models.load()
             yield Conversation(models)
 
 
 def _check_settings(config: Config) -> None:
+    if config.output_dir:
+        raise Problem("output_dir", "chat makes no run folder. Remove output_dir.")
     is_in_one_process = config.parallel.zero_stage is None and config.generator.name == "local"
     if not is_in_one_process or config.environment or config.eval.sampling.beams > 1:
         raise UserError(

@@ -15,6 +15,7 @@ from alignlib.config.config import as_one_job
 from alignlib.config.sections import ROLES, sections_of
 from alignlib.core import storage
 from alignlib.core.errors import UserError
+from alignlib.core.hub import commit_of
 from alignlib.core.trees import Tree, escaped
 from alignlib.evaluation.settings import ALL_METRICS, MINILLM_LIMITS
 from alignlib.launch.inference import DATA_KEYS
@@ -39,6 +40,7 @@ KEPT_FOR_OTHER_DATA = (
     "seed",
     "plugins",
 )
+OTHER_HELD_OUT = {"data.eval_path", "data.eval_split"}  # an override of one of these picks other held-out rows
 NOTHING_HELD_OUT = {
     "eval_path": None,
     "eval_revision": None,
@@ -58,16 +60,22 @@ def compare_models(name_a: str, name_b: str, words: Sequence[str], config_dir: s
     """Scores two models alike, by the settings of the first that has a run, and returns a table of the differences."""
     from alignlib.evaluation import paired
 
+    _check_exists(name_b)  # which would otherwise show only once A has been scored
     with open_target(name_a) as a, open_target(name_b) as b:
-        with_settings = a if a.tree else b
-        folder_a = _evaluate(name_a, replace(with_settings, path=a.path), words, config_dir, subfolder="a")
-        folder_b = _evaluate(name_b, replace(with_settings, path=b.path), words, config_dir, subfolder="b")
+        owner = a if a.tree else b
+        folder_a = _evaluate(name_a, _with_settings_of(owner, a), words, config_dir, subfolder="a")
+        folder_b = _evaluate(name_b, _with_settings_of(owner, b), words, config_dir, subfolder="b")
     differences = paired.differences(_scores_by_prompt(folder_a), _scores_by_prompt(folder_b))
     if not differences:
         raise UserError(
             "None of these metrics has a value for each prompt, so they cannot be paired. Compare the tables above."
         )
     shown = f"\nA: {name_a}\nB: {name_b}\n\n{paired.table(differences)}"
+    if _holds_out_other_rows(a, b, _typed_keys(words)):
+        shown += (
+            "\n\nThese are the rows that A's run held out. B's had another seed or data.eval_fraction, so it may have "
+            "trained on them. To be sure, name rows that neither has seen with data.eval_path."
+        )
     file = folder_b / COMPARISON
     if os.path.lexists(file):  # one of ours moved to `earlier/` as the evaluation began
         return f"{shown}\n\n{file} is not alignlib's, and is left alone. Move it away to have the comparison saved."
@@ -80,6 +88,30 @@ def compare_models(name_a: str, name_b: str, words: Sequence[str], config_dir: s
     return f"{shown}\n\nThe comparison is in {file}"
 
 
+def _check_exists(name: str) -> None:
+    if not os.path.exists(name):
+        try:
+            commit_of(name, None, "model")
+        except OSError as error:
+            raise UserError(f"{name} is neither a folder nor a model on the hub ({error}). Check the name.") from error
+
+
+def _with_settings_of(owner: Target, target: Target) -> Target:
+    """A model with the settings of the `owner`'s run. Only that one's tokens can prove which rows it held out."""
+    return owner if target is owner else replace(owner, path=target.path, trained_on=None)
+
+
+def _holds_out_other_rows(a: Target, b: Target, typed: set[str]) -> bool:
+    """Whether the rows are a random share of A's data, and B's run did not hold out that share."""
+    if not (a.tree and b.tree and a.tree["data"]["eval_fraction"]) or typed & {*DATA_KEYS, *OTHER_HELD_OUT}:
+        return False
+    return a.tree["seed"] != b.tree["seed"] or a.tree["data"]["eval_fraction"] > b.tree["data"]["eval_fraction"]
+
+
+def _typed_keys(words: Sequence[str]) -> set[str]:
+    return {override.key_or_group for override in Request.parse(words).overrides}
+
+
 def _scores_by_prompt(folder: Path) -> dict[str, Any]:
     return json.loads((folder / "results.json").read_bytes())["by_prompt"]
 
@@ -88,7 +120,7 @@ def _evaluate(
     name: str | None, target: Target, words: Sequence[str], config_dir: str | None, subfolder: str | None = None
 ) -> Path:
     """Scores one model, and returns the folder of its results. `subfolder` is added to any `output_dir`."""
-    typed = {override.key_or_group for override in Request.parse(words).overrides}
+    typed = _typed_keys(words)
     if (target.path and typed & {"model", "model.path"}) or (target.tree and "model.adapter" in typed):
         raise UserError(f"{name} is the model to score. Remove the model keys that name another.")
     inherited = _inherited_settings(target, typed)
@@ -131,7 +163,7 @@ def _inherited_settings(target: Target, typed: set[str]) -> Tree:
         chat_format = {key: value for key, value in tree["data"].items() if key in CHAT_FORMAT}
         kept = {key: tree[key] for key in KEPT_FOR_OTHER_DATA if key in tree}
         return {"algorithm": {"name": "none"}, "data": chat_format} | kept
-    if typed & {"data.eval_path", "data.eval_split"}:
+    if typed & OTHER_HELD_OUT:
         tree["data"] = tree["data"] | NOTHING_HELD_OUT
     return tree
 

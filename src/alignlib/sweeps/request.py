@@ -87,10 +87,6 @@ class SweepRequest:
         """The jobs that can be checked before the sweep starts: all those of a grid, and one of a search."""
         return (Grid.of if self.is_grid else Grid.of_search)(self.swept, self.common.place)
 
-    def known_jobs(self) -> list[Request]:
-        """The request for each job of `grid`."""
-        return [self.job(words) for words in self.grid()]
-
     def identity(self, words: Words) -> list[str]:
         """What sweep.json knows a job by: its own overrides, and the common ones that a resume must not change."""
         lasting = [each for each in self.common.overrides if not may_change_in_sweep(each.key_or_group)]
