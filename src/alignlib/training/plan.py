@@ -102,7 +102,7 @@ class RunPlan:
             lambda: self.reward_context,
             lambda: images.check_images(self.config, self.data, self.roles, bool(self.served), self.plays_episodes),
             lambda: lengths.check_rope_switch(self.config, self.job, self.data, self.roles.specs),
-            lambda: self.teachers and self.teachers.check_rows(self.data),
+            lambda: self.teachers.check_rows(self.data) if self.teachers else None,
             lambda: self.layout,
         ]
         if self.job.name in ("train", "rollout"):
