@@ -136,13 +136,14 @@ def test_an_image_that_the_template_would_leave_out_is_refused(read, picture, tm
     (tmp_path / "own.jinja").write_text(
         "{% for turn in messages %}{{ turn.role }}:{% for part in turn.content %}"
         "{% if part.type == 'text' %}{{ part.text }}{% elif turn.role == 'user' %}<image>{% endif %}{% endfor %}"
+        "{{ turn.tool_calls | tojson if turn.tool_calls }}"
         "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
     )
     image, template = {"type": "image", "path": "a.png"}, f"data.template={tmp_path / 'own.jinja'}"
     assert len(read([{"messages": chat(image)}], template)[0].images) == 1
-    system = {"role": "system", "content": [image, {"type": "text", "text": "see"}]}
-    with pytest.raises(UserError, match="line 1: the template leaves out an image in a turn of the system"):
-        read([{"messages": [system, *chat(image)]}], template)
+    tool = {"role": "tool", "content": [image, {"type": "text", "text": "see"}]}
+    with pytest.raises(UserError, match="line 1: the template leaves out an image in a turn of the tool"):
+        read([{"messages": [*chat(image), tool, {"role": "assistant", "content": "so"}]}], template)
 
 
 def test_a_file_url_may_have_escapes(read, tmp_path):

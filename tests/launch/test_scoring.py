@@ -58,7 +58,7 @@ def test_two_runs_may_differ_in_their_tokens_and_a_possible_leak_is_named(
     same = ["algorithm=sft", f"data.path={pairs_file}", "data.eval_fraction=0.3", "train.max_steps=1"]
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(["the"])
-    other = tiny.save_model(tmp_path / "other", "llama", tokenizer=tokenizer)
+    other = tiny.save_model(tmp_path / "other", "llama", tokenizer=tokenizer, vocab_size=len(tokenizer))
     runs = [
         str(tiny.train(*same, f"model.path={path}", f"seed={seed}", f"output_dir={tmp_path / name}"))
         for name, path, seed in (("first", model(), 0), ("alike", other, 0), ("reseeded", model(), 1))
