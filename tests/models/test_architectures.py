@@ -20,6 +20,8 @@ PACKED = [
     *("qwen3_next", "qwen3_5", "lfm2", "lfm2_moe", "falcon_h1", "nemotron_h", "granitemoehybrid", "jamba", "mamba2"),
 ]
 PADDED = ["llama4_text", "minimax", "gpt_neo", "falcon"]
+if tiny.OLD_TRANSFORMERS:
+    PADDED += [PACKED.pop(PACKED.index(name)) for name in ("gptj", "nemotron_h")]
 
 
 @pytest.mark.parametrize("model_type", PACKED + PADDED)

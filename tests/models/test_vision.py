@@ -34,6 +34,8 @@ def inputs_of(folder, row):
 
 @pytest.mark.parametrize("family", vision.FAMILIES)
 def test_tokens_gradients_and_samples_are_transformers(family, model, data):
+    if family == "mistral3":
+        pytest.importorskip("torchvision")
     folder = model(family)
     run = tiny.session(
         *QUICK, "algorithm=dpo", "loss=simpo", f"model.path={folder}", f"data.path={data}", "model.train_vision=true"

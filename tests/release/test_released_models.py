@@ -45,6 +45,8 @@ def test_a_checkpoint_exports_and_resumes(name, home, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in RUNS if "lora" in name])
 def test_an_adapter_goes_on(name, home, tmp_path):
+    if tiny.OLD_TRANSFORMERS and "qwen3_5" in name:
+        pytest.skip("it gives this fixture's base another tokenizer than the one that the adapter was saved with")
     adapter = shutil.copytree(home / "runs" / name / "adapter", tmp_path / "adapter")
     own = [word for word in arguments(name, home) if "lora.rank" not in word]
     actual = tiny.session(*own, f"model.adapter={adapter}").policy.log_probs(Batch([ROW]))

@@ -78,6 +78,10 @@ PAIRS = [
 ]
 
 
+# The oldest transformers that we accept runs a few models, and reads a few files, in other ways than the pinned one.
+OLD_TRANSFORMERS = transformers.__version__.startswith("5.17.")
+
+
 def make_tokenizer(tokens=TOKENS, adds="<s> $A", chat_template=None):
     """One token per character. The padding token is EOS, as it so often is."""
     vocabulary = {token: index for index, token in enumerate(tokens)}

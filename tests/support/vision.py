@@ -74,6 +74,16 @@ FAMILIES = {
         "written": "<soft>",
         "images": ("Gemma4", {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}),
     },
+    "mistral3": {
+        "config": {
+            "text_config": {"model_type": "mistral", **TEXT},
+            "vision_config": {"model_type": "pixtral", **TOWER, "image_size": 32, "head_dim": 8},
+        },
+        "tokens": {"image_token": "[IMG]", "line": "[IMG_BREAK]", "end": "[IMG_END]"},
+        "written": "[IMG]",
+        "images": ("Pixtral", {"size": {"longest_edge": 32}, "patch_size": 4}),
+        "processor": {"patch_size": 4, "spatial_merge_size": 2},
+    },
     "qwen2_5_vl": QWEN
     | {
         "config": {

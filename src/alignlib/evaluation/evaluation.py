@@ -77,6 +77,11 @@ class Metric:
         return None
 
 
+def is_in_all(kind: type) -> bool:
+    """Whether `eval.metrics=[all]` takes a metric, where it can be measured."""
+    return not getattr(kind, "on_request", False)
+
+
 @dataclass
 class Evaluation:
     """The held-out rows and the models, as a metric gets them.

@@ -7,7 +7,7 @@ from alignlib.config.config import Config
 from alignlib.core.errors import UserError
 from alignlib.core.registry import registered
 from alignlib.data.loading import Data
-from alignlib.evaluation.evaluation import Metric
+from alignlib.evaluation.evaluation import Metric, is_in_all
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.evaluation.situation import Situation
 from alignlib.models.loading import ModelSpec
@@ -28,11 +28,6 @@ def choose_metrics(config: Config, data: Data, policy: ModelSpec, has_teacher_lo
     return [
         kind() for name, kind in known.items() if name in asked or (is_in_all(kind) and not _objection(kind(), run))
     ]
-
-
-def is_in_all(kind: type) -> bool:
-    """Whether `eval.metrics=[all]` takes a metric, where it can be measured."""
-    return not getattr(kind, "on_request", False)
 
 
 def _objection(metric: Any, run: Situation) -> str | None:

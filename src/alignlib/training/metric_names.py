@@ -13,13 +13,13 @@ from alignlib.core.registry import is_built_in, registered
 from alignlib.engines.settings import ROUTING_NAMES
 from alignlib.environments.statistics import BY_TOOL, EPISODE_NAMES
 from alignlib.evaluation import rollouts
+from alignlib.evaluation.evaluation import is_in_all
 from alignlib.evaluation.metrics import Episodes
 from alignlib.evaluation.passing import PassAtK
 from alignlib.evaluation.settings import ALL_METRICS
 from alignlib.generation import counts
 from alignlib.generation.settings import SYNC_NAMES
 from alignlib.losses.correction import MISMATCH_NAMES
-from alignlib.training.metric_choice import is_in_all
 
 EVAL = "eval/"
 EVERY_STEP = ("loss", "tokens", "tokens_per_second", "skipped_updates", "peak_memory_gb", "seconds")

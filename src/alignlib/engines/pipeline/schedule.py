@@ -45,12 +45,12 @@ def run_stages(
         output_args=(ticket.clone().requires_grad_(learning),) if cut.is_last else buffers,
         group=group,
     )
-    inputs = [] if cut.stage else [ticket.expand(count)]
+    inputs = [] if cut.stage else [ticket.repeat(count)]
     if not learning:
         ScheduleGPipe(stage, count).step(*inputs, return_outputs=False)
         return
     schedule = Schedule1F1B(stage, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
-    schedule.step(*inputs, target=ticket.expand(count) if cut.is_last else None, return_outputs=False)
+    schedule.step(*inputs, target=ticket.repeat(count) if cut.is_last else None, return_outputs=False)
 
 
 class _StageWork(nn.Module):
