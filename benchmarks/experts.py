@@ -7,6 +7,7 @@ Both sides take the same rows in the same order, in fp32, and adapt attention an
 
 import gzip
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import time
 from pathlib import Path
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TRL = Path(__file__).resolve().parents[1] / ".venv-trl"
 STEPS, BATCH, HELD_OUT, RATE = 8, 4, 16, 5e-4
 MODULES, WEIGHTS = ["q_proj", "k_proj", "v_proj", "o_proj"], ["experts.gate_up_proj", "experts.down_proj"]
 
@@ -86,7 +88,9 @@ def main(source):
     with tempfile.TemporaryDirectory() as scratch:
         write_rows(source, Path(scratch))
         ours(Path(scratch))
-        subprocess.run([Path(__file__).parents[1] / ".venv-trl/bin/python", __file__, "--trl", scratch], check=True)
+        command = [TRL / "bin/python", __file__, "--trl", scratch]
+        # The default loss of TRL 1.12 leaves out Granite's `logits_scaling`.
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": str(TRL / "trl-1.20.0")}, check=True)
 
 
 if __name__ == "__main__":
