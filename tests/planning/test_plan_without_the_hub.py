@@ -10,6 +10,7 @@ from support import tiny
 from alignlib.cli.main import main
 from alignlib.config.compose.experiment import SHIPPED
 from alignlib.config.compose.yaml_files import load_yaml
+from alignlib.models.classes import language_model_class, tower_weights
 from alignlib.planning.shapes import SHAPES, shape_of
 
 MILLIONS = {  # of weights, for the models whose names do not say
@@ -27,6 +28,13 @@ MILLIONS = {  # of weights, for the models whose names do not say
     "flan-t5-xl": 2850,
     "flan-t5-xxl": 11135,
     "Llama-3.2-1B": 1236,
+    "Mistral-Nemo-2407": 12248,
+    "Mixtral-8x7B-v0.1": 46703,
+    "phi-4": 14660,
+    "Phi-4-mini-instruct": 3836,
+    "Phi-3.5-mini-instruct": 3821,
+    "Qwen3-VL-4B": 4438,
+    "granite-3.1-1b-a400m-instruct": 1335,
 }
 H100S = ["--memory", "80", "--devices", "8"]
 
@@ -45,13 +53,17 @@ def test_every_preset_has_a_shape():
 @pytest.mark.parametrize("path", SHAPES)
 def test_a_shape_has_the_weights_that_its_name_says(path):
     config, name = transformers.AutoConfig.for_model(**SHAPES[path]), path.partition("/")[2]
-    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        millions = kind.from_config(config).num_parameters() / 1e6
+        model = language_model_class(config).from_config(config)
+    millions = model.num_parameters() / 1e6
+    if name.startswith("Qwen3.5"):  # whose names do not count the tower
+        millions -= sum(model.get_parameter(each).numel() for each in tower_weights(model)) / 1e6
     if name.startswith("flan"):  # transformers unties its head only once it has seen the weights
         millions += config.vocab_size * config.d_model / 1e6
     if name in MILLIONS:
         assert millions == pytest.approx(MILLIONS[name], rel=0.01)
+    elif name == "gemma-4-E2B-it":  # Google gives 5.1 billion, with towers that the shape leaves out
+        assert millions == pytest.approx(5100, rel=0.1)
     else:
         size, unit = re.search(r"-([\d.]+)([bm])", name.lower()).groups()
         assert millions == pytest.approx(float(size) * (1000 if unit == "b" else 1), rel=0.1)

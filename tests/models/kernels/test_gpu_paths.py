@@ -6,7 +6,6 @@ import pytest
 import torch
 from support import tiny
 from support.oracles import mean_log_prob, random_rows
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -28,14 +27,20 @@ def test_the_static_step_compiles_once_and_draws_the_same_text(architecture, bac
     policy = tiny.session(*ppo, f"model.path={deep}", "sampling.max_new_tokens=40", *stops).policy
     expected, network = policy.sample(PROMPTS), policy.engine.network
     torch._dynamo.reset()
-    compiler = CompileCounterWithBackend(backend)
+    graphs = []
+
+    def compiler(graph, inputs):
+        """Counts a graph only once it is compiled, since inductor may give up midway and have it traced again."""
+        graphs.append(torch._dynamo.lookup_backend(backend)(graph, inputs))
+        return graphs[-1]
+
     network.static_decoding = StaticDecoding(compiler)
     actual = policy.sample(PROMPTS)
     assert [line for line in caplog.messages if "failed its check" in line] == []
-    compiled = compiler.frame_count
+    compiled = len(graphs)
     assert 1 <= compiled <= 8, "the parts of one block, around its attention"
     assert policy.sample(Batch(PROMPTS.rows * 3), replace(policy.sampling, max_new_tokens=2, cache_tokens=700))
-    assert compiler.frame_count == compiled
+    assert len(graphs) == compiled
     assert actual.rows == expected.rows
     assert_close(dict(actual.per_token), dict(expected.per_token), atol=1e-5, rtol=1e-5)
 
