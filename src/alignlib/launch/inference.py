@@ -1,4 +1,4 @@
-"""Setting up and launching `alignlib generate`."""
+"""Launching `alignlib generate`, and telling which data and model it, `eval` or `chat` is given."""
 
 import json
 import logging
@@ -19,6 +19,7 @@ from alignlib.training.job import Job
 logger = logging.getLogger(__name__)
 
 DATA_KEYS = {"data", "data.path", "data.sources"}  # an override of one of these picks other data
+MODEL_KEYS = {"model", "model.path"}  # and of one of these, another model
 GENERATE_SAMPLING = {"max_new_tokens": 128, "max_length": 2**31, "no_repeat_ngram": 0}
 
 
@@ -35,7 +36,7 @@ def names_model(request: Request) -> bool:
 
 
 def overrides_model(request: Request) -> bool:
-    return any(each.key_or_group in ("model", "model.path") for each in request.overrides)
+    return any(each.key_or_group in MODEL_KEYS for each in request.overrides)
 
 
 @contextmanager

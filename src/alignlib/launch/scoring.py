@@ -18,7 +18,7 @@ from alignlib.core.errors import UserError
 from alignlib.core.hub import commit_of
 from alignlib.core.trees import Tree, escaped
 from alignlib.evaluation.settings import ALL_METRICS, MINILLM_LIMITS
-from alignlib.launch.inference import DATA_KEYS
+from alignlib.launch.inference import DATA_KEYS, MODEL_KEYS
 from alignlib.launch.run import Run
 from alignlib.launch.target import Target, open_target
 from alignlib.store.ownership import COMPARISON
@@ -121,7 +121,7 @@ def _evaluate(
 ) -> Path:
     """Scores one model, and returns the folder of its results. `subfolder` is added to any `output_dir`."""
     typed = _typed_keys(words)
-    if (target.path and typed & {"model", "model.path"}) or (target.tree and "model.adapter" in typed):
+    if (target.path and typed & MODEL_KEYS) or (target.tree and "model.adapter" in typed):
         raise UserError(f"{name} is the model to score. Remove the model keys that name another.")
     inherited = _inherited_settings(target, typed)
     with tempfile.TemporaryDirectory(prefix="alignlib-") as scratch:

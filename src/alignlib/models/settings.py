@@ -82,7 +82,7 @@ class LoraSettings:
     modules_to_save: list[str] = field(default_factory=list)  # trained in full
     lr: NonNegative | None = None  # of the LoRA matrices; by default the optimizer's
     dropout: BelowOne = 0.0
-    target_parameters: list[str] = field(default_factory=list)  # weights of no linear layer, as `experts.down_proj`
+    target_parameters: list[str] = field(default_factory=list)  # bare weights, such as `experts.down_proj`
     dora: bool = False  # each adapted matrix also learns the length of each of its rows
     rslora: bool = False  # the scale is alpha / sqrt(rank), not alpha / rank
 
@@ -119,7 +119,7 @@ class SamplingSettings:
     top_p: PositiveFraction = 1.0
     cache_tokens: Count | None = None  # the key-value cache of one device; by default what a GPU has free
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], _OneOrMany] = field(default_factory=list)  # strings
-    stop_tokens: Annotated[list[int | str], _OneOrMany] = field(default_factory=list)  # or ids; beside the model's own
+    stop_tokens: Annotated[list[int | str], _OneOrMany] = field(default_factory=list)  # more of them, as text or ids
 
 
 @dataclass

@@ -31,5 +31,5 @@ def choose_metrics(config: Config, data: Data, policy: ModelSpec, has_teacher_lo
 
 
 def _objection(metric: Any, run: Situation) -> str | None:
-    """A plugin need not derive from `Metric`."""
+    """Why a metric cannot be measured. A plugin that does not derive from `Metric` gets that class's checks."""
     return metric.objection(run) if isinstance(metric, Metric) else Metric.objection(metric, run)
